@@ -1,0 +1,19 @@
+"""Stackwise: build and train neural networks from layer combinators, on JAX.
+
+Subpackages are imported on first use, so that `import stackwise` costs nothing.
+"""
+
+import importlib
+from types import ModuleType
+
+__all__ = ["config", "data", "fastmath", "layers", "models", "optimizers", "shapes", "supervised"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,163 @@
+"""Where weights, state and random keys live while layers run.
+
+A layer keeps its own weights in one `Slot` and its own state in another. During a call, a
+`Binding` overlays the slots: reads look in the open bindings first, and writes go to the innermost
+one. The layer objects stay untouched, so a failed trace leaves no tracer behind, and threads can
+share a model. Two uses of a layer have the same slots; that is all that sharing means.
+"""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Self
+
+from stackwise.fastmath import random
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.transforms import is_traced
+from stackwise.fastmath.types import Key, Tree
+
+if TYPE_CHECKING:
+    from stackwise.base.layer import Layer
+
+_innermost: ContextVar[Binding | None] = ContextVar("binding", default=None)
+
+current_binding = _innermost.get
+
+
+class Slot:
+    """The weights or the state of one layer, without those of its sublayers."""
+
+    def __init__(self, value: Tree = (), is_initialised: bool = False) -> None:
+        self.value = value
+        self.is_initialised = is_initialised
+
+
+class Keys:
+    """Gives every layer call under one root call its own random key.
+
+    Calls are numbered in the order they start, which tells apart both places in the model and
+    uses of a shared layer. The root call has the root key. A key is derived only when it is read.
+    """
+
+    def __init__(self, root: Layer, root_key: Key | None, outer: Keys | None) -> None:
+        self._root, self._root_key, self._outer = root, root_key, outer
+        self._n_calls = 0
+        self._running: dict[int, int | Key] = {}  # By layer id: the call's number, or a given key.
+
+    def start_call(self, layer: Layer) -> None:
+        self._running.setdefault(id(layer), self._n_calls)
+        self._n_calls += 1
+
+    def end_call(self, layer: Layer) -> None:
+        self._running.pop(id(layer), None)
+
+    def assign(self, layer: Layer, key: Key) -> None:
+        """Makes `key` the layer's key until its current, or else its next, call ends."""
+        self._running[id(layer)] = key
+
+    def key_of(self, layer: Layer) -> Key:
+        entry = self._running.get(id(layer))
+        if entry is None:
+            return layer._resting_rng() if self._outer is None else self._outer.key_of(layer)
+        if not isinstance(entry, int):
+            return entry
+        key = self._root._resting_rng() if self._root_key is None else self._root_key
+        # In JAX, `split(key)[n]` equals `fold_in(key, n)`. Stay clear of the root's own splits.
+        return key if entry == 0 else random.fold_in(key, 2**30 + entry)
+
+
+class InitProgress:
+    """What one outermost `init` has done so far."""
+
+    def __init__(self, keeps_weights: bool) -> None:
+        self.keeps_weights = keeps_weights
+        self.done: set[Slot] = set()
+        self.output_signatures = SignatureMemo()
+
+
+class SignatureMemo(dict["Slot", dict[Any, Tree]]):
+    """Output signatures, by a layer's state slot and then by input signature."""
+
+
+class Binding:
+    """An overlay on slots, open inside a `with` block."""
+
+    def __init__(self, layer: Layer, rng: Key | None = None) -> None:
+        """Prepares a call of `layer`. Without `rng`, keys go on from the enclosing binding."""
+        self.outer = outer = current_binding()
+        self.values: dict[Slot, Tree] = {}
+        self.changed_state: set[Slot] = set()
+        self.trace = active().current_trace()
+        self.init: InitProgress | None = None
+        # Set while only shapes are wanted; values computed then are thrown away.
+        self.signatures: SignatureMemo | None = outer.signatures if outer else None
+        self.keys: Keys
+        if outer and rng is None:
+            self.keys = outer.keys
+        else:
+            key = None if rng is None else active().raw_key(rng)
+            self.keys = Keys(layer, key, outer.keys if outer else None)
+
+    def __enter__(self) -> Self:
+        self._token = _innermost.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _innermost.reset(self._token)
+
+    def holder_of(self, slot: Slot) -> Binding | None:
+        """Returns the innermost binding, from this one outwards, that overlays `slot`."""
+        binding: Binding | None = self
+        while binding is not None and slot not in binding.values:
+            binding = binding.outer
+        return binding
+
+    def pass_state_outwards(self) -> None:
+        """Hands the state that changed to the enclosing binding, or else to the layers."""
+        changes = {slot: self.values[slot] for slot in self.changed_state}
+        if self.outer is not None:
+            self.outer.values.update(changes)
+            self.outer.changed_state.update(changes)
+            return
+        refuse_traced_state(list(changes.values()))
+        for slot, value in changes.items():
+            slot.value = value
+
+
+def read(slot: Slot) -> Tree:
+    """Returns the slot's value as the open bindings see it."""
+    binding = current_binding()
+    holder = binding and binding.holder_of(slot)
+    return holder.values[slot] if holder else slot.value
+
+
+def write(values: dict[Slot, Tree]) -> None:
+    """Writes to the innermost binding, or to the slots themselves if none is open."""
+    if binding := current_binding():
+        binding.values.update(values)
+    else:
+        for slot, value in values.items():
+            slot.value = value
+
+
+def write_state(values: dict[Slot, Tree]) -> None:
+    """Like `write`, and notes what changed, because new state outlives the call."""
+    if binding := current_binding():
+        values = {slot: value for slot, value in values.items() if value is not read(slot)}
+        if binding.init is None and binding.signatures is None:
+            refuse_traced_state([v for slot, v in values.items() if not binding.holder_of(slot)])
+        binding.changed_state.update(values)
+    write(values)
+
+
+class TracedStateError(RuntimeError):
+    """State that was computed inside a transformation was about to be stored on a layer."""
+
+
+def refuse_traced_state(values: list[Tree]) -> None:
+    if is_traced(values):
+        raise TracedStateError(
+            "State computed under jit, grad or vmap cannot be stored on a layer. Call "
+            "`model.pure_fn(x, weights, state, rng)`, which returns the new state. If another "
+            "layer holds this one, it must list it in `self._sublayers`."
+        )

@@ -1,0 +1,141 @@
+"""Runs a layer inside a binding, also across a transformation."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy
+
+from stackwise import fastmath, shapes
+from stackwise.base.binding import Binding, Slot, read, write_state
+from stackwise.base.errors import passing_through
+from stackwise.base.paths import walk
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.trees import leaves_with_positions
+from stackwise.fastmath.types import Key, Tree
+
+if TYPE_CHECKING:
+    from stackwise.base.layer import Layer
+
+
+def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = False) -> Tree:
+    """Calls `layer.forward` in the open `binding`, and turns any failure into a `LayerError`."""
+    known = question = None
+    if binding.signatures is not None and (question := _hashable_signature(inputs)) is not None:
+        known = binding.signatures.setdefault(layer._state_slot, {})
+        if question in known:
+            return fastmath.nested_map(lambda sig: np.zeros(sig.shape, sig.dtype), known[question])
+
+    binding.keys.start_call(layer)
+    try:
+        if layer.has_backward and not plain_forward:
+            outputs = _forward_with_custom_backward(layer, inputs)
+        else:
+            outputs = layer.forward(inputs)
+    except Exception as cause:
+        error = passing_through(layer, "forward", inputs, cause)
+        raise error from error.__cause__
+    finally:
+        binding.keys.end_call(layer)
+
+    if known is not None and _hashable_signature(outputs) is not None:
+        known[question] = shapes.signature(outputs)
+    return outputs
+
+
+def _hashable_signature(tree: Tree) -> tuple[Any, ...] | None:
+    """Returns None unless every leaf is an array; other values may matter to the next layer."""
+    leaves = list(leaves_with_positions(tree))
+    if not all(hasattr(leaf, "dtype") for _, leaf in leaves):
+        return None
+    return tuple((position, tuple(leaf.shape), leaf.dtype) for position, leaf in leaves)
+
+
+class StateCarrier:
+    """Takes the state of some layers into a transformed function and out again.
+
+    Weights can simply be closed over, but state that the function changes must be one of its
+    results. It travels as a list with one entry per layer, however often that layer is used.
+    """
+
+    def __init__(self, *layers: Layer) -> None:
+        slots = (place.layer._state_slot for layer in layers for place in walk(layer))
+        self._slots = list(dict.fromkeys(slots))
+        self._changed: set[Slot] = set()
+
+    def read(self) -> list[Tree]:
+        """Returns the state to pass in."""
+        return [read(slot) for slot in self._slots]
+
+    def bind(self, layer: Layer, states: list[Tree], rng: Key) -> Binding:
+        """Returns a binding for a call of `layer` inside the transformed function."""
+        binding = Binding(layer, rng)
+        binding.values.update(zip(self._slots, states, strict=True))
+        binding.changed_state = self._changed
+        return binding
+
+    def call(
+        self, layer: Layer, inputs: Tree, states: list[Tree], rng: Key
+    ) -> tuple[Tree, list[Tree]]:
+        """Runs `layer` inside the transformed function; returns its outputs and the new state."""
+        with self.bind(layer, states, rng):
+            return layer(inputs), self.read()
+
+    def write(self, states: list[Tree]) -> None:
+        """Takes over the state that came out. What no layer changed stays untraced."""
+        entries = zip(self._slots, states, strict=True)
+        write_state({slot: state for slot, state in entries if slot in self._changed})
+
+
+def _forward_with_custom_backward(layer: Layer, inputs: Tree) -> Tree:
+    """Runs `forward` so that gradients come from `layer.backward`.
+
+    Both rules may be traced after this call's binding has closed, so each binds its arguments.
+    """
+    carrier = StateCarrier(layer)
+
+    def forward(inputs: Tree, weights: Tree, states: list[Tree], rng: Key) -> Tree:
+        with carrier.bind(layer, states, rng) as binding:
+            layer.weights = weights
+            return run(layer, inputs, binding, plain_forward=True), carrier.read()
+
+    def forward_rule(*arguments: Tree) -> Tree:
+        results = forward(*arguments)
+        return results, (arguments, results)
+
+    def backward_rule(saved: Tree, gradients: Tree) -> Tree:
+        (inputs, weights, states, rng), (outputs, new_states) = saved
+        with carrier.bind(layer, new_states, rng):
+            new_state = layer.state
+        with carrier.bind(layer, states, rng) as binding:
+            layer.weights = weights
+            binding.keys.start_call(layer)
+            try:
+                input_gradient, weight_gradient = layer.backward(
+                    inputs, outputs, gradients[0], weights, layer.state, new_state, rng
+                )
+                return _nested_as(inputs, input_gradient), _nested_as(weights, weight_gradient)
+            except Exception as cause:
+                error = passing_through(layer, "backward", inputs, cause)
+                raise error from error.__cause__
+
+    function = fastmath.custom_vjp(
+        forward, forward_rule, lambda *args: (*backward_rule(*args), None, None)
+    )
+    outputs, new_states = function(inputs, layer.weights, carrier.read(), layer.rng)
+    carrier.write(new_states)
+    return outputs
+
+
+def _nested_as(values: Tree, gradient: Tree) -> Tree:
+    """Nests a hand-written gradient exactly like `values`, with None for integers and booleans."""
+    if gradient is None or not fastmath.tree_leaves(values):
+        return None
+
+    def if_differentiable(value: Any, leaf_gradient: Any) -> Any:
+        dtype = shapes.signature(value).dtype
+        is_float = dtype == ml_dtypes.bfloat16 or numpy.issubdtype(dtype, numpy.inexact)
+        return leaf_gradient if is_float else None
+
+    return fastmath.nested_map_multiarg(if_differentiable, values, gradient)

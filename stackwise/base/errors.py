@@ -1,0 +1,148 @@
+"""`LayerError`, and what goes into one."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from stackwise import shapes
+from stackwise.base.binding import current_binding, read
+from stackwise.base.paths import label, walk
+from stackwise.config.locations import calling_line
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Tree
+
+if TYPE_CHECKING:
+    from stackwise.base.layer import Layer
+
+
+class LayerError(Exception):
+    """A layer failed. The original exception, if there was one, is the `__cause__`.
+
+    Args:
+        layer_name: The layer's path from the root of the model.
+        function_name: The method that failed.
+        caller: The `filename` and `lineno` at which the layer was made.
+        input_signature: What the layer was given.
+        traceback_string: What went wrong, and what to do about it.
+    """
+
+    def __init__(
+        self,
+        layer_name: str,
+        function_name: str,
+        caller: dict[str, Any],
+        input_signature: shapes.Signature,
+        traceback_string: str,
+    ) -> None:
+        super().__init__(layer_name)
+        self._layer_name = layer_name
+        self._details = (function_name, caller, input_signature, traceback_string)
+        self._layers: list[Layer] = []  # The layer that failed, and then those around it.
+
+    @property
+    def path(self) -> str:
+        """The path of the layer that failed."""
+        if not self._layers:
+            return self._layer_name
+        paths = {id(place.layer): place.path for place in walk(self._layers[-1])}
+        unlisted: list[str] = []  # Layers that their holder calls, but has not among its sublayers.
+        for layer in self._layers:
+            if id(layer) in paths:
+                break
+            unlisted.insert(0, label(layer))
+        return "/".join([paths[id(layer)], *unlisted])
+
+    @property
+    def message(self) -> str:
+        """The whole text of the error."""
+        function_name, caller, input_signature, problem = self._details
+        lines = [
+            problem,
+            f"  layer:   {self.path} (in {function_name})",
+            f"  inputs:  {shapes.describe(input_signature)}",
+        ]
+        if caller:
+            lines.append(f"  made at: {caller['filename']}:{caller['lineno']}")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LayerError, (self.path, *self._details)
+
+
+def layer_error(layer: Layer, method: str, inputs: Tree, problem: str) -> LayerError:
+    """Returns an error that blames `layer`."""
+    try:
+        signature = shapes.signature(inputs)
+    except TypeError:  # Bad inputs may be the very problem.
+        signature = inputs
+    error = LayerError(label(layer), method, layer._made_at, signature, problem)
+    error._layers.append(layer)
+    return error
+
+
+def passing_through(layer: Layer, method: str, inputs: Tree, cause: Exception) -> LayerError:
+    """Returns the error to raise when `cause` leaves a method of `layer`."""
+    if isinstance(cause, LayerError):
+        if cause._layers and layer._is_part_of_paths:
+            cause._layers.append(layer)
+        # The path replaces the frames of the layers in between; the cause keeps its own.
+        return cause.with_traceback(None)
+    first_paragraph = str(cause).strip().split("\n\n")[0]
+    problem = f"{type(cause).__name__}: {first_paragraph}".removesuffix(": ")
+    if method == "forward" and _lacks_init(layer):
+        problem = (
+            "The layer has not been initialised. Call `model.init(shapes.signature(x))` or "
+            f"`model.init_from_file(path)` first.\n  cause:   {problem}"
+        )
+    error = layer_error(layer, method, inputs, problem)
+    error.__cause__ = cause
+    return error
+
+
+def _lacks_init(layer: Layer) -> bool:
+    binding = current_binding()
+    return (
+        type(layer).init_weights_and_state.__qualname__ != "Layer.init_weights_and_state"
+        and not layer.sublayers
+        and not layer._state_slot.is_initialised
+        and (binding is None or binding.signatures is None)
+        and is_empty(read(layer._weights_slot))
+        and is_empty(read(layer._state_slot))
+    )
+
+
+def wrong_input_count(layer: Layer, n_given: int) -> str:
+    """Says that `layer` got `n_given` stack items instead of its `n_in`, and what to do."""
+    problem = f"{label(layer)} takes {layer.n_in} input(s), but got {n_given}."
+    if (layer.n_in, layer.n_out, n_given) == (3, 1, 2):
+        return (
+            f"{problem} If it is a loss or a metric, the batch lacks loss weights: yield "
+            "(inputs, targets, weights), or add `data.AddLossWeights()` to the pipeline."
+        )
+    return f"{problem} Pass several inputs as one tuple, and check what earlier layers leave."
+
+
+def creation_site(layer: Layer) -> dict[str, Any]:
+    """Returns the user's line, in Python or in a gin file, that is building `layer` now."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module == "stackwise.config.locations" and (line := calling_line.get()):
+            filename, _, number = line.rpartition(":")
+            return {"filename": filename, "lineno": int(number)}
+        if module.startswith("stackwise.cli"):
+            break
+        is_library = module.partition(".")[0] in ("stackwise", "gin", "copy")
+        if not is_library and not _is_constructor_of(layer, frame):
+            return {"filename": frame.f_code.co_filename, "lineno": frame.f_lineno}
+        frame = frame.f_back
+    return {}
+
+
+def _is_constructor_of(layer: Layer, frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is layer

@@ -1,0 +1,130 @@
+"""Makes weights and state, and works out shapes without computing values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stackwise import fastmath, shapes
+from stackwise.base.binding import (
+    Binding,
+    InitProgress,
+    SignatureMemo,
+    current_binding,
+    read,
+    write,
+)
+from stackwise.base.errors import passing_through
+from stackwise.base.paths import walk
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Key, Tree
+
+if TYPE_CHECKING:
+    from stackwise.base.layer import Layer
+
+
+_ANY_KEY = np.zeros(2, np.uint32)
+
+
+def _init_under_way() -> Binding | None:
+    """Returns the binding of an enclosing `init`, unless a transformation lies in between."""
+    binding = current_binding()
+    if binding and binding.init and binding.trace == active().current_trace():
+        return binding
+    return None
+
+
+@contextlib.contextmanager
+def initialising(
+    layer: Layer, rng: Key | None = None, *, keep_weights: bool = False, store: bool = True
+) -> Iterator[Binding]:
+    """Opens a binding that collects new weights and state, and stores them if all goes well.
+
+    Nothing is stored from under a transformation, whose values are not valid outside it.
+    With `keep_weights`, layers that have weights or state already are left as they are.
+    """
+    enclosing = _init_under_way() if store else None
+    if enclosing and rng is None:
+        yield enclosing
+        return
+    with Binding(layer, rng) as binding:
+        progress = (enclosing and enclosing.init) or InitProgress(keep_weights)
+        binding.init = progress
+        yield binding
+    if store and binding.trace == (binding.outer.trace if binding.outer else None):
+        write(binding.values)
+        if binding.outer is None:
+            for slot in progress.done:
+                slot.is_initialised = True
+            if rng is not None:
+                layer.rng = rng
+
+
+def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> None:
+    """Runs `layer.init_weights_and_state` in a binding that `initialising` opened."""
+    progress = binding.init
+    assert progress is not None
+    slots = (layer._weights_slot, layer._state_slot)
+    kept = {}
+    if progress.keeps_weights or layer._is_view:
+        if all(slot.is_initialised for slot in slots) and not layer._has_own_caches:
+            progress.done.update(slots)
+            return
+        keepable = slots[:1] if layer._has_own_caches else slots
+        kept = {slot: read(slot) for slot in keepable if not is_empty(read(slot))}
+
+    binding.values.update(dict.fromkeys(slots, ()))
+    progress.output_signatures.pop(layer._state_slot, None)
+    binding.keys.start_call(layer)
+    try:
+        layer.init_weights_and_state(signature)
+    except Exception as cause:
+        error = passing_through(layer, "init", signature, cause)
+        raise error from error.__cause__
+    finally:
+        binding.keys.end_call(layer)
+    binding.values.update(kept)
+    progress.done.update(slots)
+
+
+def is_done(layer: Layer, binding: Binding) -> bool:
+    """Tells whether the `init` under way has met this layer before."""
+    return binding.init is not None and layer._state_slot in binding.init.done
+
+
+def init_sublayer(layer: Layer, signature: shapes.Signature) -> shapes.Signature:
+    """Initialises a sublayer unless it is shared and done; returns its output signature.
+
+    Unlike `layer.init`, this builds no trees, which would take time at every level of nesting.
+    """
+    with initialising(layer) as binding:
+        if not is_done(layer, binding):
+            initialise(layer, signature, binding)
+        return infer_output_signature(layer, signature)
+
+
+def infer_output_signature(layer: Layer, signature: shapes.Signature) -> shapes.Signature:
+    """Traces `layer` for the signature of its outputs, and stores nothing.
+
+    During `init` each layer's answer is remembered, so a parent traces only its own `forward`.
+    """
+    enclosing = _init_under_way()
+    progress = enclosing and enclosing.init
+    needs_init = not progress and not all(
+        place.layer._state_slot.is_initialised for place in walk(layer)
+    )
+
+    def forward(inputs: Tree) -> Tree:
+        with initialising(layer, keep_weights=True, store=False) as scratch:
+            if needs_init:
+                initialise(layer, signature, scratch)
+            # A key of its own, so that tracing does not shift the keys of the `init` under way.
+            with Binding(layer, _ANY_KEY) as binding:
+                binding.signatures = progress.output_signatures if progress else SignatureMemo()
+                return layer(inputs)
+
+    return fastmath.abstract_eval(forward)(signature)

@@ -1,0 +1,337 @@
+"""The base class of all layers."""
+
+from __future__ import annotations
+
+import os
+import random as python_random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from stackwise import fastmath, shapes
+from stackwise.base import modes, nesting, saving
+from stackwise.base.binding import Binding, Slot, current_binding, write, write_state
+from stackwise.base.calling import run
+from stackwise.base.errors import creation_site, passing_through
+from stackwise.base.initialising import infer_output_signature, initialise, initialising, is_done
+from stackwise.base.paths import walk
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.types import Key, Tree
+
+__all__ = ["Layer"]
+
+
+class Layer:
+    """A function of arrays, with trainable weights and with state that it updates itself.
+
+    A layer takes `n_in` items from the top of the data stack and leaves `n_out`. One item is
+    passed bare, and several as a tuple. Subclasses write `forward`, and `init_weights_and_state`
+    if they have weights or state. A layer that holds others lists them in `self._sublayers`.
+
+    >>> from stackwise.fastmath import numpy as np
+    >>> class Scale(Layer):
+    ...     def init_weights_and_state(self, input_signature):
+    ...         self.weights = np.full(input_signature.shape[-1], 2.0)
+    ...     def forward(self, x):
+    ...         return x * self.weights
+    >>> layer, x = Scale(), np.ones(3)
+    >>> weights, state = layer.init(shapes.signature(x))
+    >>> layer(x).tolist()
+    [2.0, 2.0, 2.0]
+
+    Args:
+        n_in: The number of inputs.
+        n_out: The number of outputs.
+        name: What paths and `str` call the layer; by default its class's name.
+        sublayers_to_print: What `str` shows in place of the sublayers.
+    """
+
+    _is_part_of_paths = True  # False for what the library wraps around a model to train it.
+    _can_predict = True  # If false, a predict view has this part in eval mode.
+    _state_has_fixed_shapes = False  # If true, the state is no cache, and all modes share it.
+    _input_signature: shapes.Signature = None  # That of the last `init`, for checkpoints.
+    # `with_mode` sets these three on a view.
+    _is_view = False
+    _has_own_caches = False
+    _built_mode: str | None = None
+
+    def __init__(
+        self,
+        n_in: int = 1,
+        n_out: int = 1,
+        name: str | None = None,
+        sublayers_to_print: Sequence[Any] | None = None,
+    ) -> None:
+        self._n_in, self._n_out = n_in, n_out
+        self._name = type(self).__name__ if name is None else name
+        self._sublayers: Sequence[Layer] = ()
+        self._sublayers_to_print = sublayers_to_print
+        self._weights_slot, self._state_slot = Slot(), Slot()
+        # From Python's generator, so that `random.seed` makes a script repeatable.
+        self._rng_seed = python_random.getrandbits(31)
+        self._rng: Key | None = None
+        self._made_at = creation_site(self)
+
+    # What subclasses write
+
+    def forward(self, inputs: Tree) -> Tree:
+        """Computes the outputs from `self.weights`, `self.state` and `self.rng`.
+
+        It may assign new values to `self.state`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `forward`.")
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        """Assigns `self.weights` and `self.state` for inputs with the given signature."""
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether gradients come from `backward`, instead of from differentiating `forward`."""
+        return False
+
+    def backward(
+        self,
+        inputs: Tree,
+        output: Tree,
+        grad: Tree,
+        weights: Tree,
+        state: Tree,
+        new_state: Tree,
+        rng: Key,
+    ) -> tuple[Tree, Tree]:
+        """Returns the gradients for `inputs` and `weights`, given `grad`, that for `output`."""
+        raise NotImplementedError(f"{type(self).__name__} must define `backward`.")
+
+    # What a layer is
+
+    @property
+    def name(self) -> str:
+        """What paths and `str` call this layer."""
+        return self._name
+
+    @property
+    def n_in(self) -> int:
+        """The number of stack items that this layer takes."""
+        return self._n_in
+
+    @property
+    def n_out(self) -> int:
+        """The number of stack items that this layer leaves."""
+        return self._n_out
+
+    @property
+    def sublayers(self) -> Sequence[Layer]:
+        """The layers directly inside this one."""
+        return self._sublayers
+
+    @property
+    def weights(self) -> Tree:
+        """The trainable arrays. A combinator has a tuple, with one entry per sublayer."""
+        return nesting.gather_weights(self, set())
+
+    @weights.setter
+    def weights(self, weights: Tree) -> None:
+        write(nesting.scatter_weights(self, weights))
+
+    @property
+    def state(self) -> Tree:
+        """The arrays that calls update, such as running averages; nested like `weights`."""
+        return nesting.gather_state(self, set())
+
+    @state.setter
+    def state(self, state: Tree) -> None:
+        write_state(nesting.scatter_state(self, state))
+
+    @property
+    def rng(self) -> Key:
+        """The random key. Within one call of a model, every use of every layer has its own."""
+        binding = current_binding()
+        return self._resting_rng() if binding is None else binding.keys.key_of(self)
+
+    @rng.setter
+    def rng(self, rng: Key | None) -> None:
+        key = None if rng is None else active().raw_key(rng)
+        if binding := current_binding():
+            binding.keys.assign(self, key)
+        else:
+            self._rng = key
+
+    def __repr__(self) -> str:
+        title = self.name
+        title += f"_in{self.n_in}" if self.n_in != 1 else ""
+        title += f"_out{self.n_out}" if self.n_out != 1 else ""
+        shown = self.sublayers if self._sublayers_to_print is None else self._sublayers_to_print
+        if not shown:
+            return title
+        lines = [f"  {line}" for item in shown for line in str(item).splitlines()]
+        return "\n".join([f"{title}[", *lines, "]"])
+
+    # Running
+
+    def __call__(
+        self, x: Tree, weights: Tree = None, state: Tree = None, rng: Key | None = None
+    ) -> Tree:
+        """Applies the layer, and keeps its new state.
+
+        `weights` and `rng` replace the layer's own for this call; `state` replaces it for good.
+        Without a new `rng`, every call draws the same random numbers.
+        """
+        binding = current_binding()
+        if binding is not None and weights is None and state is None and rng is None:
+            return run(self, x, binding)
+        with Binding(self, rng) as binding:
+            self._bind(binding, x, weights, None)
+            if state is not None:
+                given = nesting.scatter_state(self, state)
+                binding.values.update(given)
+                binding.changed_state.update(given)
+            outputs = run(self, x, binding)
+        try:
+            binding.pass_state_outwards()
+        except RuntimeError as cause:
+            raise passing_through(self, "__call__", x, cause) from cause
+        return outputs
+
+    def pure_fn(
+        self, x: Tree, weights: Tree, state: Tree, rng: Key | None, use_cache: bool = False
+    ) -> tuple[Tree, Tree]:
+        """Returns the outputs and the new state, and changes no layer: use it under `jit`.
+
+        A combinator that calls its sublayers this way passes `use_cache=True`, so that later uses
+        of a shared layer see the state that this use leaves.
+        """
+        with Binding(self, rng) as binding:
+            marked = self._bind(binding, x, weights, state)
+            given = dict(binding.values)
+            outputs = run(self, x, binding)
+            # A marker comes back as a marker, unless that would hide an update.
+            unchanged = {
+                layer._state_slot
+                for layer in marked
+                if binding.changed_state.isdisjoint(p.layer._state_slot for p in walk(layer))
+            }
+            new_state = nesting.gather_state(self, unchanged)
+        if use_cache and (outer := binding.outer):
+            # For a holder that does not list this layer, later markers have nothing else to mean.
+            write({slot: value for slot, value in given.items() if not outer.holder_of(slot)})
+            binding.pass_state_outwards()
+        return outputs, new_state
+
+    def with_mode(self, mode: str) -> Self:
+        """Returns a view of this model in 'train', 'eval' or 'predict' mode.
+
+        The view and the model have the same weights, now and after any later training or loading.
+        A predict view has caches of its own, which it makes on its first call; its `init` empties
+        them and keeps the weights. A layer switches if it has a public attribute `mode`. Layers
+        built in eval mode inside a training model stay in eval mode when it trains.
+        """
+        return modes.view_in_mode(self, mode, Layer)
+
+    # Initialising, saving and loading
+
+    def init(
+        self, input_signature: shapes.Signature, rng: Key | None = None, use_cache: bool = False
+    ) -> tuple[Tree, Tree]:
+        """Makes new weights and state for inputs of the given signature, and returns them.
+
+        They are also stored, unless this runs under a transformation or fails. A combinator passes
+        `use_cache=True` to its sublayers, so that a shared one is initialised once and returns
+        markers afterwards.
+        """
+        signature = shapes.signature(input_signature)
+        with initialising(self, rng) as binding:
+            if use_cache and is_done(self, binding):
+                return nesting.GET_WEIGHTS_FROM_CACHE, nesting.GET_STATE_FROM_CACHE
+            initialise(self, signature, binding)
+            weights_and_state = self.weights, self.state
+        if binding.trace is None:
+            self._input_signature = signature
+        return weights_and_state
+
+    def output_signature(self, input_signature: shapes.Signature) -> shapes.Signature:
+        """Returns the signature of the outputs, without computing them."""
+        return infer_output_signature(self, shapes.signature(input_signature))
+
+    def weights_and_state_signature(
+        self, input_signature: shapes.Signature, unsafe: bool = False
+    ) -> tuple[shapes.Signature, shapes.Signature]:
+        """Returns the signatures of what `init` would make. `unsafe` makes no difference."""
+
+        def init() -> tuple[Tree, Tree]:
+            with initialising(self, store=False) as binding:
+                initialise(self, shapes.signature(input_signature), binding)
+                return self.weights, self.state
+
+        weights, state = fastmath.abstract_eval(init)()
+        return weights, state
+
+    def save_to_file(
+        self,
+        file_name: str | os.PathLike[str],
+        weights_only: bool = False,
+        input_signature: shapes.Signature = None,
+    ) -> None:
+        """Writes the weights, the state and the input signature to a safetensors file, atomically.
+
+        The signature defaults to that of the last `init`.
+        """
+        saving.save(self, Path(file_name).expanduser(), weights_only, input_signature)
+
+    def init_from_file(
+        self,
+        file_name: str | os.PathLike[str],
+        weights_only: bool = False,
+        input_signature: shapes.Signature = None,
+    ) -> tuple[Tree, Tree]:
+        """Loads weights and state from a checkpoint, a run folder, or Trax's `.pkl.gz`.
+
+        The model is initialised first if it has not been or if `input_signature` is given; the
+        file's own signature is the default. Returns the weights and the state.
+
+        Raises:
+            CheckpointError: If the file is damaged or does not fit. The model is then unchanged.
+        """
+        saving.load(self, Path(file_name).expanduser(), weights_only, input_signature)
+        return self.weights, self.state
+
+    # For the rest of the library
+
+    def __copy__(self) -> Self:
+        """Gives the copy slots of its own; otherwise it would be a second use of this layer."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._weights_slot = Slot(**vars(self._weights_slot))
+        twin._state_slot = Slot(**vars(self._state_slot))
+        return twin
+
+    def _bind(self, binding: Binding, x: Tree, weights: Tree, state: Tree) -> list[Layer]:
+        """Puts the given trees in `binding`; returns the layers whose state was only a marker."""
+        marked: list[Layer] = []
+        try:
+            if weights is not None:
+                binding.values.update(nesting.scatter_weights(self, weights))
+            if state is not None:
+                binding.values.update(nesting.scatter_state(self, state, marked))
+        except ValueError as cause:
+            raise passing_through(self, "pure_fn", x, cause) from cause
+        return marked
+
+    def _resting_rng(self) -> Key:
+        """The key outside any call."""
+        return fastmath.random.get_prng(self._rng_seed) if self._rng is None else self._rng
+
+    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        """Builds a combinator's state tree. One that has state of its own overrides this."""
+        return sublayer_states
+
+    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+        """Undoes `_join_state`: returns the combinator's own state and that of its sublayers."""
+        return (), state
+
+    def _state_is_a_cache(self) -> bool:
+        """Whether the layer's own state is what it remembers between calls in predict mode."""
+        return "mode" in vars(self) and not self._state_has_fixed_shapes
+
+    def _captured_mode(self) -> object:
+        """A mode that the layer depends on without having it as an attribute, if any."""
+        return None

@@ -1,0 +1,103 @@
+"""Combinators that run layers side by side."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import cast
+
+from stackwise import shapes
+from stackwise.base import Fn, Layer
+from stackwise.base.errors import layer_error, wrong_input_count
+from stackwise.base.initialising import init_sublayer
+from stackwise.base.stack import as_items, as_stack
+from stackwise.combinators.merging import Add, Concatenate
+from stackwise.combinators.routing import Select
+from stackwise.combinators.serial import (
+    Layers,
+    Serial,
+    as_one_layer,
+    check_output_count,
+    flatten_layers,
+)
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Tree
+
+
+@configurable("trax.layers")
+class Parallel(Layer):
+    """Gives each sublayer its own span of the stack, and joins their outputs in order.
+
+    With `F` taking one input and `G` two, `Parallel(F, G)` maps `(a, b, c)` to `(F(a), G(b, c))`.
+    A list stands for a `Serial`, so `[]` or None lets one item pass.
+    """
+
+    def __init__(
+        self, *layers: Layers, name: str | None = None, sublayers: Sequence[Layers] = ()
+    ) -> None:
+        parts = [as_one_layer(layer) for layer in layers or sublayers]
+        if len(parts) < 2:
+            raise ValueError(f"Parallel needs at least two sublayers; got {len(parts)}.")
+        if idle := [part.name for part in parts if part.n_in == 0]:
+            raise ValueError(f"Each sublayer of Parallel needs an input, but {idle[0]} takes none.")
+        super().__init__(sum(p.n_in for p in parts), sum(p.n_out for p in parts), name)
+        self._sublayers = parts
+
+    def forward(self, inputs: Tree) -> Tree:
+        return self._distribute(inputs, lambda layer, span: layer(span), "forward")
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        self._distribute(input_signature, init_sublayer, "init")
+
+    def _distribute(self, inputs: Tree, apply: Callable[[Layer, Tree], Tree], method: str) -> Tree:
+        items = as_items(inputs)
+        if len(items) != self.n_in:
+            raise layer_error(self, method, inputs, wrong_input_count(self, len(items)))
+        outputs: list[Tree] = []
+        for layer in self.sublayers:
+            span, items = as_stack(items[: layer.n_in]), items[layer.n_in :]
+            result = apply(layer, span)
+            check_output_count(layer, method, span, result)
+            outputs += [result] if layer.n_out == 1 else as_items(result)
+        return as_stack(outputs)
+
+
+@configurable("trax.layers")
+def Branch(*layers: Layers, name: str = "Branch", sublayers: Sequence[Layers] = ()) -> Layer:
+    """Gives each layer a copy of the top of the stack, and joins their outputs in order.
+
+    With `F` taking one input and `G` two, `Branch(F, G)` maps `(a, b)` to `(F(a), G(a, b))`.
+    A list stands for a `Serial`, so `[]` or None copies the top item. A single branch is returned
+    as it was given.
+    """
+    branches = layers or tuple(sublayers)
+    if len(branches) == 1:
+        return cast(Layer, branches[0])
+    parallel = Parallel(sublayers=branches)
+    copies = [i for layer in parallel.sublayers for i in range(layer.n_in)]
+    return Serial(Select(copies), parallel, name=name, sublayers_to_print=branches)
+
+
+@configurable("trax.layers")
+def Residual(*layers: Layers, shortcut: Layers = None, sublayers: Sequence[Layers] = ()) -> Serial:
+    """Computes `shortcut(x) + layers(x)`, where the default shortcut is `x` itself.
+
+    Further outputs of `layers` stay on the stack, below the sum.
+    """
+    flat = flatten_layers(layers or sublayers)
+    return Serial(Branch(shortcut, flat[0] if len(flat) == 1 else Serial(flat)), Add())
+
+
+@configurable("trax.layers")
+def Bidirectional(forward_layer: Layer, axis: int = 1, merge_layer: Layer | None = None) -> Serial:
+    """Runs a layer along `axis`, and a copy with weights of its own along the reversed axis.
+
+    The second result is reversed back, and `merge_layer` (by default `Concatenate`) joins the two.
+    """
+    flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis))
+    backward = Serial(flip, copy.deepcopy(forward_layer), flip)
+    return Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
+
+
+def _flip(x: Array, axis: int) -> Array:
+    return np.flip(x, axis)

@@ -1,0 +1,131 @@
+"""Combinators that run one layer on slice after slice of their inputs."""
+
+import functools
+from collections.abc import Sequence
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer, PureLayer
+from stackwise.base.binding import read, write_state
+from stackwise.base.calling import StateCarrier
+from stackwise.base.initialising import init_sublayer
+from stackwise.base.nesting import check_length
+from stackwise.base.stack import as_items, as_stack
+from stackwise.combinators.serial import Serial
+from stackwise.combinators.wrappers import Wrapper
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Array, Tree
+
+
+@configurable("trax.layers")
+class Scan(Wrapper):
+    """Runs `layer` on each slice along `axis`, handing some of its outputs to the next run.
+
+    The layer maps `(*x_slices, *carry)` to `(*y_slices, *carry)`, with `n_carry` items of carry.
+    `Scan` maps `(*xs, *first_carry)` to `(*ys, *last_carry)`. Slices are taken after swapping
+    `axis` with axis 0, so for `axis >= 2` they are transposed. Each run has its own random key.
+
+    Args:
+        layer: The step.
+        axis: The axis of `xs` and `ys` to step along.
+        n_carry: How many of the last inputs and outputs are the carry.
+        remat: Whether to recompute each step for gradients, to save memory.
+        mode: In 'predict' mode, a call goes on from the carry that the last call ended with.
+            The state is `(the layer's state, that carry)`.
+    """
+
+    def __init__(
+        self,
+        layer: Layer,
+        axis: int = 0,
+        n_carry: int = 1,
+        remat: bool = False,
+        mode: str = "train",
+    ) -> None:
+        super().__init__(layer)
+        if not 0 <= n_carry <= min(layer.n_in - 1, layer.n_out):
+            raise ValueError(
+                f"Scan cannot have n_carry={n_carry} with a layer of {layer.n_in} input(s) and "
+                f"{layer.n_out} output(s): the layer takes a slice and the carry, and returns the "
+                "carry. Pass n_carry=0 if there is none."
+            )
+        self._axis, self._n_carry, self._remat = axis, n_carry, remat
+        self.mode = mode
+
+    def forward(self, inputs: Tree) -> Tree:
+        xs, carry = self._split_off_carry(inputs)
+        if self.mode == "predict" and not is_empty(read(self._state_slot)):
+            carry = tuple(read(self._state_slot))
+        carrier, rng = StateCarrier(self.sublayer), self.rng
+
+        def step(carried: Tree, current: Tree) -> Tree:
+            (carry, states), (index, slices) = carried, current
+            key = fastmath.random.fold_in(rng, index)
+            outputs, states = carrier.call(self.sublayer, as_stack(slices + carry), states, key)
+            ys, carry = self._split_off_carry(outputs)
+            return (carry, states), ys
+
+        xs = self._swap_axes(xs)
+        indices = np.arange(fastmath.tree_leaves(xs)[0].shape[0], dtype=np.int32)
+        (carry, states), ys = fastmath.scan(
+            fastmath.remat(step) if self._remat else step, (carry, carrier.read()), (indices, xs)
+        )
+        carrier.write(states)
+        if self.mode == "predict":
+            write_state({self._state_slot: carry})
+        return as_stack(self._swap_axes(ys) + carry)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        def of_one_slice(item: shapes.ShapeDtype) -> shapes.ShapeDtype:
+            shape = list(item.shape)
+            shape[self._axis] = shape[0]
+            return item.replace(shape=shape[1:])
+
+        xs, carry = self._split_off_carry(input_signature)
+        init_sublayer(self.sublayer, as_stack(fastmath.nested_map(of_one_slice, xs) + carry))
+
+    def _split_off_carry(self, stack: Tree) -> tuple[tuple[Tree, ...], tuple[Tree, ...]]:
+        items = as_items(stack)
+        n_sliced = len(items) - self._n_carry
+        return items[:n_sliced], items[n_sliced:]
+
+    def _swap_axes(self, arrays: Tree) -> Tree:
+        return fastmath.nested_map(lambda x: np.swapaxes(x, self._axis, 0), arrays)
+
+    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return sublayer_states[0], read(self._state_slot)
+
+    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+        check_length(self, "state", state, 2)
+        return state[1], state[:1]
+
+
+@configurable("trax.layers")
+def Chunk(layer: Layer, chunk_size: int, pass_unchunkable: bool = True) -> Layer:
+    """Runs `layer` on `chunk_size` examples at a time, to save memory; 0 means all at once.
+
+    A batch that does not divide into chunks runs whole, or is refused if not `pass_unchunkable`.
+    """
+    if chunk_size < 1:
+        return layer
+    split = functools.partial(_split_batch, size=chunk_size, may_pass=pass_unchunkable)
+    to_chunks = functools.partial(fastmath.nested_map, split)
+    from_chunks = functools.partial(fastmath.nested_map, _merge_chunks)
+    return Serial(
+        PureLayer(to_chunks, layer.n_in, layer.n_in, "ReshapeToChunks"),
+        Scan(layer, axis=0, n_carry=0, remat=True),
+        PureLayer(from_chunks, layer.n_out, layer.n_out, "ReshapeFromChunks"),
+    )
+
+
+def _split_batch(x: Array, size: int, may_pass: bool) -> Array:
+    if x.shape[0] % size == 0:
+        return np.reshape(x, (x.shape[0] // size, size, *x.shape[1:]))
+    if not may_pass:
+        raise ValueError(f"The batch size {x.shape[0]} is no multiple of the chunk size {size}.")
+    return x[None]
+
+
+def _merge_chunks(x: Array) -> Array:
+    return np.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))

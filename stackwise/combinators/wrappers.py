@@ -1,0 +1,90 @@
+"""Combinators that change how one layer is called."""
+
+import math
+from collections.abc import Sequence
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer
+from stackwise.base.binding import read, write_state
+from stackwise.base.initialising import init_sublayer
+from stackwise.base.nesting import check_length
+from stackwise.combinators.serial import require_layer
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Tree
+
+
+class Wrapper(Layer):
+    """A combinator around one layer, with that layer's inputs and outputs."""
+
+    def __init__(self, layer: Layer) -> None:
+        layer = require_layer(layer)
+        super().__init__(layer.n_in, layer.n_out)
+        self._sublayers = [layer]
+
+    @property
+    def sublayer(self) -> Layer:
+        """The wrapped layer."""
+        return self.sublayers[0]
+
+
+@configurable("trax.layers")
+class Cache(Wrapper):
+    """Runs `layer` on the first call, and returns those outputs again on every later call.
+
+    Its state is `(outputs, the layer's state)`, with `()` for the outputs until the first call.
+    """
+
+    def forward(self, inputs: Tree) -> Tree:
+        if is_empty(read(self._state_slot)):
+            write_state({self._state_slot: self.sublayer(inputs)})
+        return read(self._state_slot)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        init_sublayer(self.sublayer, input_signature)
+
+    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return read(self._state_slot), sublayer_states[0]
+
+    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+        check_length(self, "state", state, 2)
+        return state[0], state[1:]
+
+    def _state_is_a_cache(self) -> bool:
+        return True
+
+
+@configurable("trax.layers")
+class BatchLeadingAxes(Wrapper):
+    """Lets a layer that wants one batch axis take several.
+
+    All but the last `n_last_axes_to_keep` axes of the inputs are merged into one before the
+    layer, and that axis of its outputs is unfolded again.
+    """
+
+    def __init__(self, layer: Layer, n_last_axes_to_keep: int = 1) -> None:
+        super().__init__(layer)
+        self._n_kept = n_last_axes_to_keep
+
+    def forward(self, inputs: Tree) -> Tree:
+        first = fastmath.tree_leaves(inputs)[0]
+        leading = first.shape[: self._n_leading(first.shape)]
+        merged = fastmath.nested_map(lambda x: np.reshape(x, self._merged(x.shape)), inputs)
+        outputs = self.sublayer(merged)
+        return fastmath.nested_map(lambda y: np.reshape(y, (*leading, *y.shape[1:])), outputs)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        merged = fastmath.nested_map(
+            lambda item: item.replace(shape=self._merged(item.shape)), input_signature
+        )
+        init_sublayer(self.sublayer, merged)
+
+    def _n_leading(self, shape: tuple[int, ...]) -> int:
+        if len(shape) < self._n_kept:
+            raise ValueError(f"Cannot keep {self._n_kept} axes of an input with shape {shape}.")
+        return len(shape) - self._n_kept
+
+    def _merged(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        n_leading = self._n_leading(shape)
+        return (math.prod(shape[:n_leading]), *shape[n_leading:])

@@ -1,0 +1,14 @@
+"""Configuration with gin: the decorator that registers a name, and the loader of gin files."""
+
+from stackwise.config.decorator import configurable
+from stackwise.config.loader import load_config, shipped_configs
+from stackwise.config.locations import ConfigError
+from stackwise.config.reports import warn_about_unused_bindings
+
+__all__ = [
+    "ConfigError",
+    "configurable",
+    "load_config",
+    "shipped_configs",
+    "warn_about_unused_bindings",
+]

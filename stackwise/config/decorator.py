@@ -1,0 +1,72 @@
+"""A typed `gin.configurable`, which also lets gin files give a combinator its sublayers."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import gin
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+Function = Callable[..., Any]
+
+
+def configurable(module: str, *, denylist: Sequence[str] = ()) -> Callable[[Target], Target]:
+    """Registers a function or class with gin as `<module>.<its name>`.
+
+    Bindings then reach calls made from Python too. A class stays the same class, so
+    `isinstance` and pickling work. Parameters in `denylist` cannot be bound.
+    """
+    register: Function = gin.configurable(module=module, denylist=list(denylist) or None)
+
+    def decorate(target: Any) -> Any:
+        is_class = inspect.isclass(target)
+        function = target.__init__ if is_class else target
+        if "sublayers" not in (function.__kwdefaults__ or ()):
+            return register(target)
+        if not is_class:
+            return _unpacked(register(_packed(function, 0)), function, 0)
+        target.__init__ = _packed(function, 1)
+        target.__init__ = _unpacked(register(target).__init__, function, 1)
+        return target
+
+    return cast("Callable[[Target], Target]", decorate)
+
+
+# Gin cannot bind `*layers`, so a combinator also has the keyword `sublayers`. But gin evaluates a
+# binding even when the caller overrides it by keyword, so under `Serial.sublayers = [@Relu()]` the
+# `Serial` inside `Relu` would build `Relu` again, for ever. Only a positional argument turns a
+# binding off. Hence gin gets the combinator with `sublayers` as its first positional parameter
+# (`_packed`), and callers get the declared signature back (`_unpacked`).
+# `n_self` is 1 for an `__init__` and 0 for a function.
+
+
+def _packed(function: Function, n_self: int) -> Function:
+    @functools.wraps(function)
+    def packed(*args: Any, **kwargs: Any) -> Any:
+        layers = args[n_self] if args[n_self:] else kwargs.pop("sublayers", ())
+        return function(*args[:n_self], sublayers=_as_list(layers), **kwargs)
+
+    declared = inspect.signature(function).parameters
+    sublayers = declared["sublayers"].replace(kind=inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    options = [p for p in declared.values() if p.kind is p.KEYWORD_ONLY and p.name != "sublayers"]
+    signature = inspect.Signature([*list(declared.values())[:n_self], sublayers, *options])
+    packed.__signature__ = signature  # type: ignore[attr-defined]
+    return packed
+
+
+def _unpacked(registered: Function, function: Function, n_self: int) -> Function:
+    @functools.wraps(function)
+    def unpacked(*args: Any, **kwargs: Any) -> Any:
+        layers = args[n_self:]
+        if "sublayers" in kwargs:
+            if layers:
+                raise TypeError("Give the layers as arguments or as `sublayers=`, but not both.")
+            return registered(*args, kwargs.pop("sublayers"), **kwargs)
+        return registered(*args[:n_self], *([layers] if layers else []), **kwargs)
+
+    return unpacked
+
+
+def _as_list(layers: Any) -> list[Any]:
+    return list(layers) if isinstance(layers, (list, tuple)) else [layers]

@@ -1,0 +1,137 @@
+"""Loads gin files: checks every statement, and only then binds."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+
+from stackwise.config import registry
+from stackwise.config.locations import ConfigError, LocatedReference, loaded_bindings
+from stackwise.config.registry import BindingKey
+from stackwise.config.statements import (
+    Assignment,
+    Import,
+    Macro,
+    Reference,
+    find_config,
+    read_file,
+    read_text,
+    shipped_configs,
+)
+
+__all__ = ["load_config", "shipped_configs"]
+
+# Importing these registers every built-in name, so that a config needs no `import` for them.
+_BUILT_IN_PACKAGES = ("layers", "models", "optimizers", "data", "supervised")
+
+
+def load_config(
+    *configs: str | os.PathLike[str], bindings: Sequence[str] = (), allow_imports: bool = True
+) -> None:
+    """Adds gin files, and then single `bindings`, to gin's configuration; later ones win.
+
+    Names may start with `stackwise.` or `trax.`. Includes and imports are looked up beside the
+    file that has them and in the current folder; includes also among the shipped configs.
+
+    Args:
+        configs: Paths of gin files, or names of shipped ones.
+        bindings: Statements such as `'train.steps = 100'`.
+        allow_imports: Whether configs may import modules other than Stackwise's, which runs them.
+
+    Raises:
+        ConfigError: For the first mistake. Nothing has been bound then.
+    """
+    statements: list[Assignment | Import] = []
+    for config in configs:
+        try:
+            path = find_config(os.fspath(config), [Path()])
+        except LookupError as error:
+            raise ConfigError(str(error)) from error
+        statements += read_file(path)
+    for binding in [bindings] if isinstance(bindings, str) else bindings:
+        statements += read_text(binding, f"<{binding}>", Path())
+
+    for package in _BUILT_IN_PACKAGES:
+        importlib.import_module(f"stackwise.{package}")
+    imports = [statement for statement in statements if isinstance(statement, Import)]
+    for statement in imports:
+        _import(statement, allow_imports)
+
+    assignments = [statement for statement in statements if isinstance(statement, Assignment)]
+    keys = [_key_of(assignment) for assignment in assignments]
+    bound = [key for key, _ in registry.bindings()]
+    macros = {key.scope for key in keys + bound if key.selector == registry.MACRO}
+    values = [_resolve(assignment.value, macros) for assignment in assignments]
+
+    # Gin notes these imports, and repeats them in the configuration that a run saves.
+    gin.parse_config([f"import {item.module}" for item in imports if not _is_built_in(item)])
+    for assignment, key, value in zip(assignments, keys, values, strict=True):
+        gin.bind_parameter(tuple(key), value)
+        loaded_bindings[key] = (assignment.line, value)
+
+
+def _is_built_in(statement: Import) -> bool:
+    return statement.module.partition(".")[0] in ("stackwise", "trax")
+
+
+def _import(statement: Import, allow_imports: bool) -> None:
+    module, line = statement.module, statement.line
+    if module.startswith("__gin__"):
+        raise ConfigError(
+            f"{line}: dynamic registration is not supported. Remove this line, and decorate your "
+            "own functions with `gin.configurable`."
+        )
+    if _is_built_in(statement):
+        module = ".".join(["stackwise", *module.split(".")[1:]])
+    elif not allow_imports:
+        raise ConfigError(
+            f"{line}: importing '{module}' would run its code. If you trust it, pass "
+            "--allow-imports (in Python, `allow_imports=True`)."
+        )
+    folders = [str(statement.folder.resolve()), str(Path.cwd())]
+    sys.path += folders
+    try:
+        importlib.import_module(module)
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"{line}: cannot import '{statement.module}': {problem}") from error
+    finally:
+        for folder in folders:
+            sys.path.remove(folder)
+
+
+def _key_of(assignment: Assignment) -> BindingKey:
+    scope, name = assignment.scope, assignment.name
+    if not assignment.parameter:
+        return BindingKey(f"{scope}/{name}" if scope else name, registry.MACRO, "value")
+    try:
+        key = BindingKey(scope, registry.full_selector(name), assignment.parameter)
+        registry.check_parameter(key)
+    except LookupError as error:
+        raise ConfigError(f"{assignment.line}: {error}") from error
+    return key
+
+
+def _resolve(value: Any, macros: set[str]) -> Any:
+    """Replaces the references and macros in a parsed value with gin's own objects."""
+    if isinstance(value, (list, tuple)):
+        return type(value)(_resolve(item, macros) for item in value)
+    if isinstance(value, dict):
+        return {_resolve(key, macros): _resolve(item, macros) for key, item in value.items()}
+    if isinstance(value, Macro):
+        if value.name not in macros and not registry.is_constant(value.name):
+            advice = registry.suggestion(value.name, macros) or f" Add `{value.name} = ...`."
+            raise ConfigError(f"{value.line}: the macro %{value.name} is not defined.{advice}")
+        return gin.config.parse_value(f"%{value.name}")
+    if isinstance(value, Reference):
+        *scopes, name = value.name.split("/")
+        try:
+            selector = registry.full_selector(name)
+        except LookupError as error:
+            raise ConfigError(f"{value.line}: {error}") from error
+        return LocatedReference("/".join([*scopes, selector]), value.is_called, value.line)
+    return value

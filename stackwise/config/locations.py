@@ -1,0 +1,58 @@
+"""Where in a gin file each binding and reference stands, so that errors can point there."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import gin.config
+
+from stackwise.config.registry import BindingKey
+
+# The `file:line` and the value of each binding that the loader made.
+loaded_bindings: dict[BindingKey, tuple[str, Any]] = {}
+
+# The `file:line` of the reference that is being called now.
+calling_line: ContextVar[str | None] = ContextVar("calling_line", default=None)
+
+
+class ConfigError(ValueError):
+    """A mistake in a gin file or binding. The message starts with its file and line."""
+
+
+class LocatedReference(gin.config.ConfigurableReference):  # type: ignore[misc]
+    """An `@name` that knows its line, and tells it to the layers that it builds."""
+
+    def __init__(self, scoped_selector: str, evaluate: bool, line: str) -> None:
+        super().__init__(scoped_selector, evaluate)
+        self.line = line
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """Resolves the reference: gin does so by deep-copying the value that holds it."""
+        target = self.scoped_configurable_fn
+        if self.evaluate:
+            return self._call(target)
+        if inspect.isclass(target):
+            return target
+        return functools.update_wrapper(functools.partial(self._call, target), target)
+
+    def _call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        token = calling_line.set(self.line)
+        try:
+            return target(*args, **kwargs)
+        finally:
+            calling_line.reset(token)
+
+    def __eq__(self, other: object) -> bool:
+        # Gin saves a value only if it equals the plain reference that its text parses to.
+        return isinstance(other, gin.config.ConfigurableReference) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+
+def line_of(key: BindingKey, value: Any) -> str | None:
+    """Returns the `file:line` that bound `value` to `key`, or None if Python code bound it."""
+    line, loaded_value = loaded_bindings.get(key, (None, None))
+    return line if loaded_value is value else None

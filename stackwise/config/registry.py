@@ -1,0 +1,109 @@
+"""What is registered with gin and what is bound: the only reader of gin's private tables."""
+
+import difflib
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import gin.config
+
+MACRO = "gin.macro"
+
+
+class BindingKey(NamedTuple):
+    """Names one bound parameter. A macro is the `value` of `gin.macro`, scoped by its name."""
+
+    scope: str
+    selector: str
+    parameter: str
+
+    def __str__(self) -> str:
+        if self.selector == MACRO:
+            return self.scope
+        name = f"{short_name(self.selector)}.{self.parameter}"
+        return f"{self.scope}/{name}" if self.scope else name
+
+
+def full_selector(name: str) -> str:
+    """Returns the registered selector that `name` means, or raises a helpful `LookupError`.
+
+    `stackwise.` stands for `trax.`. An ambiguous name means the user's own configurable first,
+    and then the data stage, because Trax registered `data.Dup` and `data.Log` but not the layers.
+    """
+    selector = "trax" + name.removeprefix("stackwise") if name.startswith("stackwise.") else name
+    matches: list[str] = gin.config._REGISTRY.matching_selectors(selector)
+    if not matches:
+        known = {short_name(selector) for selector, _ in gin.config._REGISTRY.items()}
+        advice = suggestion(name.rpartition(".")[2], known)
+        advice = advice or " If it is your own, register it with gin and `import` its module."
+        raise LookupError(f"nothing called '{name}' is configurable.{advice}")
+    own = [match for match in matches if not match.startswith(("trax.", "gin."))]
+    stages = [match for match in matches if match.startswith("trax.data.")]
+    preferred = own or stages or matches
+    if len(preferred) > 1:
+        raise LookupError(f"'{name}' is ambiguous. Write {' or '.join(sorted(preferred))}.")
+    return preferred[0]
+
+
+def short_name(selector: str) -> str:
+    """Returns the shortest name that can only mean `selector`."""
+    return str(gin.config._REGISTRY.minimal_selector(selector))
+
+
+def check_parameter(key: BindingKey) -> None:
+    """Raises a helpful `LookupError` unless gin can bind `key`."""
+    try:
+        gin.config.ParsedBindingKey.parse(tuple(key))
+    except ValueError as error:
+        entry = gin.config._REGISTRY[key.selector]
+        declared = inspect.signature(entry.wrapper).parameters.values()
+        names = [p.name for p in declared if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        name = short_name(key.selector)
+        if key.parameter in names:
+            problem = f"{name} gets '{key.parameter}' from its caller. Remove this binding."
+        else:
+            advice = suggestion(key.parameter, names) or f" It has: {', '.join(names) or 'none'}."
+            problem = f"{name} has no parameter '{key.parameter}'.{advice}"
+        raise LookupError(problem) from error
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns ` Did you mean ...?` if a known name is close to `name`, and otherwise nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.7)
+    return f" Did you mean '{by_lower_case[close[0]]}'?" if close else ""
+
+
+def is_constant(name: str) -> bool:
+    """Tells whether `%name` is a constant that Python code defined."""
+    return bool(gin.config._CONSTANTS.matching_selectors(name))
+
+
+def has_bindings(selector: str) -> bool:
+    """Tells, far faster than a call through gin, whether `selector` has unscoped bindings."""
+    return ("", selector) in gin.config._CONFIG
+
+
+def bindings() -> Iterator[tuple[BindingKey, Any]]:
+    """Yields every binding with its value, whose references are not evaluated."""
+    for (scope, selector), values in gin.config._CONFIG.items():
+        for parameter, value in values.items():
+            yield BindingKey(scope, selector, parameter), value
+
+
+def was_used(key: BindingKey) -> bool:
+    """Tells whether any call so far took the parameter from gin, in or under the key's scope."""
+    return any(
+        selector == key.selector and is_within(scope, key.scope) and key.parameter in values
+        for (scope, selector), values in gin.config._OPERATIVE_CONFIG.items()
+    )
+
+
+def is_within(scope: str, outer_scope: str) -> bool:
+    """Tells whether bindings in `outer_scope` apply to a call in `scope`."""
+    return not outer_scope or f"{scope}/".startswith(f"{outer_scope}/")
+
+
+def can_be_saved(value: Any) -> bool:
+    """Tells whether gin can write `value` to a file."""
+    return bool(gin.config._is_literally_representable(value))

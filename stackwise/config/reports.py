@@ -1,0 +1,74 @@
+"""What became of a configuration: which bindings went unused, or caused an error."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import gin.config
+
+from stackwise.config import registry
+from stackwise.config.locations import LocatedReference, line_of
+
+# Gin appends this to an exception for each configurable that it passes through, innermost first.
+_GIN_TRAILER = re.compile(r"\n  In call to configurable '(\w+)' \(.*\)(?: in scope '(.*)')?")
+_GIN_MISSING = re.compile(r"Required bindings for `([\w.]+)` not provided in config: \[(.*)\]")
+_GIN_UNSUPPLIED = re.compile(r"No values supplied by Gin or caller for arguments: \[(.*)\]")
+
+
+def warn_about_unused_bindings() -> None:
+    """Warns of each binding that no call has used. Call it once everything has been built."""
+    for key, value in list(registry.bindings()):
+        if not registry.was_used(key):
+            line = line_of(key, value)
+            warnings.warn(
+                f"{line + ': ' if line else ''}{key} had no effect: nothing uses it, or its "
+                "caller passes a value of its own.",
+                stacklevel=2,
+            )
+
+
+def macro_is_referenced(name: str) -> bool:
+    """Tells whether any binding has `%name` in its value."""
+    return any(reference.config_key == (name, registry.MACRO) for reference in _references())
+
+
+def explain(error: Exception) -> tuple[str | None, str]:
+    """Returns the `file:line` most likely behind an error (or None), and a plain message."""
+    text = str(error)
+    calls = [(scope, name) for name, scope in _GIN_TRAILER.findall(text)]
+    message = _GIN_TRAILER.sub("", text)
+    if missing := _GIN_MISSING.search(message):
+        calls.insert(0, (calls[0][0] if calls else "", missing[1].rpartition(".")[2]))
+        message = _ask_for(missing[1], missing[2])
+    elif calls and (unsupplied := _GIN_UNSUPPLIED.search(message)):
+        scope, name = calls[0]
+        message = _ask_for(f"{scope}/{name}" if scope else name, unsupplied[1])
+    lines = (line for scope, name in calls for line in _suspects(scope, name, message))
+    return next(lines, None), message
+
+
+def _ask_for(name: str, quoted_parameters: str) -> str:
+    parameters = re.findall(r"\w+", quoted_parameters)
+    example = f"{name}.{parameters[0]} = ..."
+    return f"{name} needs a value for {', '.join(parameters)}. Add `{example}` to the config."
+
+
+def _suspects(scope: str, name: str, message: str) -> Iterator[str]:
+    """Yields the lines of a failed call's bindings that the message names, then its references."""
+    named = []
+    for key, value in registry.bindings():
+        if key.selector.endswith(f".{name}") and registry.is_within(scope, key.scope):
+            mention = re.search(rf"\b{key.parameter}\b", message)
+            if mention and (line := line_of(key, value)):
+                named.append((mention.start(), line))
+    yield from (line for _, line in sorted(named))
+    for reference in _references():
+        is_called_here = reference.config_key[0] in ("", scope)
+        is_located = isinstance(reference, LocatedReference)
+        if is_located and is_called_here and reference.configurable.name == name:
+            yield reference.line
+
+
+def _references() -> Iterator[Any]:
+    yield from gin.config.iterate_references([value for _, value in registry.bindings()])

@@ -1,0 +1,143 @@
+"""The `jax` backend."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import jax.scipy.special
+from jax import lax
+
+from stackwise import shapes
+from stackwise.fastmath.protocol import IndexOperation
+from stackwise.fastmath.types import Array, DType, Function, Key, Shape, Tree
+
+
+def _fresh(f: Function) -> Function:
+    """Hides `f` from JAX's trace cache, which would replay the weights that `f` read last time."""
+    return lambda *args, **kwargs: f(*args, **kwargs)
+
+
+class JaxBackend:
+    """Compiles, differentiates, and runs on accelerators."""
+
+    name = "jax"
+    numpy: ModuleType = jnp
+    special: ModuleType = jax.scipy.special
+
+    def __init__(self) -> None:
+        with jax.core.eval_context():
+            self._no_trace = jax.extend.core.get_opaque_trace_state()
+
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        values, indices = lax.top_k(x, k)
+        return values, indices
+
+    def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array:
+        return getattr(jnp.asarray(x).at[index], operation)(y)
+
+    def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
+        return lax.dynamic_slice(x, starts, sizes)
+
+    def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array:
+        return lax.dynamic_update_slice(x, update, starts)
+
+    def make_key(self, seed: int) -> Key:
+        return jax.random.PRNGKey(seed)
+
+    def split(self, key: Key, num: int) -> Array:
+        return jax.random.split(self.raw_key(key), num)
+
+    def fold_in(self, key: Key, data: Array) -> Key:
+        return jax.random.fold_in(self.raw_key(key), data)
+
+    def raw_key(self, key: Key) -> Key:
+        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(key) if is_typed else key
+
+    def uniform(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
+        return jax.random.uniform(key, shape, dtype, low, high)
+
+    def randint(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
+        return jax.random.randint(key, shape, low, high, dtype)
+
+    def normal(self, key: Key, shape: Shape, dtype: DType) -> Array:
+        return jax.random.normal(key, shape, dtype)
+
+    def truncated_normal(self, key: Key, low: float, high: float, shape: Shape) -> Array:
+        return jax.random.truncated_normal(key, low, high, shape, jnp.float32)
+
+    def cond(self, pred: Array, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
+        return lax.cond(pred, _fresh(if_true), _fresh(if_false), *operands)
+
+    def scan(
+        self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
+    ) -> tuple[Tree, Tree]:
+        return lax.scan(_fresh(f), init, xs, length, reverse, unroll)
+
+    def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
+        return lax.fori_loop(lower, upper, _fresh(body), init)
+
+    def jit(self, f: Function, **options: Any) -> Function:
+        return jax.jit(f, **options)
+
+    def vmap(self, f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
+        return jax.vmap(f, in_axes, out_axes, axis_name)
+
+    def remat(self, f: Function, **options: Any) -> Function:
+        @functools.wraps(f, updated=())
+        def rematerialised(*args: Tree, **kwargs: Tree) -> Tree:
+            return jax.checkpoint(_fresh(f), **options)(*args, **kwargs)
+
+        return rematerialised
+
+    def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
+        def abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(item.shape, item.dtype)  # type: ignore[no-untyped-call]
+
+        outputs = jax.eval_shape(_fresh(f), *jax.tree.map(abstract, signatures))
+        return jax.tree.map(shapes.signature, outputs)
+
+    def value_and_grad(
+        self, f: Function, argnums: int | Sequence[int], has_aux: bool, allow_int: bool
+    ) -> Function:
+        return jax.value_and_grad(f, argnums, has_aux, allow_int=allow_int)
+
+    def vjp(self, f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]:
+        return jax.vjp(f, *primals, has_aux=True) if has_aux else jax.vjp(f, *primals)
+
+    def custom_vjp(
+        self, f: Function, forward: Function, backward: Function, nondiff_argnums: Sequence[int]
+    ) -> Function:
+        function = jax.custom_vjp(f, nondiff_argnums=tuple(nondiff_argnums))
+        function.defvjp(forward, backward)
+        return function
+
+    def stop_gradient(self, x: Tree) -> Tree:
+        return lax.stop_gradient(x)
+
+    def is_traced(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def current_trace(self) -> object:
+        trace = jax.extend.core.get_opaque_trace_state()
+        return None if trace == self._no_trace else trace
+
+    def psum(self, x: Tree, axis_name: Hashable) -> Tree:
+        return lax.psum(x, axis_name)  # type: ignore[no-untyped-call]
+
+    def axis_is_bound(self, axis_name: Hashable) -> bool:
+        try:
+            lax.axis_size(axis_name)
+        except NameError:
+            return False
+        return True
+
+    def device_count(self, local: bool) -> int:
+        return jax.local_device_count() if local else jax.device_count()
+
+    def is_ready(self, x: Array) -> bool:
+        return not isinstance(x, jax.Array) or bool(x.is_ready())

@@ -1,0 +1,70 @@
+"""The plain definitions of the computations that dominate training."""
+
+import math
+
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath import random
+from stackwise.fastmath.ops import logsumexp
+from stackwise.fastmath.transforms import stop_gradient
+from stackwise.fastmath.types import Array, Key
+
+
+def softmax(x: Array, axis: int = -1) -> Array:
+    """Computes `exp(x) / sum(exp(x))` along an axis, without overflow."""
+    exponentials = np.exp(x - stop_gradient(np.max(x, axis=axis, keepdims=True)))
+    return exponentials / np.sum(exponentials, axis=axis, keepdims=True)
+
+
+def dropout(x: Array, rate: float, key: Key, shared_axes: tuple[int, ...] = ()) -> Array:
+    """Zeroes elements with probability `rate`, alike along `shared_axes`; scales up the rest."""
+    mask_shape = list(x.shape)
+    for axis in shared_axes:
+        mask_shape[axis] = 1
+    is_kept = random.bernoulli(key, 1.0 - rate, mask_shape)
+    return np.where(is_kept, x / (1.0 - rate), np.zeros_like(x))
+
+
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float, center: bool) -> Array:
+    """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis."""
+    if center:
+        x = x - np.mean(x, axis=-1, keepdims=True)
+    variance = np.mean(x * x, axis=-1, keepdims=True)
+    return x / np.sqrt(variance + epsilon) * scale + bias
+
+
+def attention_weights(queries: Array, keys: Array, mask: Array) -> Array:
+    """Computes `softmax(queries @ keys.T / sqrt(depth))` over the keys that `mask` allows.
+
+    Args:
+        queries: `[..., n_queries, depth]`.
+        keys: `[..., n_keys, depth]`.
+        mask: Booleans that broadcast to `[..., n_queries, n_keys]`.
+
+    Returns:
+        `[..., n_queries, n_keys]`. A query that may see no key gets zeros.
+    """
+    scores = np.matmul(queries, np.swapaxes(keys, -1, -2)) / math.sqrt(queries.shape[-1])
+    weights = softmax(np.where(mask, scores, -1e9))
+    return np.where(np.any(mask, axis=-1, keepdims=True), weights, 0.0)
+
+
+def pick(values: Array, labels: Array) -> Array:
+    """Returns `values[..., label]` for each label, and 0 for a label that names no category.
+
+    That equals `sum(values * one_hot(labels), -1)`, but builds no one-hot array.
+    """
+    indices = np.clip(np.asarray(labels).astype(np.int32), 0, values.shape[-1] - 1)
+    picked = np.take_along_axis(values, indices[..., None], axis=-1)[..., 0]
+    return np.where(indices == labels, picked, 0.0)
+
+
+def cross_entropy(logits: Array, labels: Array, label_smoothing: float) -> Array:
+    """Computes `-sum(q * log_softmax(logits))`, from `[..., n]` and `[...]` to `[...]`.
+
+    Here `q = (1 - label_smoothing) * one_hot(labels) + label_smoothing / n`.
+    """
+    log_probs = logits - logsumexp(logits, axis=-1, keepdims=True)
+    loss = -pick(log_probs, labels)
+    if label_smoothing:
+        loss = (1.0 - label_smoothing) * loss - label_smoothing * np.mean(log_probs, axis=-1)
+    return loss

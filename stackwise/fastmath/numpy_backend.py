@@ -1,0 +1,186 @@
+"""The `numpy` backend."""
+
+from collections.abc import Hashable, Sequence
+from types import ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+import scipy.special
+
+from stackwise import shapes
+from stackwise.fastmath.protocol import IndexOperation
+from stackwise.fastmath.trees import nested_map, nested_stack, tree_leaves
+from stackwise.fastmath.types import Array, DType, Function, Key, Shape, Tree
+
+
+class NumpyBackend:
+    """Runs models forward, one operation at a time, so that any debugger can follow them."""
+
+    name = "numpy"
+    numpy: ModuleType = np
+    special: ModuleType = scipy.special
+
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        # A stable sort of the reversed row, reversed again, puts the first of equal values first.
+        from_the_end = np.argsort(x[..., ::-1], axis=-1, kind="stable")[..., ::-1][..., :k]
+        indices = (x.shape[-1] - 1 - from_the_end).astype(np.int32)
+        return np.take_along_axis(x, indices, axis=-1), indices
+
+    def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array:
+        result = np.array(x)
+        if operation == "set":
+            result[index] = y
+        else:
+            ufuncs: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+            ufuncs[operation].at(result, index, y)
+        return result
+
+    def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
+        return x[_window(x.shape, starts, sizes)]
+
+    def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array:
+        return self.index_apply("set", x, _window(x.shape, starts, update.shape), update)
+
+    def make_key(self, seed: int) -> Key:
+        return np.array([0, seed % 2**32], np.uint32)
+
+    def split(self, key: Key, num: int) -> Array:
+        return _seeds(key, 0).generate_state(2 * num).reshape(num, 2)
+
+    def fold_in(self, key: Key, data: Array) -> Key:
+        return _seeds(key, 1, int(data)).generate_state(2)
+
+    def raw_key(self, key: Key) -> Key:
+        return np.asarray(key)
+
+    def uniform(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
+        fraction = _generator(key).random(shape, np.float32)
+        return np.asarray(low + (high - low) * fraction, dtype)
+
+    def randint(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
+        return np.asarray(_generator(key).integers(low, high, shape), dtype)
+
+    def normal(self, key: Key, shape: Shape, dtype: DType) -> Array:
+        return np.asarray(_generator(key).standard_normal(shape), dtype)
+
+    def truncated_normal(self, key: Key, low: float, high: float, shape: Shape) -> Array:
+        quantile = _generator(key).uniform(scipy.special.ndtr(low), scipy.special.ndtr(high), shape)
+        return np.asarray(scipy.special.ndtri(quantile), np.float32)
+
+    def cond(self, pred: Array, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
+        return if_true(*operands) if pred else if_false(*operands)
+
+    def scan(
+        self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
+    ) -> tuple[Tree, Tree]:
+        n_steps = _common_length(xs, 0) if length is None else length
+        direction = -1 if reverse else 1
+        carry, ys = init, []
+        for i in range(n_steps)[::direction]:
+            carry, y = f(carry, _slice(xs, 0, i))
+            ys.append(y)
+        return carry, nested_stack(ys[::direction])
+
+    def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
+        value = init
+        for i in range(lower, upper):
+            value = body(i, value)
+        return value
+
+    def jit(self, f: Function, **options: Any) -> Function:
+        return f
+
+    def vmap(self, f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
+        def mapped(*args: Tree) -> Tree:
+            outputs = [f(*_slice(args, in_axes, i)) for i in range(_common_length(args, in_axes))]
+            return _along(nested_stack(outputs), out_axes, _move_first_axis)
+
+        return mapped
+
+    def remat(self, f: Function, **options: Any) -> Function:
+        return f
+
+    def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
+        zeros = nested_map(lambda item: np.zeros(item.shape, item.dtype), signatures)
+        with np.errstate(all="ignore"):  # Only the shapes matter.
+            return shapes.signature(f(*zeros))
+
+    def value_and_grad(
+        self, f: Function, argnums: int | Sequence[int], has_aux: bool, allow_int: bool
+    ) -> Function:
+        _unsupported("compute gradients (grad, value_and_grad)")
+
+    def vjp(self, f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]:
+        _unsupported("compute gradients (vjp)")
+
+    def custom_vjp(
+        self, f: Function, forward: Function, backward: Function, nondiff_argnums: Sequence[int]
+    ) -> Function:
+        return f
+
+    def stop_gradient(self, x: Tree) -> Tree:
+        return x
+
+    def is_traced(self, x: Array) -> bool:
+        return False
+
+    def current_trace(self) -> object:
+        return None
+
+    def psum(self, x: Tree, axis_name: Hashable) -> Tree:
+        _unsupported("sum across devices (psum)")
+
+    def axis_is_bound(self, axis_name: Hashable) -> bool:
+        return False
+
+    def device_count(self, local: bool) -> int:
+        return 1
+
+    def is_ready(self, x: Array) -> bool:
+        return True
+
+
+def _unsupported(action: str) -> NoReturn:
+    raise NotImplementedError(f"The 'numpy' backend cannot {action}. Use the 'jax' backend.")
+
+
+def _seeds(key: Key, *purpose: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence([int(word) for word in key], spawn_key=purpose)
+
+
+def _generator(key: Key) -> np.random.Generator:
+    return np.random.default_rng(_seeds(key, 2))
+
+
+def _window(shape: Shape, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
+    """Follows JAX: a negative start counts from the end, and a window is moved inside."""
+    window = []
+    for extent, start, size in zip(shape, starts, sizes, strict=True):
+        first = min(max(int(start) + (extent if start < 0 else 0), 0), extent - size)
+        window.append(slice(first, first + size))
+    return tuple(window)
+
+
+def _along(tree: Tree, axes: Tree, f: Function) -> Tree:
+    """Applies `f(leaf, axis)`, where one entry of `axes` may stand for a whole subtree."""
+    if isinstance(axes, dict):
+        return {key: _along(tree[key], axes[key], f) for key in tree}
+    if isinstance(axes, (tuple, list)):
+        return tuple(_along(item, axis, f) for item, axis in zip(tree, axes, strict=True))
+    return nested_map(lambda leaf: f(leaf, axes), tree)
+
+
+def _slice(tree: Tree, axes: Tree, i: int) -> Tree:
+    return _along(tree, axes, lambda x, axis: x if axis is None else np.take(x, i, axis))
+
+
+def _move_first_axis(x: Array, axis: int | None) -> Array:
+    return x[0] if axis is None else np.moveaxis(x, 0, axis)
+
+
+def _common_length(tree: Tree, axes: Tree) -> int:
+    lengths = _along(tree, axes, lambda x, axis: None if axis is None else np.shape(x)[axis])
+    distinct: set[int] = set(tree_leaves(lengths))
+    if len(distinct) != 1:
+        raise ValueError(f"The mapped axes need one common length; got {sorted(distinct)}.")
+    return distinct.pop()

@@ -1,0 +1,131 @@
+"""Control flow and function transformations, on the backend in use.
+
+Arguments mean what they mean in JAX. A transformation belongs to the backend that was in use when
+it was applied.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from stackwise import shapes
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.trees import tree_flatten
+from stackwise.fastmath.types import Array, Function, Tree
+
+_jit_is_disabled = False
+
+
+def cond(pred: Array, true_fun: Function, false_fun: Function, *operands: Tree) -> Tree:
+    """Runs one of two functions on `operands`. Both must return the same shapes and dtypes."""
+    return active().cond(pred, true_fun, false_fun, *operands)
+
+
+def scan(
+    f: Function,
+    init: Tree,
+    xs: Tree = None,
+    length: int | None = None,
+    reverse: bool = False,
+    unroll: int = 1,
+) -> tuple[Tree, Tree]:
+    """Runs `carry, y = f(carry, x)` along the first axis of `xs`; returns `carry, stacked ys`."""
+    return active().scan(f, init, xs, length, reverse, unroll)
+
+
+def map(f: Function, xs: Tree) -> Tree:
+    """Applies `f` along the first axis of `xs`, one slice at a time."""
+    return scan(lambda carry, x: (carry, f(x)), (), xs)[1]
+
+
+def fori_loop(lower: Array, upper: Array, body_fn: Function, init_val: Tree) -> Tree:
+    """Runs `value = body_fn(i, value)` for `i` in `range(lower, upper)`."""
+    return active().fori_loop(lower, upper, body_fn, init_val)
+
+
+def jit(fun: Function, **options: Any) -> Function:
+    """Compiles `fun`; `options` are those of `jax.jit`. The `numpy` backend returns `fun`."""
+    return fun if _jit_is_disabled else active().jit(fun, **options)
+
+
+def disable_jit() -> None:
+    """Makes `jit` return its function uncompiled from now on, for debugging."""
+    global _jit_is_disabled
+    _jit_is_disabled = True
+
+
+def vmap(
+    fun: Function, in_axes: Tree = 0, out_axes: Tree = 0, axis_name: Hashable = None
+) -> Function:
+    """Vectorises `fun` over an axis of its arguments."""
+    return active().vmap(fun, in_axes, out_axes, axis_name)
+
+
+def remat(fun: Function, **options: Any) -> Function:
+    """Makes `fun` recompute its intermediate values for gradients, instead of storing them."""
+    return active().remat(fun, **options)
+
+
+def abstract_eval(f: Function) -> Function:
+    """Turns a function of arrays into a function from their signatures to its result's."""
+
+    def on_signatures(*args: Tree, **kwargs: Tree) -> Tree:
+        signatures = shapes.signature((args, kwargs))
+        return active().abstract_eval(lambda args, kwargs: f(*args, **kwargs), *signatures)
+
+    return on_signatures
+
+
+def value_and_grad(
+    fun: Function,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    allow_int: bool = False,
+) -> Function:
+    """Returns a function that gives `value, gradient`, or `(value, aux), gradient`."""
+    return active().value_and_grad(fun, argnums, has_aux, allow_int)
+
+
+def grad(
+    fun: Function,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    allow_int: bool = False,
+) -> Function:
+    """Returns a function that gives the gradient of `fun`, or `gradient, aux`."""
+    with_value = value_and_grad(fun, argnums, has_aux, allow_int=allow_int)
+
+    @functools.wraps(fun, updated=())
+    def gradient_only(*args: Tree, **kwargs: Tree) -> Tree:
+        value, gradient = with_value(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return gradient_only
+
+
+def vjp(fun: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `fun(*primals)`, a function from its gradient to theirs, and `aux` if it has one."""
+    return active().vjp(fun, *primals, has_aux=has_aux)
+
+
+def custom_vjp(
+    f: Function, f_fwd: Function, f_bwd: Function, nondiff_argnums: Sequence[int] = ()
+) -> Function:
+    """Gives `f` its own gradient.
+
+    `f_fwd(*args)` returns `outputs, saved`, and `f_bwd(saved, output_gradient)` returns one
+    gradient per argument.
+    """
+    return active().custom_vjp(f, f_fwd, f_bwd, nondiff_argnums)
+
+
+def stop_gradient(x: Tree) -> Tree:
+    """Returns `x`, and lets no gradient through."""
+    return active().stop_gradient(x)
+
+
+def is_traced(tree: Tree) -> bool:
+    """Tells whether any leaf is a stand-in that is valid only inside a transformation."""
+    return any(active().is_traced(leaf) for leaf in tree_flatten(tree))

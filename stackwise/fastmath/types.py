@@ -1,0 +1,15 @@
+"""Names for the values that pass through fastmath."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+# An array's class depends on the backend and on tracing, so no static type covers it.
+Array: TypeAlias = Any
+# An array, or tuples, lists and dicts of trees.
+Tree: TypeAlias = Any
+# A random key: two uint32 numbers.
+Key: TypeAlias = Any
+DType: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = int | tuple[int, ...] | None
+Function: TypeAlias = Callable[..., Any]

@@ -1,0 +1,114 @@
+"""Checks of input and output shapes, written like einsum specifications."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import ParamSpec
+
+from stackwise.base import Layer
+from stackwise.base.errors import layer_error, wrong_input_count
+from stackwise.base.stack import as_items
+from stackwise.combinators import Serial
+from stackwise.config import configurable
+from stackwise.fastmath.types import Tree
+
+__all__ = ["AssertFunction", "AssertShape", "assert_shape"]
+
+Parameters = ParamSpec("Parameters")
+
+_AXIS = re.compile(r"\.\.\.|[a-zA-Z0-9]")
+
+
+@configurable("trax.layers")
+class AssertShape(Layer):
+    """Passes its inputs on unchanged if their shapes match `spec`, which costs nothing under `jit`.
+
+    Args:
+        spec: One pattern per input, joined by commas, with one character per axis. A letter has
+            the same size wherever it occurs, a digit is that size, and `...` is any number of
+            axes, the same wherever it occurs. For example: `'bld,b11l'`.
+        message: Added to the error.
+        visible_layer: Whether `str` shows this layer's name.
+    """
+
+    def __init__(self, spec: str, message: str | None = None, visible_layer: bool = False) -> None:
+        self._spec, self._message = spec.replace(" ", ""), message
+        patterns = self._spec.split(",")
+        if any(_AXIS.sub("", pattern) or pattern.count("...") > 1 for pattern in patterns):
+            raise ValueError(
+                f"The shape spec {spec!r} may hold only letters, digits and one '...' per input."
+            )
+        super().__init__(len(patterns), len(patterns), "AssertShape" if visible_layer else "")
+
+    def forward(self, xs: Tree) -> Tree:
+        if len(as_items(xs)) != self.n_in:
+            raise layer_error(self, "forward", xs, wrong_input_count(self, len(as_items(xs))))
+        _check(self, xs, self._spec, as_items(xs), self._message)
+        return xs
+
+
+class _CheckedLayer(Serial):
+    """A layer between two `AssertShape`s, which also makes their letters agree."""
+
+    def __init__(self, specification: str, layer: Layer, message: str | None) -> None:
+        before, arrow, after = specification.partition("->")
+        if not arrow:
+            raise ValueError(f"The shape spec {specification!r} needs the form 'inputs->outputs'.")
+        layers = [AssertShape(before, message), layer, AssertShape(after, message)]
+        super().__init__(layers, name="Serial")
+        self._spec, self._message = specification.replace(" ", ""), message
+
+    def forward(self, xs: Tree) -> Tree:
+        outputs = super().forward(xs)
+        first, _, last = self.sublayers
+        arrays = as_items(xs)[: first.n_in] + as_items(outputs)[: last.n_in]
+        _check(self, xs, self._spec, arrays, self._message)
+        return outputs
+
+
+@configurable("trax.layers")
+def AssertFunction(specification: str, layer: Layer, message: str | None = None) -> Serial:
+    """Wraps `layer` in a check of its inputs and outputs, such as `'bld->bl'`; see `AssertShape`.
+
+    The result's weights and state are `((), the layer's, ())`.
+    """
+    return _CheckedLayer(specification, layer, message)
+
+
+def assert_shape(
+    specification: str,
+) -> Callable[[Callable[Parameters, Layer]], Callable[Parameters, Serial]]:
+    """Decorates a layer class or function, so that its layers come wrapped in `AssertFunction`."""
+
+    def decorate(make_layer: Callable[Parameters, Layer]) -> Callable[Parameters, Serial]:
+        @functools.wraps(make_layer, updated=())
+        def make_checked_layer(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Serial:
+            return _CheckedLayer(specification, make_layer(*args, **kwargs), None)
+
+        return make_checked_layer
+
+    return decorate
+
+
+def _check(layer: Layer, xs: Tree, spec: str, arrays: Tree, message: str | None) -> None:
+    sizes: dict[str, tuple[int, ...]] = {digit: (int(digit),) for digit in "0123456789"}
+    for pattern, array in zip(re.split(",|->", spec), arrays, strict=True):
+        shape = tuple(getattr(array, "shape", ()))
+        if mismatch := _mismatch(_AXIS.findall(pattern), shape, sizes):
+            problem = f"Expected the shapes '{spec}', but got {shape} for '{pattern}': {mismatch}."
+            raise layer_error(layer, "forward", xs, f"{problem} {message or ''}".strip())
+
+
+def _mismatch(
+    axes: list[str], shape: tuple[int, ...], sizes: dict[str, tuple[int, ...]]
+) -> str | None:
+    """Says how `shape` breaks a pattern, if it does. Notes the sizes of new letters in `sizes`."""
+    n_named = len(axes) - axes.count("...")
+    if len(shape) < n_named or (len(shape) > n_named and "..." not in axes):
+        return f"it has {len(shape)} axes instead of {n_named}{' or more' * ('...' in axes)}"
+    for axis in axes:
+        width = len(shape) - (len(axes) - axes.index(axis) - 1) if axis == "..." else 1
+        found, shape = shape[:width], shape[width:]
+        if sizes.setdefault(axis, found) != found:
+            return f"'{axis}' should be {list(sizes[axis])}, not {list(found)}"
+    return None

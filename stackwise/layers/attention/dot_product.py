@@ -1,0 +1,127 @@
+"""Scaled dot-product attention: the part of attention that has no weights.
+
+Each layer computes `softmax(q @ k.T / sqrt(depth)) @ v` over the keys that a query may see, and
+gives zeros for a query that may see none. In training, `dropout` applies to the softmax's result.
+In 'viz' mode, that result is kept as the layer's state.
+"""
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer
+from stackwise.config import configurable
+from stackwise.fastmath import kernels
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Array, Tree
+from stackwise.layers._validation import require_dropout_rate
+from stackwise.layers.attention.heads import merge_heads, split_heads
+from stackwise.layers.attention.limits import enforce_limit
+
+
+class _DotProduct(Layer):
+    def __init__(self, n_in: int, n_out: int, dropout: float, mode: str) -> None:
+        super().__init__(n_in, n_out)
+        self._dropout = require_dropout_rate("dropout", dropout)
+        self.mode = mode
+
+    def _attend(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+        weights = kernels.attention_weights(queries, keys, mask != 0)
+        if self.mode == "train" and self._dropout:
+            weights = kernels.dropout(weights, self._dropout, self.rng)
+        if self.mode == "viz":
+            self.state = weights
+        return np.matmul(weights, values)
+
+
+@configurable("trax.layers")
+class DotProductAttention(_DotProduct):
+    """Attention in one head, from `(queries, keys, values, mask)` to `[..., n_queries, depth]`.
+
+    The mask broadcasts to `[..., n_queries, n_keys]`, and is true where a query may look.
+    """
+
+    def __init__(self, dropout: float = 0.0, mode: str = "train") -> None:
+        super().__init__(4, 1, dropout, mode)
+
+    def forward(self, inputs: Tree) -> Array:
+        return self._attend(*inputs)
+
+
+@configurable("trax.layers")
+class PureAttention(_DotProduct):
+    """Attention in `n_heads` heads, from `(queries, keys, values, mask)` to `(result, mask)`.
+
+    The arrays are `[batch, length, depth]`; the mask is `[batch, 1, n_queries or 1, n_keys]`.
+    """
+
+    def __init__(self, n_heads: int = 1, dropout: float = 0.0, mode: str = "train") -> None:
+        super().__init__(4, 2, dropout, mode)
+        self._n_heads = n_heads
+
+    def forward(self, inputs: Tree) -> Tree:
+        *arrays, mask = inputs
+        if len(mask.shape) != 4:  # Another rank could broadcast examples against heads.
+            raise ValueError(
+                f"The mask must be [batch, 1, n_queries or 1, n_keys]; got {mask.shape}. "
+                "`PaddingMask` makes one from token ids."
+            )
+        queries, keys, values = (split_heads(x, self._n_heads) for x in arrays)
+        return merge_heads(self._attend(queries, keys, values, mask), self._n_heads), mask
+
+
+@configurable("trax.layers", denylist=["mode"])
+class DotProductCausalAttention(_DotProduct):
+    """Attention in one head, in which a position sees itself and earlier ones.
+
+    It maps `(queries, keys, values)`, each `[batch, length, depth]`, to `[batch, length, depth]`.
+    In predict mode each call continues the sequence. The state is then `(keys, values, length so
+    far)`, with room for `max_inference_length` positions; going beyond that raises an error, or
+    gives NaN under `jit`.
+    """
+
+    def __init__(
+        self, dropout: float = 0.0, max_inference_length: int = 2048, mode: str = "train"
+    ) -> None:
+        super().__init__(3, 1, dropout, mode)
+        self._capacity = max_inference_length
+
+    def forward(self, inputs: Tree) -> Array:
+        queries, keys, values = inputs
+        if self.mode == "predict":
+            return self._continue_sequence(queries, keys, values)
+        return self._attend(queries, keys, values, _causal_mask(queries, keys, start=0))
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        if self.mode == "predict":
+            self.state = self._empty_cache(*input_signature[1:])
+
+    def _continue_sequence(self, queries: Array, new_keys: Array, new_values: Array) -> Array:
+        empty = is_empty(self.state)
+        keys, values, start = self._empty_cache(new_keys, new_values) if empty else self.state
+        if keys.shape[0] != new_keys.shape[0]:  # An unused cache can serve any batch size.
+            problem = "The batch size changed within a sequence. Call `init` to start a new one."
+            queries = enforce_limit(start, 0, queries, problem)
+            keys, values, _ = self._empty_cache(new_keys, new_values)
+        length = new_keys.shape[1]
+        problem = (
+            f"The cache holds max_inference_length={self._capacity} positions and is full. Raise "
+            "that, or call `init` to start a new sequence."
+        )
+        queries = enforce_limit(start, self._capacity - length, queries, problem)
+        keys = fastmath.dynamic_update_slice_in_dim(keys, new_keys.astype(keys.dtype), start, 1)
+        values = fastmath.dynamic_update_slice_in_dim(
+            values, new_values.astype(values.dtype), start, 1
+        )
+        self.state = (keys, values, start + length)
+        return self._attend(queries, keys, values, _causal_mask(queries, keys, start))
+
+    def _empty_cache(self, keys: Array, values: Array) -> Tree:
+        caches = [
+            np.zeros((x.shape[0], self._capacity, x.shape[2]), np.result_type(x.dtype))
+            for x in (keys, values)
+        ]
+        return (*caches, np.zeros((), np.int32))
+
+
+def _causal_mask(queries: Array, keys: Array, start: Array) -> Array:
+    """Returns `[n_queries, n_keys]` booleans, for queries whose first position is `start`."""
+    return start + np.arange(queries.shape[-2])[:, None] >= np.arange(keys.shape[-2])

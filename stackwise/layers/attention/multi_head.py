@@ -1,0 +1,119 @@
+"""Multi-head attention with its learnt projections."""
+
+from stackwise.base import Layer
+from stackwise.combinators import Branch, Cache, Parallel, Select, Serial
+from stackwise.config import configurable
+from stackwise.layers.assert_shape import AssertFunction
+from stackwise.layers.attention.dot_product import DotProductCausalAttention, PureAttention
+from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
+from stackwise.layers.convolution import CausalDepthwiseConv
+from stackwise.layers.core import Dense
+
+_AXES = "The axes are b: batch, l: length, d: features; token ids are [batch, length]."
+
+
+@configurable("trax.layers", denylist=["mode"])
+def Attention(d_feature: int, n_heads: int = 1, dropout: float = 0.0, mode: str = "train") -> Layer:
+    """Self-attention, from `(x, mask)` to `(result, mask)`.
+
+    `x` is `[batch, length, d_feature]`, and the mask is that of `PaddingMask`.
+    """
+    attention = AttentionQKV(d_feature, n_heads=n_heads, dropout=dropout, mode=mode)
+    return AssertFunction("bld,...->bld,...", Serial(Select([0, 0, 0]), attention), _AXES)
+
+
+@configurable("trax.layers")
+def AttentionQKV(
+    d_feature: int,
+    n_heads: int = 1,
+    dropout: float = 0.0,
+    mode: str = "train",
+    cache_KV_in_predict: bool = False,
+    q_sparsity: str | None = None,
+    result_sparsity: str | None = None,
+) -> Layer:
+    """Attention from `(queries, keys, values, mask)` to `(result, mask)`.
+
+    Queries, keys, values and the result each pass through a `Dense(d_feature)`.
+
+    Args:
+        d_feature: The depth of the projections, and of the result.
+        n_heads: The number of heads, which divides `d_feature`.
+        dropout: The rate of dropout on the attention weights.
+        mode: 'train', 'eval' or 'predict'.
+        cache_KV_in_predict: Whether predict mode projects the keys and values only once.
+        q_sparsity: 'noop' leaves out the projection of the queries.
+        result_sparsity: 'noop' leaves out the projection of the result.
+    """
+    require_whole_heads(d_feature, n_heads)
+
+    def projection(name: str, sparsity: str | None) -> Layer:
+        if sparsity not in (None, "noop"):
+            raise ValueError(f"{name} must be None or 'noop'; sparse layers are not supported.")
+        return Dense(d_feature) if sparsity is None else Serial([])
+
+    def key_or_value() -> Layer:
+        is_cached = cache_KV_in_predict and mode == "predict"
+        return Cache(Dense(d_feature)) if is_cached else Dense(d_feature)
+
+    layer = Serial(
+        Parallel(projection("q_sparsity", q_sparsity), key_or_value(), key_or_value()),
+        PureAttention(n_heads=n_heads, dropout=dropout, mode=mode),
+        projection("result_sparsity", result_sparsity),
+    )
+    return AssertFunction("bnq,blk,blv,...->bnd,...", layer)
+
+
+@configurable("trax.layers")
+def ConfigurableAttention(
+    q_layer: Layer,
+    k_layer: Layer,
+    v_layer: Layer,
+    final_layer: Layer,
+    qkv_attention_layer: Layer,
+    n_heads: int = 1,
+) -> Layer:
+    """Self-attention on `[batch, length, depth]`, from given parts.
+
+    The first three layers make queries, keys and values. `qkv_attention_layer` gets those with
+    the heads merged into the batch axis, and `final_layer` gets its result with the heads joined.
+    """
+    layer = Serial(
+        Branch(*([part, SplitIntoHeads(n_heads, True)] for part in (q_layer, k_layer, v_layer))),
+        qkv_attention_layer,
+        MergeHeads(n_heads, True),
+        final_layer,
+    )
+    return AssertFunction("bld->bld", layer, _AXES)
+
+
+@configurable("trax.layers", denylist=["mode"])
+def CausalAttention(
+    d_feature: int,
+    n_heads: int = 1,
+    dropout: float = 0.0,
+    max_inference_length: int = 2048,
+    use_dconv: bool = False,
+    mode: str = "train",
+) -> Layer:
+    """Self-attention on `[batch, length, d_feature]`, in which no position sees a later one.
+
+    Args:
+        d_feature: The depth of the input, the projections and the result.
+        n_heads: The number of heads, which divides `d_feature`.
+        dropout: The rate of dropout on the attention weights.
+        max_inference_length: The number of positions that predict mode can remember.
+        use_dconv: Whether a `CausalDepthwiseConv` follows the projections of the input.
+        mode: 'train', 'eval' or 'predict'.
+    """
+    require_whole_heads(d_feature, n_heads)
+
+    def projection() -> Layer:
+        dense = Dense(d_feature)
+        return Serial(dense, CausalDepthwiseConv(mode=mode)) if use_dconv else dense
+
+    core = DotProductCausalAttention(dropout, max_inference_length, mode)
+    layer = ConfigurableAttention(
+        projection(), projection(), projection(), Dense(d_feature), core, n_heads
+    )
+    return AssertFunction("bld->bld", layer, _AXES)

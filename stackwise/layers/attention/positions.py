@@ -1,0 +1,124 @@
+"""Layers that deal with positions in a sequence."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import ml_dtypes
+import numpy
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer, PureLayer
+from stackwise.config import configurable
+from stackwise.fastmath import kernels, random
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Array
+from stackwise.layers._validation import require_dropout_rate, require_size
+from stackwise.layers.assert_shape import AssertFunction
+from stackwise.layers.attention.limits import enforce_limit
+from stackwise.layers.initializers import DEFAULT_KERNEL, draw
+
+
+@configurable("trax.layers")
+def ShiftRight(n_positions: int = 1, mode: str = "train") -> Layer:
+    """Moves `[batch, length, ...]` later by `n_positions`, filling the start with zeros.
+
+    A language model thus predicts each token from the earlier ones. In predict mode it does
+    nothing, because the decoder feeds the previous token itself.
+    """
+    return AssertFunction("bl...->bl...", _ShiftRight(n_positions, mode))
+
+
+class _ShiftRight(PureLayer):
+    def __init__(self, n_positions: int, mode: str) -> None:
+        super().__init__(partial(_shift, n=n_positions), name=f"ShiftRight({n_positions})")
+        self.mode = mode
+
+    def forward(self, x: Array) -> Array:
+        return x if self.mode == "predict" else super().forward(x)
+
+
+def _shift(x: Array, n: int) -> Array:
+    return np.pad(x, [(0, 0), (n, 0)] + [(0, 0)] * (len(x.shape) - 2))[:, : x.shape[1]]
+
+
+@configurable("trax.layers", denylist=["mode"])
+class PositionalEncoding(Layer):
+    """Adds a vector for each position to `[batch, length, depth]`.
+
+    The vectors are a trainable `[max_len, depth]` table, whose column `2i` starts as
+    `sin(position / 10000**(2i / depth))` and column `2i + 1` as the cosine. In predict mode each
+    call continues the sequence, and the state is the next position.
+
+    Args:
+        max_len: The number of positions; going beyond them is an error.
+        dropout: The rate of dropout on the vectors, in training.
+        dropout_broadcast_dims: The axes along which that dropout is the same.
+        use_bfloat16: Whether the table is stored in bfloat16.
+        start_from_zero_prob: The share of training calls that start at position 0.
+        max_offset_to_add: The other calls start at a random position below this.
+        d_feature: If given, the table has this depth, and the weights are `(table, projection)`.
+        mode: 'train', 'eval' or 'predict'.
+    """
+
+    def __init__(
+        self,
+        max_len: int = 2048,
+        dropout: float = 0.0,
+        dropout_broadcast_dims: Sequence[int] = (-2,),
+        use_bfloat16: bool = False,
+        start_from_zero_prob: float = 1.0,
+        max_offset_to_add: int = 0,
+        d_feature: int | None = None,
+        mode: str = "train",
+    ) -> None:
+        super().__init__()
+        self._max_len = require_size("max_len", max_len)
+        self._dropout = require_dropout_rate("dropout", dropout)
+        self._dropout_shared_axes = tuple(dropout_broadcast_dims)
+        self._dtype = ml_dtypes.bfloat16 if use_bfloat16 else numpy.float32
+        self._start_from_zero_prob = start_from_zero_prob
+        self._max_offset = max_offset_to_add if start_from_zero_prob < 1 else 0
+        self._d_feature = d_feature
+        self.mode = mode
+
+    def forward(self, x: Array) -> Array:
+        table, projection = (self.weights, None) if self._d_feature is None else self.weights
+        length = x.shape[1]
+        problem = f"The sequence goes beyond max_len={len(table)} positions. Raise max_len."
+        start = latest_start = 0
+        if self.mode == "predict":
+            start = latest_start = np.zeros((), np.int32) if is_empty(self.state) else self.state
+            self.state = start + length
+        elif self.mode == "train" and self._max_offset:
+            start, latest_start = self._random_start(), self._max_offset - 1
+        x = enforce_limit(latest_start, len(table) - length, x, problem)
+
+        vectors = fastmath.dynamic_slice_in_dim(table, start, length)[None]
+        if projection is not None:
+            vectors = np.matmul(vectors, projection)
+        if self.mode == "train" and self._dropout:
+            key = random.fold_in(self.rng, 0)
+            vectors = kernels.dropout(vectors, self._dropout, key, self._dropout_shared_axes)
+        return x + vectors
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        depth = input_signature.shape[-1]
+        table = np.asarray(_sinusoids(self._max_len, self._d_feature or depth).astype(self._dtype))
+        if self._d_feature is None:
+            self.weights = table
+        else:
+            self.weights = (table, draw(DEFAULT_KERNEL, (self._d_feature, depth), self.rng))
+        if self.mode == "predict":
+            self.state = np.zeros((), np.int32)
+
+    def _random_start(self) -> Array:
+        offset_key, choice_key = random.split(random.fold_in(self.rng, 1))
+        offset = random.randint(offset_key, (), 0, self._max_offset)
+        return np.where(random.bernoulli(choice_key, self._start_from_zero_prob), 0, offset)
+
+
+def _sinusoids(n_positions: int, depth: int) -> numpy.ndarray:
+    columns = numpy.arange(depth)
+    angles = numpy.arange(n_positions)[:, None] / 10000.0 ** (columns // 2 * 2 / depth)
+    return numpy.where(columns % 2 == 0, numpy.sin(angles), numpy.cos(angles))

@@ -1,0 +1,171 @@
+"""The basic layers that have weights."""
+
+from collections.abc import Sequence
+
+from stackwise import shapes
+from stackwise.base import Layer
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath import random
+from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.types import Array, Tree
+from stackwise.layers._validation import require_size
+from stackwise.layers.initializers import (
+    DEFAULT_BIAS,
+    DEFAULT_KERNEL,
+    Initializer,
+    ScaledInitializer,
+    draw,
+)
+
+_DEFAULT_TABLE = ScaledInitializer(-1, -2, 1.0, "fan_out", "uniform")
+
+
+@configurable("trax.layers")
+class Dense(Layer):
+    """Computes `x @ w + b`, from `[..., d]` to `[..., n_units]`.
+
+    The weights are `(w, b)`, or just `w` without a bias.
+
+    >>> layer = Dense(4)
+    >>> (w, b), state = layer.init(shapes.ShapeDtype((2, 3)))
+    >>> w.shape, b.shape, layer(np.ones((2, 3))).shape
+    ((3, 4), (4,), (2, 4))
+    """
+
+    def __init__(
+        self,
+        n_units: int,
+        kernel_initializer: Initializer = DEFAULT_KERNEL,
+        bias_initializer: Initializer = DEFAULT_BIAS,
+        use_bias: bool = True,
+        use_bfloat16: bool = False,
+    ) -> None:
+        super().__init__(name=f"Dense_{n_units}")
+        self._n_units = require_size("n_units", n_units)
+        self._kernel_initializer = kernel_initializer
+        self._bias_initializer = bias_initializer
+        self._use_bias = use_bias
+        self._use_bfloat16 = use_bfloat16
+
+    def forward(self, x: Array) -> Array:
+        w, b = self.weights if self._use_bias else (self.weights, None)
+        if x.shape[-1:] != w.shape[:1]:
+            raise ValueError(
+                f"The weights are for inputs whose last axis is {w.shape[0]}, but the input has "
+                f"the shape {x.shape}. Initialise the model with inputs like these."
+            )
+        # Products of matrices, and above all their gradients, are faster than batched ones.
+        y = np.matmul(np.reshape(x, (-1, w.shape[0])), w)
+        return np.reshape(y if b is None else y + b, (*x.shape[:-1], w.shape[1]))
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        w_key, b_key = random.split(self.rng)
+        shape = (input_signature.shape[-1], self._n_units)
+        w = draw(self._kernel_initializer, shape, w_key, self._use_bfloat16)
+        if self._use_bias:
+            self.weights = (w, draw(self._bias_initializer, shape[1:], b_key, self._use_bfloat16))
+        else:
+            self.weights = w
+
+
+@configurable("trax.layers")
+class Embedding(Layer):
+    """Looks up a vector for each integer id, from `[...]` to `[..., d_feature]`.
+
+    The weights are one `[vocab_size, d_feature]` table. Ids out of range are clipped into it.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        d_feature: int,
+        use_bfloat16: bool = False,
+        kernel_initializer: Initializer = _DEFAULT_TABLE,
+    ) -> None:
+        super().__init__(name=f"Embedding_{vocab_size}_{d_feature}")
+        self._shape = (require_size("vocab_size", vocab_size), require_size("d_feature", d_feature))
+        self._use_bfloat16 = use_bfloat16
+        self._kernel_initializer = kernel_initializer
+
+    def forward(self, ids: Array) -> Array:
+        if "float" in str(getattr(ids, "dtype", "")):
+            raise ValueError(f"Ids must be integers; got {ids.dtype}. Use `.astype('int32')`.")
+        return np.take(self.weights, np.asarray(ids), axis=0, mode="clip")
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        self.weights = draw(self._kernel_initializer, self._shape, self.rng, self._use_bfloat16)
+
+
+@configurable("trax.layers")
+class Weights(Layer):
+    """Takes no input, and puts its weights, one trainable array, on the stack."""
+
+    def __init__(
+        self, initializer: Initializer, shape: Sequence[int] = (), use_bfloat16: bool = False
+    ) -> None:
+        super().__init__(n_in=0, name=f"Weights_{shape}")
+        self._initializer, self._shape, self._use_bfloat16 = initializer, shape, use_bfloat16
+
+    def forward(self, inputs: Tree) -> Array:
+        if is_empty(self.weights):
+            raise ValueError("There are no weights to return.")
+        return self.weights
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        self.weights = draw(self._initializer, self._shape, self.rng, self._use_bfloat16)
+
+
+@configurable("trax.layers")
+class LocallyConnected1d(Layer):
+    """A convolution with other weights at each position: `[batch, length, d]` to `filters` deep.
+
+    The weights are `w` of `[length, kernel_size, d, filters]`, indexed by the *input* position,
+    and a bias per output position. With `c[t, j] = x[t] @ w[t, j]` and `k = kernel_size`:
+
+    - 'VALID': `y[t] = sum_j c[t + k - 1 - j, j]`, for `length - k + 1` positions.
+    - 'SAME': `y[t] = sum_j c[t + j - k // 2, j]`, with zeros beyond the ends. `k` is odd.
+    - 'WRAP': like 'SAME', but positions wrap around.
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int,
+        kernel_initializer: Initializer = DEFAULT_KERNEL,
+        bias_initializer: Initializer = DEFAULT_BIAS,
+        use_bias: bool = True,
+        padding: str = "VALID",
+    ) -> None:
+        super().__init__(name=f"LocallyConnected1d_{filters}_{kernel_size}")
+        if padding not in ("VALID", "SAME", "WRAP"):
+            raise ValueError(f"padding must be 'VALID', 'SAME' or 'WRAP'; got {padding!r}.")
+        if padding != "VALID" and kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size must be odd for {padding} padding; got {kernel_size}.")
+        self._filters = require_size("filters", filters)
+        self._kernel_size = require_size("kernel_size", kernel_size)
+        self._kernel_initializer = kernel_initializer
+        self._bias_initializer = bias_initializer
+        self._use_bias = use_bias
+        self._padding = padding
+
+    def forward(self, x: Array) -> Array:
+        w, b = self.weights if self._use_bias else (self.weights, 0.0)
+        terms = np.einsum("...td,tjdf->j...tf", x, w)
+        k = self._kernel_size
+        if self._padding == "VALID":
+            terms = np.flip(terms, 0)
+        else:
+            widths = [(0, 0)] * (len(terms.shape) - 2) + [(k // 2, k // 2), (0, 0)]
+            terms = np.pad(terms, widths, mode="wrap" if self._padding == "WRAP" else "constant")
+        length = terms.shape[-2] - k + 1
+        return sum(terms[j, ..., j : j + length, :] for j in range(k)) + b
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        length, depth = input_signature.shape[-2:]
+        b_key, *w_keys = random.split(self.rng, 1 + length)
+        shape = (self._kernel_size, depth, self._filters)
+        w = np.stack([draw(self._kernel_initializer, shape, key) for key in w_keys])
+        n_outputs = length - self._kernel_size + 1 if self._padding == "VALID" else length
+        b = draw(self._bias_initializer, (n_outputs, self._filters), b_key)
+        self.weights = (w, b) if self._use_bias else w

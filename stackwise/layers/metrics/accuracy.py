@@ -1,0 +1,105 @@
+"""How often a model's best guess is right."""
+
+from functools import partial
+
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array
+from stackwise.layers.core import ArgMax, one_hot
+from stackwise.layers.metrics.weighting import (
+    aligned,
+    aligned_weights,
+    metric,
+    ratio,
+    weighted_mean,
+    weighted_mean_layer,
+)
+
+
+def _matches(predictions: Array, targets: Array) -> Array:
+    return np.equal(predictions, aligned(targets, predictions.shape)).astype(np.float32)
+
+
+def _argmax_matches(scores: Array, targets: Array) -> Array:
+    return _matches(np.argmax(scores, axis=-1), targets)
+
+
+@configurable("trax.layers")
+def CategoryAccuracy() -> PureLayer:
+    """Maps `(scores, targets)` to the share of positions whose highest score is the target's."""
+    return Fn("CategoryAccuracy", _category_accuracy)
+
+
+def _category_accuracy(scores: Array, targets: Array) -> Array:
+    return np.mean(_argmax_matches(scores, targets))
+
+
+@configurable("trax.layers")
+def WeightedCategoryAccuracy() -> PureLayer:
+    """Like `CategoryAccuracy`, as a weighted mean from `(scores, targets, weights)`."""
+    return Fn("WeightedCategoryAccuracy", _weighted_category_accuracy)
+
+
+def _weighted_category_accuracy(scores: Array, targets: Array, weights: Array) -> Array:
+    return weighted_mean(_argmax_matches(scores, targets), weights)
+
+
+@configurable("trax.layers")
+def MaskedSequenceAccuracy() -> PureLayer:
+    """Maps `(scores, targets, weights)` to the share of sequences with no unmasked mistake."""
+    return Fn("MaskedSequenceAccuracy", _masked_sequence_accuracy)
+
+
+def _masked_sequence_accuracy(scores: Array, targets: Array, weights: Array) -> Array:
+    return _sequence_mean(_argmax_matches(scores, targets), np.not_equal(weights, 0))
+
+
+@configurable("trax.layers")
+def Accuracy(classifier: Layer | None = None) -> Layer:
+    """Maps `(outputs, targets, weights)` to the weighted mean of `classifier(outputs) == targets`.
+
+    The default classifier is `ArgMax`.
+    """
+    steps = classifier or ArgMax(-1), Fn("_Accuracy", _matches), weighted_mean_layer()
+    return metric("Accuracy", *steps)
+
+
+@configurable("trax.layers")
+def SequenceAccuracy(classifier: Layer | None = None) -> Layer:
+    """Like `Accuracy`, but the mean over sequences of `prod(1 - weight * is_wrong)`."""
+    mean = Fn("_WeightedSequenceMean", _sequence_mean)
+    return metric("SequenceAccuracy", classifier or ArgMax(-1), Fn("_Accuracy", _matches), mean)
+
+
+def _sequence_mean(matches: Array, weights: Array) -> Array:
+    mistakes = (1.0 - matches) * aligned_weights(weights, matches.shape)
+    return np.mean(np.prod(1.0 - mistakes, axis=-1))
+
+
+@configurable("trax.layers")
+def MacroAveragedFScore(beta: float = 1.0, initial_category_index: int = 0) -> PureLayer:
+    """Maps `(scores, targets)` to the mean F-score of the categories from the given index on.
+
+    A category's score is `(1 + beta**2) * hits / (beta**2 * n_targets + n_predictions)`, or 0.
+    """
+    score = partial(_f_score, beta=beta, first=initial_category_index, is_weighted=False)
+    return Fn("MacroAveragedFScore", score)
+
+
+@configurable("trax.layers")
+def WeightedFScore(beta: float = 1.0, initial_category_index: int = 0) -> PureLayer:
+    """Like `MacroAveragedFScore`, with each category weighted by its number of targets."""
+    score = partial(_f_score, beta=beta, first=initial_category_index, is_weighted=True)
+    return Fn("WeightedFScore", score)
+
+
+def _f_score(scores: Array, targets: Array, beta: float, first: int, is_weighted: bool) -> Array:
+    predictions = np.argmax(scores, axis=-1)
+    predicted, wanted = (
+        one_hot(np.reshape(ids, (-1,)), scores.shape[-1])[:, first:]
+        for ids in (predictions, aligned(targets, predictions.shape))
+    )
+    hits, n_targets, n_predictions = (np.sum(x, 0) for x in (predicted * wanted, wanted, predicted))
+    f_scores = ratio((1 + beta**2) * hits, beta**2 * n_targets + n_predictions)
+    return weighted_mean(f_scores, n_targets) if is_weighted else np.mean(f_scores)

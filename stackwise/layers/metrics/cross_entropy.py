@@ -1,0 +1,135 @@
+"""Cross-entropy losses, in nats.
+
+For categories, the model gives `[..., n_categories]` and the targets are ids `[...]`. An id that
+names no category, such as -1 for padding, is like a one-hot vector of zeros. Give it weight 0.
+"""
+
+from functools import partial
+
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.config import configurable
+from stackwise.fastmath import kernels
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array
+from stackwise.layers.core import LogSoftmax
+from stackwise.layers.metrics.weighting import (
+    WeightedSum,
+    aligned,
+    metric,
+    weighted_mean,
+    weighted_mean_layer,
+)
+
+
+@configurable("trax.layers")
+def CategoryCrossEntropy(label_smoothing: float | None = None, *, cutoff: float = 0.0) -> PureLayer:
+    """Maps `(logits, targets)` to the mean cross-entropy; see `WeightedCategoryCrossEntropy`."""
+    options = _checked_options(label_smoothing, cutoff)
+    return Fn("CategoryCrossEntropy", partial(_mean_from_logits, **options))
+
+
+@configurable("trax.layers")
+def WeightedCategoryCrossEntropy(
+    label_smoothing: float | None = None, cutoff: float = 0.0
+) -> PureLayer:
+    """Maps `(logits, targets, weights)` to the weighted mean of `-sum(q * log_softmax(logits))`.
+
+    Args:
+        label_smoothing: A number `s` from 0 to 1; `q = (1 - s) * one_hot(target) + s / n`.
+        cutoff: Each position's loss becomes `max(loss, cutoff) - cutoff`, so that positions which
+            are good enough already give no gradient.
+    """
+    options = _checked_options(label_smoothing, cutoff)
+    return Fn("WeightedCategoryCrossEntropy", partial(_weighted_from_logits, **options))
+
+
+def _checked_options(label_smoothing: float | None, cutoff: float) -> dict[str, float]:
+    if label_smoothing is not None and not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must lie between 0 and 1; got {label_smoothing}.")
+    return {"smoothing": label_smoothing or 0.0, "cutoff": cutoff}
+
+
+def _from_logits(logits: Array, targets: Array, smoothing: float, cutoff: float) -> Array:
+    logits = np.asarray(logits).astype(np.promote_types(np.result_type(logits), np.float32))
+    losses = kernels.cross_entropy(logits, aligned(targets, logits.shape[:-1]), smoothing)
+    return np.maximum(losses, cutoff) - cutoff if cutoff else losses
+
+
+def _mean_from_logits(logits: Array, targets: Array, smoothing: float, cutoff: float) -> Array:
+    return np.mean(_from_logits(logits, targets, smoothing, cutoff))
+
+
+def _weighted_from_logits(
+    logits: Array, targets: Array, weights: Array, smoothing: float, cutoff: float
+) -> Array:
+    return weighted_mean(_from_logits(logits, targets, smoothing, cutoff), weights)
+
+
+@configurable("trax.layers")
+def CrossEntropyLoss() -> Layer:
+    """Maps `(log_probs, targets, weights)` to the weighted mean of `-log_probs[target]`.
+
+    The model must end in `LogSoftmax`. For logits, use `WeightedCategoryCrossEntropy`.
+    """
+    return metric("CrossEntropyLoss", _cross_entropy(), weighted_mean_layer())
+
+
+@configurable("trax.layers")
+def CrossEntropyLossWithLogSoftmax() -> Layer:
+    """Like `CrossEntropyLoss`, for logits."""
+    layers = LogSoftmax(-1), _cross_entropy(), weighted_mean_layer()
+    return metric("CrossEntropyLossWithLogSoftmax", *layers)
+
+
+@configurable("trax.layers")
+def CrossEntropySum() -> Layer:
+    """Like `CrossEntropyLoss`, with the weighted sum instead of the mean."""
+    return metric("CrossEntropySum", _cross_entropy(), WeightedSum())
+
+
+def _cross_entropy() -> PureLayer:
+    return Fn("_CrossEntropy", _from_log_probs)
+
+
+def _from_log_probs(log_probs: Array, targets: Array) -> Array:
+    return -kernels.pick(log_probs, aligned(targets, log_probs.shape[:-1]))
+
+
+@configurable("trax.layers")
+def BinaryCrossEntropy() -> PureLayer:
+    """Maps `(logits, targets)` to the mean of `-t * log(p) - (1 - t) * log(1 - p)`.
+
+    Here `p = sigmoid(logits)`, and each target `t` lies between 0 and 1.
+    """
+    return Fn("BinaryCrossEntropy", _binary_from_logits)
+
+
+def _binary_from_logits(logits: Array, targets: Array) -> Array:
+    t = aligned(targets, logits.shape).astype(np.float32)
+    return np.mean(t * np.logaddexp(0.0, -logits) + (1.0 - t) * np.logaddexp(0.0, logits))
+
+
+@configurable("trax.layers")
+def BinaryCrossEntropyLoss() -> Layer:
+    """Maps `(p, targets, weights)` to the weighted mean of `-t * log(p) - (1 - t) * log(1 - p)`.
+
+    The model gives probabilities `p`. Each logarithm is at least `log(1e-30)`, so that a
+    probability that has rounded to 0 or 1 gives a finite loss.
+    """
+    return metric("BinaryCrossEntropyLoss", _binary_cross_entropy(), weighted_mean_layer())
+
+
+@configurable("trax.layers")
+def BinaryCrossEntropySum() -> Layer:
+    """Like `BinaryCrossEntropyLoss`, with the weighted sum instead of the mean."""
+    return metric("BinaryCrossEntropySum", _binary_cross_entropy(), WeightedSum())
+
+
+def _binary_cross_entropy() -> PureLayer:
+    return Fn("_BinaryCrossEntropy", _binary_from_probabilities)
+
+
+def _binary_from_probabilities(p: Array, targets: Array) -> Array:
+    t = aligned(targets, p.shape).astype(np.float32)
+    log_p, log_not_p = (np.log(np.where((q >= 0) & (q < 1e-30), 1e-30, q)) for q in (p, 1.0 - p))
+    return -t * log_p - (1.0 - t) * log_not_p

@@ -1,0 +1,74 @@
+"""Lines up targets and weights with a model's outputs, and averages over them.
+
+NumPy's broadcasting would turn `[batch, 1]` against `[batch]` into a square, and the metric into a
+wrong number. So shapes must agree here, apart from last axes of size 1.
+"""
+
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.combinators import Serial
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Shape
+
+
+def aligned(targets: Array, shape: Shape) -> Array:
+    """Returns `targets` in `shape`, that of the model's predictions."""
+    given = np.shape(targets)
+    if _without_last_ones(given) != _without_last_ones(shape):
+        raise ValueError(
+            f"The targets have the shape {given}, but the model's predictions have {shape}. "
+            "Give one target per prediction; categories are integer ids, not one-hot vectors."
+        )
+    return np.reshape(targets, shape)
+
+
+def aligned_weights(weights: Array, shape: Shape) -> Array:
+    """Returns float32 weights in `shape`. Missing last axes, and axes of size 1, are repeated."""
+    given = _without_last_ones(np.shape(weights))
+    padded = given + (1,) * (len(shape) - len(given))
+    if len(given) > len(shape) or any(w not in (1, s) for w, s in zip(padded, shape, strict=True)):
+        raise ValueError(
+            f"The loss weights have the shape {np.shape(weights)}, but the targets have {shape}. "
+            "Give one weight per target, or per example."
+        )
+    return np.broadcast_to(np.reshape(weights, padded).astype(np.float32), shape)
+
+
+def _without_last_ones(shape: Shape) -> Shape:
+    shape = tuple(shape)
+    while shape[-1:] == (1,):
+        shape = shape[:-1]
+    return shape
+
+
+def ratio(numerator: Array, denominator: Array) -> Array:
+    """Divides, where a zero denominator goes with a zero numerator and gives 0."""
+    return numerator / np.where(denominator == 0, 1.0, denominator)
+
+
+def weighted_sum(values: Array, weights: Array) -> Array:
+    """Computes `sum(weights * values)`, in which a weight of 0 hides even an infinite value."""
+    weights = aligned_weights(weights, values.shape)
+    return np.sum(weights * np.where((weights == 0) & ~np.isfinite(values), 0.0, values))
+
+
+def weighted_mean(values: Array, weights: Array) -> Array:
+    """Computes `sum(weights * values) / sum(weights)`, or 0 if every weight is 0."""
+    weights = aligned_weights(weights, values.shape)
+    return ratio(weighted_sum(values, weights), np.sum(weights))
+
+
+@configurable("trax.layers")
+def WeightedSum() -> PureLayer:
+    """Maps `(values, weights)` to `sum(weights * values)`."""
+    return Fn("WeightedSum", weighted_sum)
+
+
+def weighted_mean_layer() -> PureLayer:
+    """Maps `(values, weights)` to their `weighted_mean`."""
+    return Fn("_WeightedMean", weighted_mean)
+
+
+def metric(name: str, *steps: Layer) -> Layer:
+    """Returns a `Serial` that prints as one layer."""
+    return Serial(steps, name=name, sublayers_to_print=[])

@@ -1,0 +1,125 @@
+"""Layers that normalise their input."""
+
+from collections.abc import Sequence
+
+from stackwise import shapes
+from stackwise.base import Layer
+from stackwise.config import configurable
+from stackwise.fastmath import kernels
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array
+
+__all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm"]
+
+
+@configurable("trax.layers")
+class BatchNorm(Layer):
+    """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over `axis`.
+
+    Training uses the batch's statistics, and moves running ones by `1 - momentum` towards them.
+    Other modes use the running ones. The weights are `(bias, scale)`, each `()` if `center` or
+    `scale` turns it off. The state is `(running mean, running variance, number of batches)`.
+    """
+
+    _state_has_fixed_shapes = True
+
+    def __init__(
+        self,
+        axis: int | Sequence[int] = (0, 1, 2),
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        momentum: float = 0.999,
+        mode: str = "train",
+    ) -> None:
+        super().__init__()
+        self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
+        self._epsilon, self._momentum = epsilon, momentum
+        self._center, self._scale = center, scale
+        self.mode = mode
+
+    def forward(self, x: Array) -> Array:
+        bias, scale = self.weights
+        running_mean, running_variance, n_batches = self.state
+        if self.mode == "train":
+            mean = np.mean(x, axis=self._axes, keepdims=True)
+            variance = np.var(x, axis=self._axes, keepdims=True)
+            self.state = (
+                self._momentum * running_mean + (1 - self._momentum) * mean,
+                self._momentum * running_variance + (1 - self._momentum) * variance,
+                n_batches + 1,
+            )
+        else:
+            mean, variance = running_mean, running_variance
+        y = (x - mean) / np.sqrt(variance + self._epsilon)
+        y = y * np.reshape(scale, mean.shape) if self._scale else y
+        return y + np.reshape(bias, mean.shape) if self._center else y
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        shape = input_signature.shape
+        if not all(-len(shape) <= axis < len(shape) for axis in self._axes):
+            raise ValueError(
+                f"axis={self._axes} does not suit inputs with {len(shape)} axes. Name every axis "
+                f"but that of the features: axis={tuple(range(len(shape) - 1))}."
+            )
+        reduced = {axis % len(shape) for axis in self._axes}
+        features = [size for axis, size in enumerate(shape) if axis not in reduced]
+        self.weights = (
+            np.zeros(features, np.float32) if self._center else (),
+            np.ones(features, np.float32) if self._scale else (),
+        )
+        kept = [1 if axis in reduced else size for axis, size in enumerate(shape)]
+        self.state = (np.zeros(kept, np.float32), np.ones(kept, np.float32), np.zeros((), np.int32))
+
+
+@configurable("trax.layers")
+class LayerNorm(Layer):
+    """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis.
+
+    Without `center`, the mean is taken to be 0. The weights are `(scale, bias)`.
+    """
+
+    def __init__(self, center: bool = True, epsilon: float = 1e-6) -> None:
+        super().__init__()
+        self._center, self._epsilon = center, epsilon
+
+    def forward(self, x: Array) -> Array:
+        scale, bias = self.weights
+        return kernels.layer_norm(x, scale, bias, self._epsilon, self._center)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        depth = input_signature.shape[-1]
+        self.weights = (np.ones(depth, np.float32), np.zeros(depth, np.float32))
+
+
+@configurable("trax.layers")
+class FilterResponseNorm(Layer):
+    """Computes `x / sqrt(mean(x**2) + epsilon) * scale + bias` on `[batch, ..., channels]`.
+
+    The mean is over the axes in between, so examples do not affect each other and `mode` is
+    ignored. `epsilon` is `init_epsilon`, plus, with `learn_epsilon`, the magnitude of a weight that
+    starts at `init_learnt_epsilon`. The weights are `(scale, bias, (that weight,) or ())`.
+    """
+
+    def __init__(
+        self,
+        mode: str | None = None,
+        learn_epsilon: bool = False,
+        init_epsilon: float = 1e-6,
+        init_learnt_epsilon: float = 1e-4,
+    ) -> None:
+        super().__init__()
+        self._epsilon = init_epsilon
+        self._initial_learnt = (init_learnt_epsilon,) if learn_epsilon else ()
+        self.mode = mode
+
+    def forward(self, x: Array) -> Array:
+        scale, bias, learnt = self.weights
+        epsilon = self._epsilon + sum(np.abs(value) for value in learnt)
+        mean_square = np.mean(x * x, axis=tuple(range(1, len(x.shape) - 1)), keepdims=True)
+        return x / np.sqrt(mean_square + epsilon) * scale + bias
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        depth = input_signature.shape[-1]
+        learnt = tuple(np.asarray(value, np.float32) for value in self._initial_learnt)
+        self.weights = (np.ones(depth, np.float32), np.zeros(depth, np.float32), learnt)

@@ -1,0 +1,93 @@
+"""Adam as Trax has it, and AdamW as it is usual today."""
+
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Tree
+from stackwise.optimizers.base import Optimizer, Params
+
+__all__ = ["Adam", "AdamW"]
+
+
+@configurable("trax.optimizers")
+class Adam(Optimizer):
+    """Steps by the ratio of the gradient's running mean to its running size.
+
+    With `t = step + 1`, which is 2 on the first step of a `Loop`:
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        u = m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)
+        w = (1 - weight_decay_rate) * w - learning_rate * u
+
+    The decay does not depend on the learning rate. The slots are `(m, v)`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-4,
+        weight_decay_rate: float = 1e-5,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-5,
+        clip_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            learning_rate,
+            clip_grad_norm,
+            weight_decay_rate=weight_decay_rate,
+            b1=b1,
+            b2=b2,
+            eps=eps,
+        )
+
+    def init(self, weights: Array) -> Tree:
+        return np.zeros_like(weights), np.zeros_like(weights)
+
+    def update(
+        self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
+    ) -> tuple[Array, Tree]:
+        direction, moments = _adam_direction(grads, slots, step + 1, opt_params)
+        decayed = (1 - opt_params["weight_decay_rate"]) * weights
+        return decayed - opt_params["learning_rate"] * direction, moments
+
+
+@configurable("trax.optimizers")
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay: `w -= learning_rate * (u + weight_decay * w)`.
+
+    `u` is that of `Adam`, with `t` counting this optimizer's own updates from 1, however the caller
+    numbers its steps. The defaults are PyTorch's. The slots are `(m, v, t)`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-3,
+        *,
+        weight_decay: float = 0.01,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        clip_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(
+            learning_rate, clip_grad_norm, weight_decay=weight_decay, b1=b1, b2=b2, eps=eps
+        )
+
+    def init(self, weights: Array) -> Tree:
+        return np.zeros_like(weights), np.zeros_like(weights), np.zeros((), np.int32)
+
+    def update(
+        self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
+    ) -> tuple[Array, Tree]:
+        *moments, t = slots
+        direction, moments = _adam_direction(grads, moments, t + 1, opt_params)
+        direction = direction + opt_params["weight_decay"] * weights
+        return weights - opt_params["learning_rate"] * direction, (*moments, t + 1)
+
+
+def _adam_direction(g: Array, moments: Tree, t: Array, params: Params) -> tuple[Array, Tree]:
+    (m, v), b1, b2 = moments, params["b1"], params["b2"]
+    t = np.asarray(t).astype(np.float32)
+    m = b1 * m + (1 - b1) * g
+    v = b2 * v + (1 - b2) * g**2
+    return m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + params["eps"]), (m, v)

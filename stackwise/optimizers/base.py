@@ -1,0 +1,148 @@
+"""The base class of optimizers, and plain gradient descent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+
+from stackwise import fastmath
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.transforms import is_traced
+from stackwise.fastmath.trees import ordered_like
+from stackwise.fastmath.types import Array, Tree
+
+__all__ = ["SGD", "Optimizer", "clip_grads", "l2_norm"]
+
+Params = dict[str, Array]
+
+
+class Optimizer:
+    """A rule that moves weights against their gradients.
+
+    Subclasses write `init` and `update` for one array of weights. What they remember about that
+    array between steps, such as its momentum, is called its slots.
+
+    Args:
+        learning_rate: The size of a step, unless a schedule sets it.
+        clip_grad_norm: If given, gradients are scaled down to at most this overall norm.
+        init_opt_params: Further numbers, which `update` gets in `opt_params`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float = 0.01,
+        clip_grad_norm: float | None = None,
+        **init_opt_params: Any,
+    ) -> None:
+        self._opt_params: Params = {}
+        for name, value in {**init_opt_params, "learning_rate": learning_rate}.items():
+            if value is None or isinstance(value, str) or callable(value):
+                advice = " Give a schedule to `TrainTask` as `lr_schedule=`." * callable(value)
+                raise ValueError(f"{name} must be a number; got {value!r}.{advice}")
+            self._opt_params[name] = np.asarray(value, np.float32 if type(value) is float else None)
+        if clip_grad_norm is not None and clip_grad_norm <= 0:
+            raise ValueError(f"clip_grad_norm must be positive or None; got {clip_grad_norm}.")
+        self._clip_grad_norm = clip_grad_norm
+        self._slots: Tree = None
+
+    def init(self, weights: Array) -> Tree:
+        """Returns the first slots for one array of weights."""
+        raise NotImplementedError(f"{type(self).__name__} must define `init`.")
+
+    def update(
+        self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
+    ) -> tuple[Array, Tree]:
+        """Returns the new weights and slots for one array of weights."""
+        raise NotImplementedError(f"{type(self).__name__} must define `update`.")
+
+    @property
+    def slots(self) -> Tree:
+        """A tuple with the slots of each array of weights, in flat order; None at first."""
+        return self._slots
+
+    @slots.setter
+    def slots(self, slots: Tree) -> None:
+        self._slots = slots
+
+    @property
+    def opt_params(self) -> Params:
+        """The learning rate and the other numbers, which can change without a new compilation."""
+        return self._opt_params
+
+    @opt_params.setter
+    def opt_params(self, opt_params: Params) -> None:
+        self._opt_params = opt_params
+
+    def tree_init(self, weight_tree: Tree) -> tuple[Tree, Params]:
+        """Makes and keeps the slots for a tree of weights; returns them and `opt_params`."""
+        slots = tuple(self.init(_in_full_precision(w)) for w in fastmath.tree_leaves(weight_tree))
+        self._keep(slots)
+        return slots, self.opt_params
+
+    def tree_update(
+        self,
+        step: Array,
+        grad_tree: Tree,
+        weight_tree: Tree,
+        slots: Sequence[Tree],
+        opt_params: Params,
+        store_slots: bool = True,
+    ) -> tuple[Tree, Tree, dict[str, Array]]:
+        """Takes one step; returns the new weights, the new slots and two norms.
+
+        The norms are `gradients_l2`, before clipping, and `weights_l2`, before the step. Weights in
+        16 bits are updated in float32 and rounded back. Slots are never stored from under `jit`.
+        """
+        weights = fastmath.tree_leaves(weight_tree)
+        grads = fastmath.tree_leaves(ordered_like(weight_tree, grad_tree))
+        if slots is None or len(slots) != len(weights):
+            raise ValueError("The slots are not those of these weights. Call `tree_init` first.")
+        norms = {"gradients_l2": l2_norm(grads), "weights_l2": l2_norm(weights)}
+        if self._clip_grad_norm is not None:
+            grads = clip_grads(grads, self._clip_grad_norm)
+
+        new_weights, new_slots = [], []
+        for g, w, s in zip(grads, weights, slots, strict=True):
+            new_w, new_s = self.update(
+                step, _in_full_precision(g), _in_full_precision(w), s, opt_params
+            )
+            new_weights.append(new_w.astype(np.result_type(w)))
+            new_slots.append(new_s)
+        if store_slots:
+            self._keep(tuple(new_slots))
+        return fastmath.tree_unflatten(new_weights, weight_tree, [None])[0], tuple(new_slots), norms
+
+    def _keep(self, slots: Tree) -> None:
+        if not is_traced(slots):
+            self._slots = slots
+
+
+@configurable("trax.optimizers")
+class SGD(Optimizer):
+    """Gradient descent: `w -= learning_rate * g`."""
+
+    def init(self, weights: Array) -> None:
+        return None
+
+    def update(
+        self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
+    ) -> tuple[Array, None]:
+        return weights - opt_params["learning_rate"] * grads, None
+
+
+def l2_norm(tree: Tree) -> Array:
+    """Returns the Euclidean norm of all the numbers in a tree."""
+    squares = (np.sum(np.square(_in_full_precision(x))) for x in fastmath.tree_leaves(tree))
+    return np.sqrt(sum(squares, np.zeros((), np.float32)))
+
+
+def clip_grads(grad_tree: Tree, max_norm: float) -> Tree:
+    """Scales a tree down so that its `l2_norm` is at most `max_norm`."""
+    factor = max_norm / np.maximum(l2_norm(grad_tree), max_norm)
+    return fastmath.nested_map(lambda g: g * factor, grad_tree)
+
+
+def _in_full_precision(x: Array) -> Array:
+    x = np.asarray(x)
+    return x.astype(np.float32) if x.dtype in (ml_dtypes.bfloat16, np.float16) else x
