@@ -107,7 +107,7 @@ def fitted_values(
         expected = entries(model, kind, prefix)
         for name, (place, slot) in expected.items():
             saved, current = record.trees.get(name, ()), read(slot)
-            if _shapes(saved) == _shapes(current):
+            if leaf_shapes(saved) == leaf_shapes(current):
                 values[slot] = converted_like(current, saved)
             elif kind == "weights" or not _may_differ(place.layer, saved):
                 found, wanted = shapes.describe(saved), shapes.describe(current)
@@ -128,7 +128,8 @@ def _may_differ(layer: Layer, saved_state: Tree) -> bool:
     return not trees.is_empty(saved_state) and not layer._state_has_fixed_shapes
 
 
-def _shapes(tree: Tree) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
+def leaf_shapes(tree: Tree) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
+    """Returns the shape of each leaf, by its position in the tree."""
     leaves = trees.leaves_with_positions(tree)
     return {position: None if leaf is None else numpy.shape(leaf) for position, leaf in leaves}
 

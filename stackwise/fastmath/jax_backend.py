@@ -96,7 +96,7 @@ class JaxBackend:
 
     def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
         def abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(item.shape, item.dtype)  # type: ignore[no-untyped-call]
+            return jax.ShapeDtypeStruct(item.shape, item.dtype)
 
         outputs = jax.eval_shape(_fresh(f), *jax.tree.map(abstract, signatures))
         return jax.tree.map(shapes.signature, outputs)
@@ -127,7 +127,7 @@ class JaxBackend:
         return None if trace == self._no_trace else trace
 
     def psum(self, x: Tree, axis_name: Hashable) -> Tree:
-        return lax.psum(x, axis_name)  # type: ignore[no-untyped-call]
+        return lax.psum(x, axis_name)
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:
         try:
@@ -140,4 +140,4 @@ class JaxBackend:
         return jax.local_device_count() if local else jax.device_count()
 
     def is_ready(self, x: Array) -> bool:
-        return not isinstance(x, jax.Array) or bool(x.is_ready())
+        return not hasattr(x, "is_ready") or bool(x.is_ready())

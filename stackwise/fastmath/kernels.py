@@ -25,11 +25,15 @@ def dropout(x: Array, rate: float, key: Key, shared_axes: tuple[int, ...] = ()) 
 
 
 def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float, center: bool) -> Array:
-    """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis."""
+    """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis.
+
+    Without `center`, both the mean and the bias are taken to be 0.
+    """
     if center:
         x = x - np.mean(x, axis=-1, keepdims=True)
     variance = np.mean(x * x, axis=-1, keepdims=True)
-    return x / np.sqrt(variance + epsilon) * scale + bias
+    scaled = x / np.sqrt(variance + epsilon) * scale
+    return scaled + bias if center else scaled
 
 
 def attention_weights(queries: Array, keys: Array, mask: Array) -> Array:

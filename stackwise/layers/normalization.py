@@ -76,7 +76,7 @@ class BatchNorm(Layer):
 class LayerNorm(Layer):
     """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis.
 
-    Without `center`, the mean is taken to be 0. The weights are `(scale, bias)`.
+    Without `center`, the mean and the bias are taken to be 0. The weights are `(scale, bias)`.
     """
 
     def __init__(self, center: bool = True, epsilon: float = 1e-6) -> None:

@@ -74,6 +74,7 @@ class Embedding(Layer):
     """Looks up a vector for each integer id, from `[...]` to `[..., d_feature]`.
 
     The weights are one `[vocab_size, d_feature]` table. Ids out of range are clipped into it.
+    The vectors are float32 even if the table is bfloat16.
     """
 
     def __init__(
@@ -91,7 +92,8 @@ class Embedding(Layer):
     def forward(self, ids: Array) -> Array:
         if "float" in str(getattr(ids, "dtype", "")):
             raise ValueError(f"Ids must be integers; got {ids.dtype}. Use `.astype('int32')`.")
-        return np.take(self.weights, np.asarray(ids), axis=0, mode="clip")
+        vectors = np.take(self.weights, np.asarray(ids), axis=0, mode="clip")
+        return vectors.astype(np.float32) if self._use_bfloat16 else vectors
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         self.weights = draw(self._kernel_initializer, self._shape, self.rng, self._use_bfloat16)

@@ -67,14 +67,14 @@ def Accuracy(classifier: Layer | None = None) -> Layer:
 
 @configurable("trax.layers")
 def SequenceAccuracy(classifier: Layer | None = None) -> Layer:
-    """Like `Accuracy`, but the mean over sequences of `prod(1 - weight * is_wrong)`."""
+    """Like `Accuracy`, but the mean over sequences of `1 - min(1, weight of its mistakes)`."""
     mean = Fn("_WeightedSequenceMean", _sequence_mean)
     return metric("SequenceAccuracy", classifier or ArgMax(-1), Fn("_Accuracy", _matches), mean)
 
 
 def _sequence_mean(matches: Array, weights: Array) -> Array:
     mistakes = (1.0 - matches) * aligned_weights(weights, matches.shape)
-    return np.mean(np.prod(1.0 - mistakes, axis=-1))
+    return np.mean(1.0 - np.minimum(1.0, np.sum(mistakes, axis=-1)))
 
 
 @configurable("trax.layers")

@@ -1,0 +1,5 @@
+"""The `stackwise` command."""
+
+from stackwise.cli.main import main
+
+__all__ = ["main"]

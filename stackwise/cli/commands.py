@@ -1,0 +1,83 @@
+"""What each command does. The heavy imports wait until a command needs them."""
+
+import argparse
+from pathlib import Path
+
+import gin
+
+from stackwise.config import ConfigError, load_config, registry, shipped_configs
+from stackwise.config.reports import macro_is_referenced
+
+
+def train(arguments: argparse.Namespace) -> None:
+    """Trains the model of a gin file. If the run folder holds a checkpoint, it goes on from it."""
+    from stackwise.supervised import trainer_lib
+
+    load_config(arguments.config, bindings=arguments.gin)
+    if arguments.steps is not None:
+        load_config(bindings=[f"trainer_lib.train.steps = {arguments.steps}"])
+    if arguments.data is not None:
+        _bind_data(Path(arguments.data).expanduser(), arguments.config)
+    missing = [f"train.{name}" for name in ("model", "inputs") if not _is_bound(name)]
+    if missing:
+        raise ConfigError(
+            f"{arguments.config}: {' and '.join(missing)} must be set, as in "
+            "`train.model = @TransformerLM` and `train.inputs = @text_inputs`."
+        )
+    trainer_lib.train(arguments.output_dir or Path("runs", Path(arguments.config).stem))
+
+
+def _bind_data(path: Path, config: str) -> None:
+    if not macro_is_referenced("DATA"):
+        raise ConfigError(
+            f"{config}: --data sets the macro %DATA, which this config does not use. Add "
+            "`DATA = None`, and a binding such as `text_inputs.path = %DATA`."
+        )
+    if not path.exists():
+        raise FileNotFoundError(f"--data: {path} does not exist.")
+    # Absolute, so that the saved config works from any folder.
+    gin.bind_parameter(("DATA", registry.MACRO, "value"), str(path.absolute()))
+
+
+def _is_bound(train_parameter: str) -> bool:
+    from stackwise.supervised.saved_config import TRAIN
+
+    return any(key == ("", TRAIN, train_parameter) for key, _ in registry.bindings())
+
+
+def generate(arguments: argparse.Namespace) -> None:
+    """Prints the prompt, and the text with which a run's byte-level language model continues it."""
+    from stackwise.base.saving import RUN_CHECKPOINT
+    from stackwise.supervised import saved_config, text_sampling, trainer_lib
+
+    folder = Path(arguments.run_dir).expanduser()
+    for name in (RUN_CHECKPOINT, saved_config.FILE_NAME):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(
+                f"{folder / name} does not exist. Give the folder that `stackwise train` wrote, "
+                "such as runs/quickstart."
+            )
+    load_config(folder / saved_config.FILE_NAME, allow_imports=arguments.allow_imports)
+    if not _is_bound("model"):
+        raise ConfigError(
+            f"{folder / saved_config.FILE_NAME} has no `train.model`, because the model was built "
+            "in Python. Build it there, and load it with `init_from_file`."
+        )
+    model = trainer_lib.configured_model("eval")
+    model.init_from_file(folder)
+    pieces = text_sampling.sample_text(
+        model, arguments.prompt, arguments.max_tokens, arguments.temperature, arguments.seed
+    )
+    print(arguments.prompt, end="")
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()
+
+
+def configs(arguments: argparse.Namespace) -> None:
+    """Lists the gin files that come with Stackwise, each with the first line of its description."""
+    paths = shipped_configs()
+    for name, path in paths.items():
+        summary = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        print(f"{name:<{max(map(len, paths))}}  {summary}")
+    print(f"\nRun one with `stackwise train NAME`, or copy it from {path.parent}")

@@ -1,0 +1,123 @@
+"""Parses the command line, and turns mistakes into short messages."""
+
+import argparse
+import importlib.metadata
+import io
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+
+from stackwise.cli import commands
+from stackwise.config import ConfigError
+from stackwise.config.reports import explain
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command; returns its exit status."""
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A sample may hold any character.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            arguments.run(arguments)
+    except KeyboardInterrupt:
+        print("\nInterrupted. A training run resumes from its last finished step.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if arguments.traceback:
+            raise
+        print(f"error: {_message(error)}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _message(error: Exception) -> str:
+    line, message = explain(error)
+    if isinstance(error, RecursionError):
+        message = (
+            "this refers to itself. Give each combinator a scope of its own: `@block/Serial()`."
+        )
+    elif isinstance(error, (AttributeError, LookupError, NameError, ArithmeticError)):
+        message = f"{type(error).__name__}: {message} (--traceback shows where)"
+    return message if line is None or isinstance(error, ConfigError) else f"{line}: {message}"
+
+
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stackwise", description="Train neural networks from gin files, and sample from them."
+    )
+    parser.add_argument("--version", action="version", version=_version())
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(run: Callable[[argparse.Namespace], None], summary: str) -> Callable[..., object]:
+        subparser = subparsers.add_parser(run.__name__, help=summary, description=run.__doc__)
+        subparser.set_defaults(run=run)
+        subparser.add_argument("--traceback", action="store_true", help="show errors in full")
+        return subparser.add_argument
+
+    add = command(commands.train, "train a model from a gin file")
+    add("config", metavar="CONFIG", help="a gin file, or a name from `stackwise configs`")
+    add("--output-dir", metavar="DIR", help="the run folder (default: runs/<the config's name>)")
+    add("--steps", metavar="N", type=_at_least(1, int), help="the total number of steps to reach")
+    add("--data", metavar="PATH", help="the data, which the config takes as %%DATA")
+    add(
+        "--gin",
+        metavar="BINDING",
+        action="append",
+        default=[],
+        help="override the config, as in 'TransformerLM.n_layers=3'; may be repeated",
+    )
+
+    add = command(commands.generate, "continue a text with a trained model")
+    add("run_dir", metavar="DIR", help="a run folder that `stackwise train` wrote")
+    add("--prompt", metavar="TEXT", default="", help="the text to continue")
+    add(
+        "--max-tokens",
+        metavar="N",
+        type=_at_least(0, int),
+        default=300,
+        help="the number of bytes to add (default: 300)",
+    )
+    add(
+        "--temperature",
+        metavar="T",
+        type=_at_least(0, float),
+        default=0.8,
+        help="0 takes the likeliest byte; higher values vary more (default: 0.8)",
+    )
+    add("--seed", metavar="N", type=_at_least(0, int), help="makes the sample repeatable")
+    add("--allow-imports", action="store_true", help="let the run's config import Python modules")
+
+    command(commands.configs, "list the configs that come with Stackwise")
+    return parser
+
+
+def _version() -> str:
+    try:
+        return f"stackwise {importlib.metadata.version('stackwise')}"
+    except importlib.metadata.PackageNotFoundError:
+        return "stackwise (not installed)"
+
+
+def _at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value < math.inf:
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {noun}, at least {least}; got '{text}'")
+        return value
+
+    return parse

@@ -1,0 +1,83 @@
+"""Stages that turn sequences of ids into examples for language models."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from stackwise.config import configurable
+from stackwise.data.streams import Example, Stage, Stream
+
+
+@configurable("trax.data")
+def ConcatenateToLMInput(pad_to_length: int | None = None) -> Stage:
+    """Turns `(prompt, answer)` into `(ids, ids, weights)`, with weight 1 on the answer only.
+
+    A single array becomes `(ids, ids)`. With `pad_to_length`, the arrays are padded with zeros.
+    """
+
+    def padded(ids: np.ndarray) -> np.ndarray:
+        if pad_to_length is not None and len(ids) > pad_to_length:
+            raise ValueError(
+                f"An example of {len(ids)} ids is longer than pad_to_length={pad_to_length}. "
+                "Use `FilterByLength` first."
+            )
+        return ids if pad_to_length is None else np.pad(ids, (0, pad_to_length - len(ids)))
+
+    def concatenate(example: Example) -> Example:
+        parts = example if isinstance(example, (tuple, list)) else (example,)
+        if len(parts) > 2:
+            raise ValueError(f"Examples must be (prompt, answer); got {len(parts)} arrays.")
+        ids = padded(np.concatenate(parts))
+        if len(parts) == 1:
+            return ids, ids
+        return ids, ids, padded(np.concatenate([np.zeros_like(parts[0]), np.ones_like(parts[1])]))
+
+    return lambda stream: map(concatenate, stream)
+
+
+@configurable("trax.data")
+def PrefixLM(input_length: int = 128, output_length: int = 512) -> Stage:
+    """Cuts each sequence into consecutive `(inputs, targets)` pairs of the given lengths.
+
+    The last pair may have shorter targets. A remainder that leaves none is dropped.
+    """
+    total = input_length + output_length
+
+    def cut(stream: Stream) -> Iterator[Example]:
+        for ids in stream:
+            for start in range(0, len(ids) - input_length, total):
+                yield ids[start : start + input_length], ids[start + input_length : start + total]
+
+    return cut
+
+
+@configurable("trax.data")
+def generate_sequential_chunks(max_length: int | None = None) -> Stage:
+    """Cuts each sequence into consecutive chunks of at most `max_length` ids."""
+    if not max_length or max_length < 1:
+        raise ValueError(f"max_length must be at least 1; got {max_length}.")
+    return lambda stream: (
+        ids[start : start + max_length]
+        for ids in stream
+        for start in range(0, len(ids), max_length)
+    )
+
+
+@configurable("trax.data")
+def consume_noise_mask(vocab_size: int = 32100) -> Stage:
+    """Turns `(ids, is_noise)` into the `(inputs, targets)` of span corruption.
+
+    The inputs have a sentinel in place of each noisy span, and the targets in place of each clean
+    one. Sentinels count down from `vocab_size - 1`.
+    """
+
+    def without(ids: np.ndarray, is_hidden: np.ndarray) -> np.ndarray:
+        starts_span = is_hidden & ~np.pad(is_hidden, (1, 0))[:-1]
+        replaced = np.where(starts_span, vocab_size - np.cumsum(starts_span), ids)
+        kept: np.ndarray = replaced[starts_span | ~is_hidden]
+        return kept
+
+    return lambda stream: (
+        (without(ids, np.asarray(noise, bool)), without(ids, ~np.asarray(noise, bool)))
+        for ids, noise in stream
+    )

@@ -1,0 +1,120 @@
+"""Code that `Loop` calls while it trains."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from stackwise.config import configurable
+from stackwise.supervised.history import full_metric_name, history_key
+from stackwise.supervised.text_sampling import sample_text
+
+if TYPE_CHECKING:
+    from stackwise.supervised.training import Loop
+
+__all__ = ["EarlyStopping", "PrintSample", "TrainingStepCallback"]
+
+
+class TrainingStepCallback:
+    """The base class of callbacks; override the hooks that you need.
+
+    Give `Loop` an instance, or a function (such as the class) that makes one from the loop. In a
+    hook, `self.loop.metrics` has the latest metrics, `self.loop.model.weights` may be assigned, and
+    `self.loop.stop()` ends the run.
+    """
+
+    def __init__(self, loop: Loop | None = None) -> None:
+        self._loop = loop
+
+    @property
+    def loop(self) -> Loop:
+        """The loop that calls this callback."""
+        if self._loop is None:
+            raise RuntimeError("This callback has no loop yet. Pass it to `Loop(callbacks=[...])`.")
+        return self._loop
+
+    @loop.setter
+    def loop(self, loop: Loop) -> None:
+        self._loop = loop
+
+    def call_at(self, step: int) -> bool:
+        """Tells whether to call `on_step_begin` and `on_step_end` for this step."""
+        return True
+
+    def on_step_begin(self, step: int) -> None:
+        """Runs before the step."""
+
+    def on_step_end(self, step: int) -> None:
+        """Runs after the step, and before its evaluation and checkpoint."""
+
+    def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        """Runs after each evaluation, with what `metrics.jsonl` gets."""
+
+    def on_run_end(self, step: int) -> None:
+        """Runs when `Loop.run` has finished or was stopped, after the last checkpoint."""
+
+
+@configurable("trax.supervised.callbacks")
+class EarlyStopping(TrainingStepCallback):
+    """Stops the run once `patience` evaluations in a row have not improved on the best so far.
+
+    It reads the loop's history, so it goes on counting after a resume.
+
+    Args:
+        loop: Set by `Loop`.
+        metric: A name from `metrics.jsonl`; `eval/` may be left out.
+        patience: The number of evaluations to wait.
+        min_delta: An improvement must be greater than this.
+        higher_is_better: True for a metric such as accuracy.
+    """
+
+    def __init__(
+        self,
+        loop: Loop | None = None,
+        *,
+        metric: str = "eval/loss",
+        patience: int = 3,
+        min_delta: float = 0.0,
+        higher_is_better: bool = False,
+    ) -> None:
+        super().__init__(loop)
+        if patience < 1:
+            raise ValueError(f"patience must be at least 1; got {patience}.")
+        self._metric = full_metric_name(metric)
+        self._patience, self._min_delta = patience, min_delta
+        self._sign = -1 if higher_is_better else 1
+
+    def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
+        values = self.loop.history.get(*history_key(self._metric))
+        if not values:
+            raise ValueError(
+                f"EarlyStopping's metric {self._metric} is not measured. Choose from "
+                f"{', '.join(metrics)}."
+            )
+        best, n_waited = math.inf, 0
+        for _, value in values:
+            is_better = self._sign * value < best - self._min_delta
+            best, n_waited = (self._sign * value, 0) if is_better else (best, n_waited + 1)
+        if n_waited >= self._patience:
+            self.loop.stop(f"{self._metric} has not improved in {n_waited} evaluation(s)")
+
+
+@configurable("trax.supervised.callbacks")
+class PrintSample(TrainingStepCallback):
+    """When the run ends, prints `prompt` and `max_tokens` bytes that a byte-level model adds."""
+
+    def __init__(
+        self,
+        loop: Loop | None = None,
+        *,
+        prompt: str = "",
+        max_tokens: int = 300,
+        temperature: float = 0.8,
+    ) -> None:
+        super().__init__(loop)
+        self._prompt, self._max_tokens, self._temperature = prompt, max_tokens, temperature
+
+    def on_run_end(self, step: int) -> None:
+        model = self.loop.eval_model
+        pieces = sample_text(model, self._prompt, self._max_tokens, self._temperature, seed=step)
+        print(f"\nA sample from the model:\n\n{self._prompt}{''.join(pieces)}", flush=True)

@@ -1,0 +1,72 @@
+"""Trains a model on one `TrainTask`, and keeps what is needed to report on it."""
+
+import collections
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.base.paths import walk
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.types import Array, Key
+from stackwise.layers import SummaryScalar
+from stackwise.optimizers import Trainer
+from stackwise.supervised.heads import WithLoss, init_what_is_missing
+from stackwise.supervised.tasks import TrainTask
+
+_MAX_UNREAD_STEPS = 1000
+
+
+class Learner:
+    """A task with its `Trainer`. `prefix` starts the name of each metric."""
+
+    def __init__(
+        self, model: Layer, task: TrainTask, prefix: str, rng: Key, n_devices: int | None
+    ) -> None:
+        joined = WithLoss(model, task.loss_layer)
+        init_what_is_missing(joined, task.sample_batch, rng)
+        task.optimizer.tree_init(joined.weights)
+        self.task, self.prefix = task, prefix
+        self.trainer = Trainer(joined, task.optimizer, n_devices)
+        self.recent_loss: float | None = None  # That of the last step that has been read.
+        self._probes = [p.layer for p in walk(joined) if isinstance(p.layer, SummaryScalar)]
+        self._last: dict[str, Array] = {}
+        self._unread: collections.deque[dict[str, Array]] = collections.deque()
+        self._totals: dict[str, float] = collections.defaultdict(float)
+        self._n_read = 0
+
+    def take_step(self, step: int, rng: Key) -> None:
+        """Starts one step on the device, and does not wait for it."""
+        rate = self.task.learning_rate(step)
+        _, metrics = self.trainer.one_step(self.task.next_batch(), rng, step, rate)
+        self._unread.append(metrics)
+        self._last = {**metrics, "learning_rate": rate}
+        if len(self._unread) > _MAX_UNREAD_STEPS:
+            self.read_finished_steps()
+
+    def read_finished_steps(self) -> None:
+        """Takes in the metrics of those steps that the device is done with."""
+        while self._unread and active().is_ready(self._unread[0]["loss"]):
+            self._read_one()
+
+    def last_metrics(self) -> dict[str, float]:
+        """Waits for the last step, and returns its metrics."""
+        values = dict(self._last)
+        for probe in self._probes if values else ():
+            values.update(probe.state)
+        scalars = {name: x for name, x in values.items() if fastmath.tree_flatten(x)[0] is x}
+        return {self.prefix + name: float(value) for name, value in scalars.items()}
+
+    def take_averages(self) -> dict[str, float]:
+        """Waits for the device, and returns the means over the steps since the last call."""
+        while self._unread:
+            self._read_one()
+        means = {self.prefix + name: total / self._n_read for name, total in self._totals.items()}
+        self._totals.clear()
+        self._n_read = 0
+        return {**self.last_metrics(), **means} if means else {}
+
+    def _read_one(self) -> None:
+        metrics = {name: float(value) for name, value in self._unread.popleft().items()}
+        for name, value in metrics.items():
+            self._totals[name] += value
+        self._n_read += 1
+        self.recent_loss = metrics["loss"]

@@ -1,0 +1,67 @@
+"""A run folder's logs of metrics: `metrics.jsonl` and TensorBoard's event files."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from stackwise.checkpoints.files import replacing
+from stackwise.supervised.history import history_key
+
+
+class MetricLogs:
+    """Appends evaluations to the logs of a run that goes on after step `start`.
+
+    Entries for later steps come from work that no checkpoint kept; the first write drops them.
+    """
+
+    def __init__(self, folder: Path, start: int) -> None:
+        self._folder, self._start = folder, start
+        self._has_written = False
+        self._writers: dict[str, Any] = {}
+
+    def write(self, step: int, metrics: dict[str, float]) -> None:
+        """Logs one evaluation."""
+        path = self._folder / "metrics.jsonl"
+        if not self._has_written:
+            _drop_lines_after(self._start, path)
+        # JSON has no NaN or infinity.
+        values = {name: x if math.isfinite(x) else None for name, x in metrics.items()}
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **values}) + "\n")
+        for name, value in metrics.items():
+            mode, tag = history_key(name)
+            self._writer(mode).add_scalar(tag.replace(" ", "_"), value, step)
+        for writer in self._writers.values():
+            writer.flush()
+        self._has_written, self._start = True, step
+
+    def close(self) -> None:
+        """Closes the event files; a later write opens new ones."""
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+    def _writer(self, mode: str) -> Any:
+        if mode not in self._writers:
+            import tensorboardX
+
+            folder = self._folder / mode
+            # Event files are named by the second, so a quick restart needs a suffix of its own.
+            suffix = f".{len(list(folder.glob('events.*'))):04}"
+            self._writers[mode] = tensorboardX.SummaryWriter(
+                str(folder), purge_step=self._start + 1, filename_suffix=suffix
+            )
+        return self._writers[mode]
+
+
+def _drop_lines_after(step: int, path: Path) -> None:
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    with replacing(path) as partial:
+        partial.write_bytes(b"".join(line for line in lines if _step_of(line) <= step))
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, LookupError, TypeError):  # The run was killed while it wrote this line.
+        return math.inf

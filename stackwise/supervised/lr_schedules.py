@@ -1,0 +1,141 @@
+"""Learning-rate schedules: functions from the step, which starts at 1, to a rate.
+
+They run on the host, so your own may be any Python function.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from stackwise.config import configurable
+from stackwise.config.registry import suggestion
+
+__all__ = [
+    "constant",
+    "multifactor",
+    "piecewise_constant",
+    "warmup",
+    "warmup_and_rsqrt_decay",
+    "warmup_cosine",
+]
+
+Schedule: TypeAlias = Callable[[int], float]
+
+_MODULE = "trax.supervised.lr_schedules"
+
+
+@configurable(_MODULE)
+def constant(value: float) -> Schedule:
+    """Gives `value` from step 1 on."""
+    return warmup(0, value)
+
+
+@configurable(_MODULE)
+def warmup(n_warmup_steps: int, max_value: float) -> Schedule:
+    """Gives `max_value * min(1, step / (n_warmup_steps + 1))`."""
+    _require_at_least(0, n_warmup_steps=n_warmup_steps, max_value=max_value)
+    return lambda step: max_value * min(1.0, step / (n_warmup_steps + 1))
+
+
+@configurable(_MODULE)
+def warmup_and_rsqrt_decay(n_warmup_steps: int, max_value: float) -> Schedule:
+    """Like `warmup`, and then gives `max_value * sqrt((n_warmup_steps + 1) / step)`."""
+    rise, peak_step = warmup(n_warmup_steps, max_value), n_warmup_steps + 1
+    return lambda step: rise(step) * math.sqrt(peak_step / max(step, peak_step))
+
+
+@configurable(_MODULE)
+def warmup_cosine(
+    n_warmup_steps: int, max_value: float, total_steps: int, *, final_value: float = 0.0
+) -> Schedule:
+    """Rises linearly from 0 to `max_value`, then falls along half a cosine to `final_value`.
+
+    The peak is at step `n_warmup_steps`, and `final_value` holds from `total_steps` on.
+    """
+    _require_at_least(
+        0, n_warmup_steps=n_warmup_steps, max_value=max_value, final_value=final_value
+    )
+    _require_at_least(n_warmup_steps + 1, total_steps=total_steps)
+
+    def schedule(step: int) -> float:
+        if step < n_warmup_steps:
+            return max_value * step / n_warmup_steps
+        progress = min(1.0, (step - n_warmup_steps) / (total_steps - n_warmup_steps))
+        return final_value + (max_value - final_value) * _half_cosine(progress)
+
+    return schedule
+
+
+@configurable(_MODULE)
+def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
+    """Gives `values[0]` at first, and `values[i + 1]` from step `boundaries[i]` on.
+
+    >>> schedule = piecewise_constant([10], [0.1, 0.01])
+    >>> schedule(9), schedule(10)
+    (0.1, 0.01)
+    """
+    if len(values) != len(boundaries) + 1:
+        raise ValueError(f"values needs {len(boundaries) + 1} entries, one more than boundaries.")
+    if any(earlier >= later for earlier, later in itertools.pairwise(boundaries)):
+        raise ValueError(f"boundaries must increase; got {list(boundaries)}.")
+    return lambda step: values[bisect.bisect_right(boundaries, step)]
+
+
+@configurable(_MODULE)
+def multifactor(
+    factors: str = "constant * linear_warmup * rsqrt_decay",
+    constant: float = 0.1,
+    warmup_steps: int = 400,
+    decay_factor: float = 0.5,
+    steps_per_decay: int = 20000,
+    steps_per_cycle: int = 100000,
+    second_constant: float = 0.01,
+    second_constant_step: int = 10000,
+    minimum: float = 0,
+) -> Schedule:
+    """Gives the product of the named `factors`, and at least `minimum`.
+
+    | Factor | Value |
+    | --- | --- |
+    | `constant` | `constant` |
+    | `two_constants` | `constant`, and `second_constant` from `second_constant_step` on |
+    | `linear_warmup` | `min(1, step / warmup_steps)` |
+    | `rsqrt_decay` | `1 / sqrt(max(step, warmup_steps))` |
+    | `rsqrt_normalized_decay` | `sqrt(warmup_steps / max(step, warmup_steps))` |
+    | `decay_every` | `decay_factor ** (step // steps_per_decay)` |
+    | `cosine_decay` | after the warm-up, half a cosine from 1 to 0 in every `steps_per_cycle` |
+
+    A `warmup_steps` of 0 means no warm-up.
+    """
+    _require_at_least(0, constant=constant, warmup_steps=warmup_steps, minimum=minimum)
+    _require_at_least(1, steps_per_decay=steps_per_decay, steps_per_cycle=steps_per_cycle)
+    peak_step = max(warmup_steps, 1)
+    known: dict[str, Schedule] = {
+        "constant": lambda step: constant,
+        "two_constants": lambda step: constant if step < second_constant_step else second_constant,
+        "linear_warmup": lambda step: step / warmup_steps if step < warmup_steps else 1.0,
+        "rsqrt_decay": lambda step: 1 / math.sqrt(max(step, peak_step)),
+        "rsqrt_normalized_decay": lambda step: math.sqrt(peak_step / max(step, peak_step)),
+        "decay_every": lambda step: decay_factor ** (step // steps_per_decay),
+        "cosine_decay": lambda step: _half_cosine(
+            max(0, step - warmup_steps) % steps_per_cycle / steps_per_cycle
+        ),
+    }
+    names = [name.strip() for name in factors.split("*")]
+    for name in names:
+        if name not in known:
+            advice = suggestion(name, known) or f" Join any of these by '*': {', '.join(known)}."
+            raise ValueError(f"factors has the unknown factor '{name}'.{advice}")
+    return lambda step: max(minimum, math.prod(known[name](step) for name in names))
+
+
+def _half_cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def _require_at_least(least: float, **values: float) -> None:
+    for name, value in values.items():
+        if value is None or isinstance(value, str) or value < least:
+            raise ValueError(f"{name} must be a number, at least {least}; got {value!r}.")

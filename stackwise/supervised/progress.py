@@ -1,0 +1,73 @@
+"""What a run shows: a progress bar on a terminal, and plain lines everywhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+import rich.progress
+from rich.console import Console
+
+_SECONDS_BETWEEN_REDRAWS = 0.2
+
+
+class Display:
+    """Writes to standard output."""
+
+    def __init__(self) -> None:
+        self._bar: rich.progress.Progress | None = None
+        self._last_redraw = 0.0
+
+    @contextlib.contextmanager
+    def showing_progress(self, step: int, last_step: int) -> Iterator[None]:
+        """Shows the bar inside a `with` block, if the output is a terminal."""
+        if not sys.stdout.isatty() or step >= last_step:
+            yield
+            return
+        bar = rich.progress.Progress(
+            rich.progress.TextColumn("step {task.completed}/{task.total}"),
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}"),
+            rich.progress.TimeRemainingColumn(),
+            rich.progress.TextColumn("left"),
+            console=Console(file=sys.stdout, soft_wrap=True),
+            auto_refresh=False,
+            transient=True,
+        )
+        bar.add_task("compiling", total=last_step, completed=step)
+        self._bar = bar
+        try:
+            with bar:
+                yield
+        finally:
+            self._bar = None
+
+    @property
+    def is_due(self) -> bool:
+        """Whether there is a bar, and it is time to redraw it."""
+        return bool(self._bar) and time.monotonic() > self._last_redraw + _SECONDS_BETWEEN_REDRAWS
+
+    def redraw(self, step: int, loss: float | None) -> None:
+        """Moves the bar."""
+        if self._bar is not None:
+            task = self._bar.tasks[0]
+            parts = [f"loss {loss:.4f}"] if loss is not None else []
+            parts += [f"{task.speed:.1f} steps/s"] if task.speed else []
+            self._bar.update(task.id, completed=step, description="  ".join(parts), refresh=True)
+            self._last_redraw = time.monotonic()
+
+    def say(self, line: str) -> None:
+        """Prints a line, above the bar if there is one."""
+        print(line, flush=True)
+
+    def report(self, step: int, metrics: dict[str, float]) -> None:
+        """Prints one line for an evaluation."""
+        hidden = ("/learning_rate", "/gradients_l2", "/weights_l2", "/steps_per_second")
+        parts = [f"{name} {_number(x)}" for name, x in metrics.items() if not name.endswith(hidden)]
+        if speed := metrics.get("train/steps_per_second"):
+            parts.append(f"{speed:.1f} steps/s")
+        self.say("  ".join([f"step {step:>6}", *parts]))
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"

@@ -1,0 +1,245 @@
+"""`train`, which builds a whole run from a gin file."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import gin
+import numpy as np
+
+from stackwise import config, fastmath, shapes
+from stackwise import layers as tl
+from stackwise.base.stack import as_items, inputs_from_stack
+from stackwise.config import registry
+from stackwise.data import Inputs
+from stackwise.fastmath.types import Tree
+from stackwise.optimizers import Adafactor, Optimizer
+from stackwise.supervised import saved_config
+from stackwise.supervised.heads import WithLoss
+from stackwise.supervised.lr_schedules import Schedule, multifactor
+from stackwise.supervised.retention import StepPredicate, at_first_and_every
+from stackwise.supervised.seeds import use_seed
+from stackwise.supervised.tasks import EvalTask, TrainTask
+from stackwise.supervised.training import Callback, Loop
+
+__all__ = ["NamedStream", "named_stream", "train"]
+
+Part = TypeVar("Part")
+
+_MODULE = "trax.supervised.trainer_lib"
+
+
+class NamedStream(NamedTuple):
+    """Batches to evaluate on, and the name that their metrics get."""
+
+    name: str
+    stream: Iterable[Tree]
+
+
+@config.configurable(_MODULE)
+def named_stream(name: str = gin.REQUIRED, stream: Iterable[Tree] = gin.REQUIRED) -> NamedStream:
+    """Makes a `NamedStream` from gin."""
+    return NamedStream(name, stream)
+
+
+@config.configurable(_MODULE, denylist=["output_dir"])
+def train(
+    output_dir: str | os.PathLike[str] | None,
+    model: tl.Layer | Callable[..., tl.Layer] = gin.REQUIRED,
+    loss_fn: tl.Layer | Callable[[], tl.Layer] = tl.WeightedCategoryCrossEntropy,
+    inputs: Inputs | Callable[[], Inputs] = gin.REQUIRED,
+    optimizer: Optimizer | Callable[[], Optimizer] = Adafactor,
+    lr_schedule_fn: Callable[[], Schedule] | Schedule | None = multifactor,
+    trainer_class: None = None,
+    steps: int = 1000,
+    checkpoints_at: Sequence[int] | None = None,
+    permanent_checkpoints_at: Sequence[int] | None = None,
+    eval_steps: int | None = 10,
+    eval_frequency: int = 100,
+    permanent_checkpoint_frequency: int | None = None,
+    random_seed: int | None = None,
+    save_graphs: bool = True,
+    metrics: Mapping[str, tl.Layer | Callable[[], tl.Layer]] | None = None,
+    checkpoint_highest: str | None = None,
+    checkpoint_lowest: str | None = None,
+    use_loop: bool = True,
+    loss_chunk_size: int = 0,
+    use_memory_efficient_trainer: bool = False,
+    adasum: bool = False,
+    init_checkpoint: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] | None = None,
+    n_weights_shards: int = 1,
+    additional_train_tasks: Sequence[TrainTask] | None = None,
+    additional_eval_tasks: Sequence[EvalTask] | None = None,
+    additional_eval_streams: Sequence[NamedStream] | None = None,
+) -> Loop:
+    """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
+
+    The model, loss, inputs, optimizer, schedule and metrics may each be the thing itself
+    (`@name()` in gin) or a function that makes it (`@name`).
+
+    Args:
+        output_dir: The folder for checkpoints and logs.
+        model: If it is a function with a `mode`, it is called for training and for evaluation.
+        loss_fn: The loss, which is also reported as `eval/loss`.
+        inputs: The data.
+        optimizer: The optimizer.
+        lr_schedule_fn: The schedule; None uses the optimizer's own learning rate.
+        trainer_class: Must be None.
+        steps: The total number of steps to reach.
+        checkpoints_at: The steps at which to save, in place of every evaluation.
+        permanent_checkpoints_at: The steps whose checkpoints are kept for good.
+        eval_steps: The number of batches per evaluation; None for all of a finite stream.
+        eval_frequency: How often to evaluate, besides on the first and the last step.
+        permanent_checkpoint_frequency: How often to keep a checkpoint for good.
+        random_seed: Seeds the run and its data. The saved config has the seed in any case.
+        save_graphs: Makes no difference.
+        metrics: Layers by name. By default, for weighted categories, those of Trax.
+        checkpoint_highest: Keeps the checkpoint with the highest value of this metric.
+        checkpoint_lowest: Keeps the checkpoint with the lowest value of this metric.
+        use_loop: Makes no difference.
+        loss_chunk_size: Must be 0.
+        use_memory_efficient_trainer: Must be false.
+        adasum: Must be false.
+        init_checkpoint: A checkpoint whose weights a new run starts from.
+        callbacks: As for `Loop`.
+        n_weights_shards: Must be 1.
+        additional_train_tasks: Tasks that take turns with the main one.
+        additional_eval_tasks: Further evaluations.
+        additional_eval_streams: Further data on which to measure `metrics`.
+    """
+    _warn_about_python_arguments(locals())
+    if trainer_class is not None or n_weights_shards != 1:
+        raise NotImplementedError("trainer_class and n_weights_shards are not supported.")
+    for name, count in {"steps": steps, "eval_frequency": eval_frequency}.items():
+        if not isinstance(count, int) or count < 0:
+            raise ValueError(f"{name} must be a whole number, such as 1000; got {count!r}.")
+    seed = use_seed(use_seed(random_seed))  # Seeds the data even if the seed had to be drawn.
+
+    data = _made("inputs", inputs, Inputs)
+    task = TrainTask(
+        data.train_stream(1),
+        _made("loss_fn", loss_fn, tl.Layer),
+        _made("optimizer", optimizer, Optimizer),
+        _schedule(lr_schedule_fn),
+        n_steps_per_checkpoint=eval_frequency,
+        n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
+    )
+    train_model = build_model(model, "train")
+    if init_checkpoint is not None:
+        signature = inputs_from_stack(task.sample_batch, train_model.n_in)
+        train_model.init_from_file(init_checkpoint, weights_only=True, input_signature=signature)
+
+    if metrics is None:
+        metrics = _default_metrics(train_model, task.sample_batch)
+    layers = [_made("metrics", metric, tl.Layer) for metric in metrics.values()]
+    streams = [NamedStream("", data.eval_stream(1)), *(additional_eval_streams or ())]
+    eval_tasks = [
+        EvalTask(stream, layers, list(metrics), eval_steps, export_prefix=name or None)
+        for name, stream in streams
+    ]
+    is_periodic = at_first_and_every(eval_frequency)
+    loop = Loop(
+        train_model,
+        [task, *(additional_train_tasks or ())],
+        eval_model=build_model(model, "eval") if _takes_mode(model) else None,
+        eval_tasks=[*eval_tasks, *(additional_eval_tasks or ())],
+        output_dir=output_dir,
+        checkpoint_at=_among(checkpoints_at),
+        checkpoint_low_metric=checkpoint_lowest,
+        checkpoint_high_metric=checkpoint_highest,
+        permanent_checkpoint_at=_among(permanent_checkpoints_at),
+        eval_at=lambda step: is_periodic(step) or step == steps,
+        random_seed=seed,
+        loss_chunk_size=loss_chunk_size,
+        use_memory_efficient_trainer=use_memory_efficient_trainer,
+        adasum=adasum,
+        callbacks=callbacks,
+    )
+    config.warn_about_unused_bindings()
+    if loop.step < steps:
+        n_weights = sum(np.size(w) for w in fastmath.tree_leaves(train_model.weights))
+        place = "" if output_dir is None else f", saving in {output_dir}"
+        print(f"Training {n_weights:,} weights up to step {steps}{place}.", flush=True)
+    else:
+        print(f"Step {steps} is reached already. Ask for more steps, or use another folder.")
+    loop.run(max(0, steps - loop.step))
+    return loop
+
+
+def build_model(model: tl.Layer | Callable[..., tl.Layer], mode: str) -> tl.Layer:
+    """Returns the model that `train`'s argument `model` stands for, in the given mode."""
+    if _takes_mode(model):
+        return _made("model", model(mode=mode), tl.Layer)  # type: ignore[call-arg]
+    layer = _made("model", model, tl.Layer)
+    return layer if mode == "train" else layer.with_mode(mode)
+
+
+def configured_model(mode: str) -> tl.Layer:
+    """Builds the model that gin binds to `train.model`, and nothing else of the run."""
+    # Copying a bound value is how gin resolves the references in it.
+    return build_model(copy.deepcopy(gin.query_parameter(f"{saved_config.TRAIN}.model")), mode)
+
+
+def _takes_mode(model: object) -> bool:
+    if isinstance(model, tl.Layer) or not callable(model):
+        return False
+    parameters = inspect.signature(model).parameters.values()
+    return any(p.name == "mode" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _made(name: str, part: Any, kind: type[Part]) -> Part:
+    """Returns `part`, or what it makes if it is a function or a class."""
+    made = part() if callable(part) and not isinstance(part, kind) else part
+    if not isinstance(made, kind):
+        raise TypeError(
+            f"{name} must be of the type {kind.__name__}, or a function that makes one (`@name` "
+            f"in gin); got {made!r}."
+        )
+    return made
+
+
+def _schedule(schedule: Any) -> Schedule | None:
+    """Returns a schedule, or what a maker of schedules makes."""
+    if schedule is not None and not callable(schedule):
+        raise TypeError(
+            f"lr_schedule_fn must be a function, such as @multifactor; got {schedule!r}."
+        )
+    is_schedule = schedule is None or list(inspect.signature(schedule).parameters) == ["step"]
+    result: Schedule | None = schedule if is_schedule else schedule()
+    return result
+
+
+def _among(steps: Sequence[int] | None) -> StepPredicate | None:
+    return None if steps is None else set(steps).__contains__
+
+
+def _default_metrics(model: tl.Layer, batch: Tree) -> dict[str, tl.Layer]:
+    """Returns Trax's metrics if the loss gets scores, category ids and weights; else none."""
+    stack = as_items(WithLoss(model, tl.Serial([])).output_signature(shapes.signature(batch)))
+    if len(stack) != 3 or not all(isinstance(item, shapes.ShapeDtype) for item in stack):
+        return {}
+    scores, targets, _ = stack
+    if not np.issubdtype(targets.dtype, np.integer) or targets.shape != scores.shape[:-1]:
+        return {}
+    return {
+        "accuracy": tl.WeightedCategoryAccuracy(),
+        "sequence_accuracy": tl.MaskedSequenceAccuracy(),
+        "neg_log_perplexity": tl.Serial(tl.WeightedCategoryCrossEntropy(None, 0.0), tl.Negate()),
+        "weights_per_batch_per_core": tl.Serial(tl.Select([2]), tl.Sum(None, False)),
+    }
+
+
+def _warn_about_python_arguments(arguments: dict[str, Any]) -> None:
+    """In a run that gin configures, names the arguments that came from Python instead."""
+    if arguments["output_dir"] is not None and registry.has_bindings(saved_config.TRAIN):
+        bound = {key for key, _ in registry.bindings() if registry.was_used(key)}
+        saved_config.warn_of_lost_settings([
+            f"train.{name}"
+            for name, parameter in inspect.signature(train).parameters.items()
+            if name not in ("output_dir", "random_seed")
+            and arguments[name] is not parameter.default
+            and registry.BindingKey("", saved_config.TRAIN, name) not in bound
+        ])  # fmt: skip

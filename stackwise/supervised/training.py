@@ -1,0 +1,360 @@
+"""The training loop."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.base.saving import RUN_CHECKPOINT
+from stackwise.checkpoints import CheckpointError
+from stackwise.fastmath.types import Key, Tree
+from stackwise.supervised import saved_config
+from stackwise.supervised.callbacks import TrainingStepCallback
+from stackwise.supervised.evaluation import Evaluator
+from stackwise.supervised.history import History, history_key
+from stackwise.supervised.interrupts import deferring_interrupts
+from stackwise.supervised.learner import Learner
+from stackwise.supervised.logs import MetricLogs
+from stackwise.supervised.progress import Display
+from stackwise.supervised.retention import Retention, StepPredicate, at_first_and_every
+from stackwise.supervised.run_state import Position, RunState
+from stackwise.supervised.seeds import use_seed
+from stackwise.supervised.tasks import EvalTask, OutOfData, TrainTask
+
+__all__ = ["EvalTask", "Loop", "TrainTask"]
+
+Callback: TypeAlias = "TrainingStepCallback | Callable[[Loop], TrainingStepCallback]"
+
+# What a key is for; each purpose has its own stream, derived from the seed.
+_INIT, _TRAINING, _EVALUATION, _CALLERS = range(4)
+
+
+class Loop:
+    """Trains a model, evaluates it, and saves checkpoints from which it resumes.
+
+    Layers that have weights keep them, and the others are initialised. If `output_dir` holds a
+    checkpoint, the run goes on from there, with that checkpoint's seed.
+
+    Args:
+        model: The model, in train mode.
+        tasks: One `TrainTask`, or several, which share the model and have slots of their own.
+        eval_model: The model to evaluate, which is given the training weights and state. By
+            default it is `model.with_mode('eval')`.
+        eval_tasks: One `EvalTask`, or several.
+        output_dir: The folder for checkpoints and logs; without one nothing is written.
+        checkpoint_at: Tells by step when to replace `model.safetensors`. By default that is step 1
+            and every `n_steps_per_checkpoint` of the first task. The end of `run` always does.
+        checkpoint_low_metric: Keeps `lowest_<metric>.safetensors` for this metric.
+        checkpoint_high_metric: Keeps `highest_<metric>.safetensors` for this metric.
+        permanent_checkpoint_at: Tells by step when to write `model_<step>.safetensors`.
+        eval_at: Tells by step when to evaluate and log; by default as for checkpoints.
+        which_task: Gives the index of the task for a step; by default they take turns.
+        n_devices: None or 1; training runs on one device.
+        random_seed: Decides the initial weights and every random key, and also seeds Python's and
+            NumPy's global generators. By default it is drawn from Python's.
+        loss_chunk_size: Must be 0.
+        use_memory_efficient_trainer: Must be false.
+        adasum: Must be false.
+        callbacks: Instances of `TrainingStepCallback`, or functions from this loop to one.
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        tasks: TrainTask | Sequence[TrainTask],
+        eval_model: Layer | None = None,
+        eval_tasks: EvalTask | Sequence[EvalTask] | None = None,
+        output_dir: str | os.PathLike[str] | None = None,
+        checkpoint_at: StepPredicate | None = None,
+        checkpoint_low_metric: str | None = None,
+        checkpoint_high_metric: str | None = None,
+        permanent_checkpoint_at: StepPredicate | None = None,
+        eval_at: StepPredicate | None = None,
+        which_task: Callable[[int], int] | None = None,
+        n_devices: int | None = None,
+        random_seed: int | None = None,
+        loss_chunk_size: int = 0,
+        use_memory_efficient_trainer: bool = False,
+        adasum: bool = False,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> None:
+        if loss_chunk_size or use_memory_efficient_trainer or adasum:
+            raise NotImplementedError(
+                "loss_chunk_size, use_memory_efficient_trainer and adasum are not supported. "
+                "Leave them out."
+            )
+        self._model = model
+        self._tasks, self._eval_tasks = _as_list(tasks), _as_list(eval_tasks)
+        if not self._tasks:
+            raise ValueError("Loop needs at least one TrainTask.")
+        self._output_dir = None if output_dir is None else Path(output_dir).expanduser()
+        self._position = Position(0, use_seed(random_seed), History())
+        self._n_keys_given = 0
+        self._display = Display()
+
+        self._learners = [
+            Learner(model, task, _prefix("train", task, i), self._key(_INIT, i), n_devices)
+            for i, task in enumerate(self._tasks)
+        ]
+        self._last_learner = self._learners[0]
+        self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
+        self._run_state = RunState(model, self._learners)
+        self._logs: MetricLogs | None = None
+        self._given_eval_model = eval_model
+        self._eval_view: Layer | None = None
+        if self._output_dir is not None:
+            self._open_folder(self._output_dir)
+
+        self._evaluators = [self._evaluator(task, i) for i, task in enumerate(self._eval_tasks)]
+        self._last_evaluation: dict[str, float] = {}
+        by_default = at_first_and_every(self._tasks[0].n_steps_per_checkpoint)
+        self._eval_at = eval_at or by_default
+        self._retention = Retention(
+            checkpoint_at or by_default,
+            permanent_checkpoint_at
+            or at_first_and_every(self._tasks[0].n_steps_per_permanent_checkpoint),
+            checkpoint_low_metric,
+            checkpoint_high_metric,
+            ["train/loss", *(name for each in self._evaluators for name in each.names)],
+        )
+        self._is_stopping = False
+        self._callbacks = [self._attached(callback) for callback in _as_list(callbacks)]
+
+    def run(self, n_steps: int = 1) -> None:
+        """Takes `n_steps` more steps, or fewer if `stop` is called.
+
+        However it ends, also by Ctrl-C or an exception, the finished steps are saved.
+        """
+        self._is_stopping = False
+        saved_step, last_step = self.step, self.step + n_steps
+        rng = self._key(_TRAINING)
+        self._timer = (self.step, time.perf_counter())
+        with deferring_interrupts() as raise_if_interrupted:
+            try:
+                with self._display.showing_progress(self.step, last_step):
+                    while self.step < last_step and not self._is_stopping:
+                        self._take_step(rng)
+                        if "model" in self._evaluate_and_save():
+                            saved_step = self.step
+                        raise_if_interrupted()
+            finally:
+                if self.step != saved_step:
+                    self.save_checkpoint("model")
+                if self._logs is not None:
+                    self._logs.close()
+                self._sync_eval_model()
+        for callback in self._callbacks:
+            callback.on_run_end(self.step)
+
+    def stop(self, reason: str | None = None) -> None:
+        """Makes `run` return after the current step, and shows the reason if there is one."""
+        self._is_stopping = True
+        if reason is not None:
+            self._display.say(f"Stopping at step {self.step}: {reason}.")
+
+    def run_evals(self) -> dict[str, float]:
+        """Evaluates now; returns the metrics, and adds them to the history and the logs."""
+        try:
+            return self._record(self._evaluate())
+        finally:
+            if self._logs is not None:
+                self._logs.close()
+
+    def save_checkpoint(self, basename: str = "model") -> None:
+        """Writes `<basename>.safetensors` and `config.gin` in the output folder, if any."""
+        if self._output_dir is not None:
+            config = saved_config.config_text(self._position.seed)
+            path = self._output_dir / f"{basename}.safetensors"
+            self._run_state.save(path, self._position, config)
+            saved_config.write_config(self._output_dir, config)
+
+    def load_checkpoint(
+        self, directory: str | os.PathLike[str] | None = None, filename: str | None = None
+    ) -> None:
+        """Goes on from a checkpoint, by default `model.safetensors` in the output folder."""
+        folder = self._output_dir if directory is None else Path(directory).expanduser()
+        if folder is None:
+            raise ValueError("This loop has no output_dir. Pass the checkpoint's `directory`.")
+        path = folder / (filename or RUN_CHECKPOINT)
+        self._position, has_data_position, config = self._run_state.restore(path)
+        if self._output_dir is not None:
+            self._logs = MetricLogs(self._output_dir, self.step)
+        self._display.say(f"Resuming from step {self.step} of {path}.")
+        if not has_data_position:
+            self._display.say(
+                "The data's position cannot be restored; it goes on from where it is."
+            )
+        saved_config.warn_about_changes(config, saved_config.config_text(self._position.seed))
+
+    def update_weights_and_state(self, weights: Tree = None, state: Tree = None) -> None:
+        """Replaces the model's weights, its state, or both."""
+        if weights is not None:
+            self._model.weights = weights
+        if state is not None:
+            self._model.state = state
+        self._sync_eval_model()
+
+    def new_rng(self) -> Key:
+        """Returns a new random key, without affecting those that training uses."""
+        self._n_keys_given += 1
+        return self._key(_CALLERS, self.step, self._n_keys_given)
+
+    @property
+    def step(self) -> int:
+        """The number of the current or last step; 0 before the first."""
+        return self._position.step
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The last step's `train/...` metrics and the last evaluation's `eval/...` ones.
+
+        Reading them waits for the device.
+        """
+        return {**self._last_learner.last_metrics(), **self._last_evaluation}
+
+    @property
+    def history(self) -> History:
+        """The metrics of every evaluation so far."""
+        return self._position.history
+
+    @property
+    def model(self) -> Layer:
+        """The model being trained."""
+        return self._model
+
+    @property
+    def eval_model(self) -> Layer:
+        """The model in eval mode, with the current weights and state."""
+        if self._given_eval_model is not None:
+            self._sync_eval_model()
+            return self._given_eval_model
+        if self._eval_view is None:
+            self._eval_view = self._model.with_mode("eval")
+        return self._eval_view
+
+    @property
+    def tasks(self) -> list[TrainTask]:
+        """The training tasks."""
+        return self._tasks
+
+    @property
+    def eval_tasks(self) -> list[EvalTask]:
+        """The evaluation tasks."""
+        return self._eval_tasks
+
+    @property
+    def output_dir(self) -> str | None:
+        """The folder for checkpoints and logs."""
+        return None if self._output_dir is None else str(self._output_dir)
+
+    @property
+    def n_devices(self) -> int:
+        """The number of devices in use."""
+        return 1
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this process writes the logs."""
+        return True
+
+    def _open_folder(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        saved_config.warn_about_unsaved_bindings()
+        self._logs = MetricLogs(folder, 0)
+        if (folder / RUN_CHECKPOINT).exists():
+            self.load_checkpoint()
+        elif (folder / "model.pkl.gz").exists():
+            raise CheckpointError(
+                f"{folder} holds a run of Trax, which Loop cannot resume. Load its weights with "
+                "`model.init_from_file`, and train in another folder."
+            )
+
+    def _take_step(self, rng: Key) -> None:
+        step = self._position.step = self.step + 1
+        try:
+            callbacks = [callback for callback in self._callbacks if callback.call_at(step)]
+            for callback in callbacks:
+                callback.on_step_begin(step)
+            learner = self._last_learner = self._learners[self._which_task(step)]
+            learner.take_step(step, rng)
+        except BaseException as error:
+            self._position.step = step - 1
+            if isinstance(error, OutOfData):
+                task = f"task {self._which_task(step)}, with loss {learner.task.loss_name}"
+                error.args = (f"Step {step} ({task}): {error}",)
+            raise
+        for callback in callbacks:
+            callback.on_step_end(step)
+        if self._display.is_due:
+            learner.read_finished_steps()
+            self._display.redraw(step, learner.recent_loss)
+
+    def _evaluate_and_save(self) -> list[str]:
+        """Does what is due after a step; returns the names of the checkpoints that it wrote."""
+        if self._eval_at(self.step):
+            metrics = {k: v for each in self._learners for k, v in each.take_averages().items()}
+            first_step, start = self._timer
+            speed = (self.step - first_step) / (time.perf_counter() - start)
+            metrics = self._record({**metrics, "train/steps_per_second": speed, **self._evaluate()})
+            for callback in self._callbacks:
+                callback.on_evaluation(self.step, metrics)
+            self._timer = (self.step, time.perf_counter())
+        basenames = self._retention.basenames_due(self.step, self.history)
+        for basename in basenames:
+            self.save_checkpoint(basename)
+        return basenames
+
+    def _evaluate(self) -> dict[str, float]:
+        self._sync_eval_model()
+        self._last_evaluation = {k: v for e in self._evaluators for k, v in e.evaluate().items()}
+        return self._last_evaluation
+
+    def _record(self, metrics: dict[str, float]) -> dict[str, float]:
+        for name, value in metrics.items():
+            self.history.append(*history_key(name), self.step, value)
+        for learner in self._learners:
+            loss = metrics.get(f"{learner.prefix}loss")
+            if loss is not None:
+                self.history.append(
+                    *history_key(learner.prefix + learner.task.loss_name), self.step, loss
+                )
+        self._display.report(self.step, metrics)
+        if self._logs is not None:
+            self._logs.write(self.step, metrics)
+        return dict(metrics)
+
+    def _evaluator(self, task: EvalTask, index: int) -> Evaluator:
+        is_paired = len(self._eval_tasks) == len(self._tasks)
+        loss = self._tasks[index if is_paired else 0].loss_layer
+        prefix, rng = _prefix("eval", task, index), self._key(_EVALUATION, index)
+        return Evaluator(self.eval_model, task, loss, prefix, rng)
+
+    def _sync_eval_model(self) -> None:
+        if (eval_model := self._given_eval_model) is not None:
+            eval_model.weights, eval_model.state = self._model.weights, self._model.state
+            eval_model._input_signature = self._model._input_signature
+
+    def _attached(self, callback: Callback) -> TrainingStepCallback:
+        if not isinstance(callback, TrainingStepCallback):
+            return callback(self)
+        callback.loop = self
+        return callback
+
+    def _key(self, *purpose: int) -> Key:
+        key = fastmath.random.get_prng(self._position.seed)
+        for number in purpose:
+            key = fastmath.random.fold_in(key, number)
+        return key
+
+
+def _as_list(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, (list, tuple)) else [] if items is None else [items]
+
+
+def _prefix(mode: str, task: TrainTask | EvalTask, index: int) -> str:
+    """Returns what the names of a task's metrics start with, such as `eval/` or `eval/1/`."""
+    label = task.export_prefix or index
+    return f"{mode}/{label}/" if label else f"{mode}/"
