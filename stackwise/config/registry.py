@@ -28,7 +28,7 @@ def full_selector(name: str) -> str:
     """Returns the registered selector that `name` means, or raises a helpful `LookupError`.
 
     `stackwise.` stands for `trax.`. An ambiguous name means the user's own configurable first,
-    and then the data stage, because Trax registered `data.Dup` and `data.Log` but not the layers.
+    then a data stage (Trax registered `data.Dup` but not the layer), and gin's own last.
     """
     selector = "trax" + name.removeprefix("stackwise") if name.startswith("stackwise.") else name
     matches: list[str] = gin.config._REGISTRY.matching_selectors(selector)
@@ -37,12 +37,16 @@ def full_selector(name: str) -> str:
         advice = suggestion(name.rpartition(".")[2], known)
         advice = advice or " If it is your own, register it with gin and `import` its module."
         raise LookupError(f"nothing called '{name}' is configurable.{advice}")
-    own = [match for match in matches if not match.startswith(("trax.", "gin."))]
-    stages = [match for match in matches if match.startswith("trax.data.")]
-    preferred = own or stages or matches
+    best_rank = min(map(_rank, matches))
+    preferred = [match for match in matches if _rank(match) == best_rank]
     if len(preferred) > 1:
         raise LookupError(f"'{name}' is ambiguous. Write {' or '.join(sorted(preferred))}.")
     return preferred[0]
+
+
+def _rank(selector: str) -> int:
+    prefixes = ("trax.data.", "trax.", "gin.")
+    return next((i + 1 for i, prefix in enumerate(prefixes) if selector.startswith(prefix)), 0)
 
 
 def short_name(selector: str) -> str:

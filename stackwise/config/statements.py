@@ -145,8 +145,10 @@ class _Parser:
             number = self._start_of_statement_after(parsed)
         else:
             number = self._text.getvalue().count("\n", 0, self._text.tell())
-        if problem == "Unable to parse value":
-            problem += ". Write text as 'text', a function as @name and a macro as %name"
+        if problem.startswith(("Unable to parse value", "malformed node")):
+            problem = (
+                "Unable to parse value. Write text as 'text', a function as @name, a macro as %name"
+            )
         shown = self._lines[min(number, len(self._lines)) - 1].strip()
         return f"{self._source}:{number}: {problem}.\n    {shown}"
 

@@ -95,7 +95,8 @@ def _check(layer: Layer, xs: Tree, spec: str, arrays: Tree, message: str | None)
     for pattern, array in zip(re.split(",|->", spec), arrays, strict=True):
         shape = tuple(getattr(array, "shape", ()))
         if mismatch := _mismatch(_AXIS.findall(pattern), shape, sizes):
-            problem = f"Expected the shapes '{spec}', but got {shape} for '{pattern}': {mismatch}."
+            context = "" if pattern == spec else f" of '{spec}'"
+            problem = f"Expected the shape '{pattern}'{context}, but got {shape}: {mismatch}."
             raise layer_error(layer, "forward", xs, f"{problem} {message or ''}".strip())
 
 

@@ -186,8 +186,11 @@ def configured_model(mode: str) -> tl.Layer:
 def _takes_mode(model: object) -> bool:
     if isinstance(model, tl.Layer) or not callable(model):
         return False
-    parameters = inspect.signature(model).parameters.values()
-    return any(p.name == "mode" or p.kind is p.VAR_KEYWORD for p in parameters)
+    # A class that gin has scoped shows its signature only in `__init__`.
+    parameters = inspect.signature(model.__init__ if inspect.isclass(model) else model).parameters
+    if "sublayers" in parameters:  # A combinator's own mode does not reach its sublayers.
+        return False
+    return any(p.name == "mode" or p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _made(name: str, part: Any, kind: type[Part]) -> Part:

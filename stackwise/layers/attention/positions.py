@@ -84,6 +84,11 @@ class PositionalEncoding(Layer):
 
     def forward(self, x: Array) -> Array:
         table, projection = (self.weights, None) if self._d_feature is None else self.weights
+        if len(x.shape) != 3:  # The table would broadcast against the wrong axes.
+            raise ValueError(
+                f"Expected [batch, length, depth], but got {x.shape}. Token ids must be "
+                "[batch, length], and pass through an `Embedding` first."
+            )
         length = x.shape[1]
         problem = f"The sequence goes beyond max_len={len(table)} positions. Raise max_len."
         start = latest_start = 0

@@ -1,0 +1,15 @@
+"""Makes every test, doctests included, start from the same global state."""
+
+import random
+
+import gin
+import numpy as np
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _fresh_globals():
+    random.seed(0)
+    np.random.seed(0)
+    yield
+    gin.clear_config()

@@ -1,0 +1,56 @@
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stackwise
+
+MODULES = [module.name for module in pkgutil.walk_packages(stackwise.__path__, "stackwise.")]
+
+
+def python(code, *options):
+    command = [sys.executable, *options, "-c", code]
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+def test_importing_layers_is_silent_and_touches_no_backend():
+    result = python(
+        "import sys; from stackwise import layers as tl; tl.Serial(tl.Dense(2), tl.Relu())\n"
+        "assert not {'jax', 'tensorflow', 'rich', 'tensorboardX'} & set(sys.modules)"
+    )
+    assert (result.stdout, result.stderr) == ("", "")
+
+
+def test_every_module_imports_without_a_warning():
+    result = python("\n".join(f"import {name}" for name in MODULES), "-W", "error")
+    assert (result.stdout, result.stderr) == ("", "")
+
+
+def test_the_root_is_lazy():
+    code = "import sys, stackwise; print('numpy' in sys.modules, stackwise.layers.Dense(2))"
+    assert python(code).stdout == "False Dense_2\n"
+
+
+@pytest.mark.parametrize("name", stackwise.__all__)
+def test_public_names_exist_and_are_documented(name):
+    module = importlib.import_module(f"stackwise.{name}")
+    values = {name: getattr(module, name) for name in module.__all__}
+    assert [name for name, value in values.items() if callable(value) and not value.__doc__] == []
+
+
+def test_nothing_imports_a_private_module_of_jax():
+    sources = Path(stackwise.__file__).parent.rglob("*.py")
+    pattern = re.compile(r"^\s*(from|import) jax(lib)?\S*\._", re.MULTILINE)
+    assert [path for path in sources if pattern.search(path.read_text(encoding="utf-8"))] == []
+
+
+def test_layers_are_reachable_by_the_module_paths_of_trax():
+    tl = stackwise.layers
+    assert tl.combinators.Serial is tl.Serial
+    assert tl.core.Dense is tl.Dense
+    assert tl.base.PureLayer is tl.PureLayer
+    assert stackwise.optimizers.adam.Adam is stackwise.optimizers.Adam
