@@ -8,16 +8,19 @@ share a model. Two uses of a layer have the same slots; that is all that sharing
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
 from stackwise.fastmath import random
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.transforms import is_traced
+from stackwise.fastmath.trees import is_empty, leaves_with_positions
 from stackwise.fastmath.types import Key, Tree
 
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
+    from stackwise.base.modes import Viewer
 
 _innermost: ContextVar[Binding | None] = ContextVar("binding", default=None)
 
@@ -30,6 +33,17 @@ class Slot:
     def __init__(self, value: Tree = (), is_initialised: bool = False) -> None:
         self.value = value
         self.is_initialised = is_initialised
+
+
+class ShadowSlot(Slot):
+    """A predict view's own state, which shows the original's for as long as it is empty.
+
+    So running statistics are shared with the original, and caches are not.
+    """
+
+    def __init__(self, original: Slot) -> None:
+        super().__init__((), original.is_initialised)
+        self.original = original
 
 
 class Keys:
@@ -88,6 +102,11 @@ class Binding:
         self.values: dict[Slot, Tree] = {}
         self.changed_state: set[Slot] = set()
         self.trace = active().current_trace()
+        # State that a transformation inside a layer's `forward` wrote, and that died with it.
+        self.stranded_state: set[Slot] = set()
+        # The weights that `pure_fn(use_cache=True)` was last given, and under which trace.
+        self.cached_weights: dict[Slot, tuple[object, Tree]] = {}
+        self.viewer: Viewer | None = outer.viewer if outer else None
         self.init: InitProgress | None = None
         # Set while only shapes are wanted; values computed then are thrown away.
         self.signatures: SignatureMemo | None = outer.signatures if outer else None
@@ -112,12 +131,23 @@ class Binding:
             binding = binding.outer
         return binding
 
+    def cached_for_this_trace(self, slots: Iterable[Slot]) -> dict[Slot, Tree]:
+        """Returns the weights that earlier uses of shared layers were given, for their markers."""
+        cached = self.outer.cached_weights if self.outer else {}
+        return {s: cached[s][1] for s in slots if s in cached and cached[s][0] == self.trace}
+
+    def take_state(self, changes: dict[Slot, Tree]) -> None:
+        """Overlays new state, and notes that it is new."""
+        self.values.update(changes)
+        self.changed_state.update(changes)
+        if changes and active().current_trace() != self.trace:
+            self.stranded_state.update(slot for slot, value in changes.items() if is_traced(value))
+
     def pass_state_outwards(self) -> None:
         """Hands the state that changed to the enclosing binding, or else to the layers."""
         changes = {slot: self.values[slot] for slot in self.changed_state}
         if self.outer is not None:
-            self.outer.values.update(changes)
-            self.outer.changed_state.update(changes)
+            self.outer.take_state(changes)
             return
         refuse_traced_state(list(changes.values()))
         for slot, value in changes.items():
@@ -128,7 +158,8 @@ def read(slot: Slot) -> Tree:
     """Returns the slot's value as the open bindings see it."""
     binding = current_binding()
     holder = binding and binding.holder_of(slot)
-    return holder.values[slot] if holder else slot.value
+    value = holder.values[slot] if holder else slot.value
+    return read(slot.original) if isinstance(slot, ShadowSlot) and is_empty(value) else value
 
 
 def write(values: dict[Slot, Tree]) -> None:
@@ -142,12 +173,23 @@ def write(values: dict[Slot, Tree]) -> None:
 
 def write_state(values: dict[Slot, Tree]) -> None:
     """Like `write`, and notes what changed, because new state outlives the call."""
-    if binding := current_binding():
-        values = {slot: value for slot, value in values.items() if value is not read(slot)}
-        if binding.init is None and binding.signatures is None:
-            refuse_traced_state([v for slot, v in values.items() if not binding.holder_of(slot)])
-        binding.changed_state.update(values)
-    write(values)
+    binding = current_binding()
+    if binding is None or binding.init is not None:
+        write(values)
+        return
+    binding.stranded_state.difference_update(values)
+    changes = {slot: value for slot, value in values.items() if not _is_same(value, read(slot))}
+    if binding.signatures is None:
+        refuse_traced_state([v for slot, v in changes.items() if not binding.holder_of(slot)])
+    binding.take_state(changes)
+
+
+def _is_same(tree: Tree, other: Tree) -> bool:
+    """Tells whether two trees hold the very same arrays, in the same places."""
+    ours, theirs = dict(leaves_with_positions(tree)), dict(leaves_with_positions(other))
+    if not ours:
+        return tree is other
+    return ours.keys() == theirs.keys() and all(ours[place] is theirs[place] for place in ours)
 
 
 class TracedStateError(RuntimeError):

@@ -132,7 +132,7 @@ def creation_site(layer: Layer) -> dict[str, Any]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module == "stackwise.config.locations" and (line := calling_line.get()):
+        if module == "stackwise.config.locations" and (line := calling_line()):
             filename, _, number = line.rpartition(":")
             return {"filename": filename, "lineno": int(number)}
         if module.startswith("stackwise.cli"):

@@ -12,7 +12,9 @@ from stackwise import fastmath, shapes
 from stackwise.base.binding import (
     Binding,
     InitProgress,
+    ShadowSlot,
     SignatureMemo,
+    Slot,
     current_binding,
     read,
     write,
@@ -70,12 +72,11 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
     assert progress is not None
     slots = (layer._weights_slot, layer._state_slot)
     kept = {}
-    if progress.keeps_weights or layer._is_view:
+    if progress.keeps_weights or layer._viewer is not None:
         if all(slot.is_initialised for slot in slots) and not layer._has_own_caches:
             progress.done.update(slots)
             return
-        keepable = slots[:1] if layer._has_own_caches else slots
-        kept = {slot: read(slot) for slot in keepable if not is_empty(read(slot))}
+        kept = _values_to_keep(layer)
 
     binding.values.update(dict.fromkeys(slots, ()))
     progress.output_signatures.pop(layer._state_slot, None)
@@ -89,6 +90,19 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
         binding.keys.end_call(layer)
     binding.values.update(kept)
     progress.done.update(slots)
+
+
+def _values_to_keep(layer: Layer) -> dict[Slot, Tree]:
+    """Returns all that the layer has, caches apart. Its `init` may overwrite its sublayers' too."""
+    values: dict[Slot, Tree] = {}
+    for inner, _, _ in walk(layer):
+        weights, state = inner._weights_slot, inner._state_slot
+        for slot in [weights] if inner._has_own_caches else [weights, state]:
+            if not is_empty(read(slot)):
+                values[slot] = read(slot)
+        if isinstance(state, ShadowSlot) and not is_empty(read(state.original)):
+            values[state] = ()  # Not a cache after all, so it goes on showing the original's.
+    return values
 
 
 def is_done(layer: Layer, binding: Binding) -> bool:

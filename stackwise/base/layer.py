@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from stackwise import fastmath, shapes
-from stackwise.base import modes, nesting, saving
-from stackwise.base.binding import Binding, Slot, current_binding, write, write_state
-from stackwise.base.calling import run
-from stackwise.base.errors import creation_site, passing_through
+from stackwise.base import calls, modes, nesting, saving
+from stackwise.base.binding import Slot, current_binding, read, write, write_state
+from stackwise.base.errors import creation_site
 from stackwise.base.initialising import infer_output_signature, initialise, initialising, is_done
-from stackwise.base.paths import walk
+from stackwise.base.running import run
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Key, Tree
 
@@ -51,7 +50,7 @@ class Layer:
     _state_has_fixed_shapes = False  # If true, the state is no cache, and all modes share it.
     _input_signature: shapes.Signature = None  # That of the last `init`, for checkpoints.
     # `with_mode` sets these three on a view.
-    _is_view = False
+    _viewer: modes.Viewer | None = None
     _has_own_caches = False
     _built_mode: str | None = None
 
@@ -179,18 +178,7 @@ class Layer:
         binding = current_binding()
         if binding is not None and weights is None and state is None and rng is None:
             return run(self, x, binding)
-        with Binding(self, rng) as binding:
-            self._bind(binding, x, weights, None)
-            if state is not None:
-                given = nesting.scatter_state(self, state)
-                binding.values.update(given)
-                binding.changed_state.update(given)
-            outputs = run(self, x, binding)
-        try:
-            binding.pass_state_outwards()
-        except RuntimeError as cause:
-            raise passing_through(self, "__call__", x, cause) from cause
-        return outputs
+        return calls.call(self, x, weights, state, rng)
 
     def pure_fn(
         self, x: Tree, weights: Tree, state: Tree, rng: Key | None, use_cache: bool = False
@@ -200,22 +188,7 @@ class Layer:
         A combinator that calls its sublayers this way passes `use_cache=True`, so that later uses
         of a shared layer see the state that this use leaves.
         """
-        with Binding(self, rng) as binding:
-            marked = self._bind(binding, x, weights, state)
-            given = dict(binding.values)
-            outputs = run(self, x, binding)
-            # A marker comes back as a marker, unless that would hide an update.
-            unchanged = {
-                layer._state_slot
-                for layer in marked
-                if binding.changed_state.isdisjoint(p.layer._state_slot for p in walk(layer))
-            }
-            new_state = nesting.gather_state(self, unchanged)
-        if use_cache and (outer := binding.outer):
-            # For a holder that does not list this layer, later markers have nothing else to mean.
-            write({slot: value for slot, value in given.items() if not outer.holder_of(slot)})
-            binding.pass_state_outwards()
-        return outputs, new_state
+        return calls.pure_call(self, x, weights, state, rng, use_cache)
 
     def with_mode(self, mode: str) -> Self:
         """Returns a view of this model in 'train', 'eval' or 'predict' mode.
@@ -225,7 +198,7 @@ class Layer:
         them and keeps the weights. A layer switches if it has a public attribute `mode`. Layers
         built in eval mode inside a training model stay in eval mode when it trains.
         """
-        return modes.view_in_mode(self, mode, Layer)
+        return modes.view_in_mode(self, mode)
 
     # Initialising, saving and loading
 
@@ -300,21 +273,9 @@ class Layer:
         """Gives the copy slots of its own; otherwise it would be a second use of this layer."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._weights_slot = Slot(**vars(self._weights_slot))
-        twin._state_slot = Slot(**vars(self._state_slot))
+        twin._weights_slot = Slot(read(self._weights_slot), self._weights_slot.is_initialised)
+        twin._state_slot = Slot(read(self._state_slot), self._state_slot.is_initialised)
         return twin
-
-    def _bind(self, binding: Binding, x: Tree, weights: Tree, state: Tree) -> list[Layer]:
-        """Puts the given trees in `binding`; returns the layers whose state was only a marker."""
-        marked: list[Layer] = []
-        try:
-            if weights is not None:
-                binding.values.update(nesting.scatter_weights(self, weights))
-            if state is not None:
-                binding.values.update(nesting.scatter_state(self, state, marked))
-        except ValueError as cause:
-            raise passing_through(self, "pure_fn", x, cause) from cause
-        return marked
 
     def _resting_rng(self) -> Key:
         """The key outside any call."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 import inspect
+import types
 import warnings
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stackwise.base.binding import Slot
+from stackwise.base.binding import ShadowSlot, Slot
 from stackwise.base.paths import walk
+from stackwise.config.registry import suggestion
 
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
@@ -18,7 +20,15 @@ MODES = ("train", "eval", "predict")
 Model = TypeVar("Model", bound="Layer")
 
 
-def view_in_mode(model: Model, mode: str, layer_class: type[Layer]) -> Model:
+def checked_mode(mode: str) -> str:
+    """Returns `mode`. Any unknown one acts like 'eval', so a near miss gets a warning."""
+    is_unknown = isinstance(mode, str) and mode not in MODES
+    if is_unknown and (advice := suggestion(mode, ["train", "predict"])):
+        warnings.warn(f"The mode {mode!r} acts like 'eval'.{advice}", stacklevel=2)
+    return mode
+
+
+def view_in_mode(model: Model, mode: str) -> Model:
     """Implements `Layer.with_mode`."""
     if mode not in MODES:
         raise ValueError(f"The mode must be 'train', 'eval' or 'predict'; got {mode!r}.")
@@ -32,28 +42,52 @@ def view_in_mode(model: Model, mode: str, layer_class: type[Layer]) -> Model:
             stacklevel=3,
         )
     # In a model that was built for this mode, the parts built in eval mode are meant to stay so.
-    keeps_eval_parts = any(_built_mode(place.layer) == mode for place in places)
-    views: dict[int, Layer] = {}
+    # A `Scan` does not tell: it is in train mode by default, which is the same as eval to it.
+    witnesses = [p.layer for p in places if mode == "predict" or not _only_caches(p.layer)]
+    keeps_eval_parts = any(_built_mode(layer) == mode for layer in witnesses)
+    view: Model = Viewer(mode, keeps_eval_parts).view_of(model, mode, {})
+    return view
 
-    def view_of(value: Any, mode: str) -> Any:
-        """Returns `value` with each layer in it replaced by that layer's view."""
+
+class Viewer:
+    """Makes the layers of one view, and stays with them to replace what it could not reach."""
+
+    def __init__(self, mode: str, keeps_eval_parts: bool) -> None:
+        self._mode, self._keeps_eval_parts = mode, keeps_eval_parts
+        self._views: dict[Slot, Layer] = {}
+
+    def stand_in_for(self, layer: Layer) -> Layer:
+        """Returns what to run when a layer of the view calls an original, as a closure may."""
+        if layer._weights_slot in self._views:
+            return self._views[layer._weights_slot]
+        if self._mode == "train" or _mode(layer) == "predict":
+            return layer
+        # No tree has a place for this layer's caches, but its dropout can be turned off.
+        view: Layer = Viewer("eval", False).view_of(layer, "eval", {})
+        return view
+
+    def view_of(self, value: Any, mode: str, made: dict[int, Layer]) -> Any:
+        """Returns `value` with each layer in it replaced by its view; `made` has those by id."""
         if type(value) in (list, tuple):
-            return type(value)(view_of(item, mode) for item in value)
+            return type(value)(self.view_of(item, mode, made) for item in value)
         if type(value) is dict:
-            return {key: view_of(item, mode) for key, item in value.items()}
-        if not isinstance(value, layer_class):
+            return {key: self.view_of(item, mode, made) for key, item in value.items()}
+        if isinstance(value, types.MethodType) and _is_layer(value.__self__):
+            return types.MethodType(value.__func__, self.view_of(value.__self__, mode, made))
+        if not _is_layer(value):
             return value
-        if id(value) not in views:
+        if id(value) not in made:
             mode = "eval" if mode == "predict" and not value._can_predict else mode
-            view = views[id(value)] = copy.copy(value)
+            view = made[id(value)] = copy.copy(value)
             # This also gives the copy the original's slots.
-            vars(view).update({name: view_of(item, mode) for name, item in vars(value).items()})
-            stays_in_eval = keeps_eval_parts and _built_mode(value) == "eval"
+            vars(view).update(
+                {k: self.view_of(item, mode, made) for k, item in vars(value).items()}
+            )
+            stays_in_eval = self._keeps_eval_parts and _built_mode(value) == "eval"
             _switch(view, "eval" if stays_in_eval else mode)
-        return views[id(value)]
-
-    root: Model = view_of(model, mode)
-    return root
+            view._viewer = self
+            self._views.setdefault(value._weights_slot, view)
+        return made[id(value)]
 
 
 def _switch(view: Layer, mode: str) -> None:
@@ -63,12 +97,20 @@ def _switch(view: Layer, mode: str) -> None:
         view._built_mode = _built_mode(view)
         vars(view)["mode"] = mode
     has_cache = view._state_is_a_cache() and "predict" in (old_mode, mode)
-    view._is_view = True
     view._has_own_caches = has_cache or any(layer._has_own_caches for layer in view.sublayers)
-    if view._has_own_caches:
-        must_empty = has_cache and old_mode in ("predict", None)
-        slot = view._state_slot
-        view._state_slot = Slot(() if must_empty else slot.value, slot.is_initialised)
+    slot = view._state_slot
+    if has_cache and old_mode in ("predict", None) and not isinstance(slot, ShadowSlot):
+        view._state_slot = Slot((), slot.is_initialised)
+    elif view._has_own_caches:
+        view._state_slot = ShadowSlot(slot.original if isinstance(slot, ShadowSlot) else slot)
+
+
+def _is_layer(value: object) -> bool:
+    return isinstance(getattr(value, "_weights_slot", None), Slot)
+
+
+def _only_caches(layer: Layer) -> bool:
+    return bool(layer.sublayers) and layer._state_is_a_cache()
 
 
 def _mode(layer: Layer) -> str | None:

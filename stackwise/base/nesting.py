@@ -46,16 +46,23 @@ def gather_state(layer: Layer, seen: set[Slot]) -> Tree:
     return layer._join_state(tuple([gather_state(sublayer, seen) for sublayer in layer.sublayers]))
 
 
-def scatter_weights(layer: Layer, weights: Tree) -> dict[Slot, Tree]:
-    """Returns the value that `weights` gives each slot; slots behind a marker are left out."""
+def scatter_weights(
+    layer: Layer, weights: Tree, marked: list[Layer] | None = None
+) -> dict[Slot, Tree]:
+    """Returns the value that `weights` gives each slot; slots behind a marker are left out.
+
+    Appends to `marked` the layers that had only a marker.
+    """
     values: dict[Slot, Tree] = {}
 
     def visit(layer: Layer, weights: Tree) -> None:
         if _is_marker(weights, GET_WEIGHTS_FROM_CACHE):
-            return
-        if not layer.sublayers:
+            if marked is not None and layer._weights_slot not in values:
+                marked.append(layer)
+        elif not layer.sublayers:
             values[layer._weights_slot] = weights
         elif not (is_empty(weights) and not tree_flatten(layer.weights)):
+            values[layer._weights_slot] = ()
             check_length(layer, "weights", weights, len(layer.sublayers))
             for sublayer, entry in zip(layer.sublayers, weights, strict=True):
                 visit(sublayer, entry)
@@ -65,7 +72,7 @@ def scatter_weights(layer: Layer, weights: Tree) -> dict[Slot, Tree]:
 
 
 def scatter_state(layer: Layer, state: Tree, marked: list[Layer] | None = None) -> dict[Slot, Tree]:
-    """Like `scatter_weights`. Appends to `marked` the layers that had only a marker."""
+    """Like `scatter_weights`, for state."""
     values: dict[Slot, Tree] = {}
 
     def visit(layer: Layer, state: Tree) -> None:

@@ -64,6 +64,10 @@ def save(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
 def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signature) -> None:
     """Implements `Layer.init_from_file`."""
     path = path / RUN_CHECKPOINT if path.is_dir() else path
+    if not path.exists():
+        run = path.with_name(RUN_CHECKPOINT)
+        advice = f" Did you mean {run}?" if run.exists() else ""
+        raise FileNotFoundError(f"There is no checkpoint file at {path}.{advice}")
     saved: Record | trax_pickle.FlatCheckpoint
     if path.name.endswith(trax_pickle.SUFFIX):
         saved = trax_pickle.read_trax_checkpoint(path)
@@ -108,7 +112,7 @@ def fitted_values(
         for name, (place, slot) in expected.items():
             saved, current = record.trees.get(name, ()), read(slot)
             if leaf_shapes(saved) == leaf_shapes(current):
-                values[slot] = converted_like(current, saved)
+                values[slot] = nested_like(current, saved, cast=kind == "weights")
             elif kind == "weights" or not _may_differ(place.layer, saved):
                 found, wanted = shapes.describe(saved), shapes.describe(current)
                 raise _misfit(path, f"for the {kind} of {place.path} it has {found}, not {wanted}")
@@ -134,13 +138,21 @@ def leaf_shapes(tree: Tree) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
     return {position: None if leaf is None else numpy.shape(leaf) for position, leaf in leaves}
 
 
-def converted_like(template: Tree, saved: Tree) -> Tree:
-    """Returns saved arrays on the backend, in the containers and dtypes of `template`."""
+def nested_like(template: Tree, saved: Tree, cast: bool = False) -> Tree:
+    """Returns saved arrays on the backend, in the containers of `template`.
+
+    With `cast`, floats also take the precision of the template's. Nothing else is ever converted:
+    state that starts as the integer 0 may well have become a fraction.
+    """
+
+    def converted(like: Any, array: Any) -> Any:
+        dtype = np.asarray(like).dtype
+        are_floats = "float" in str(dtype) and "float" in str(array.dtype)
+        return np.asarray(array, dtype if cast and are_floats else None)
+
     if not trees.tree_leaves(template):
         return template
-    return trees.nested_map_multiarg(
-        lambda like, array: np.asarray(array, np.asarray(like).dtype), template, saved
-    )
+    return trees.nested_map_multiarg(converted, template, saved)
 
 
 def _misfit(path: Path, reason: str) -> CheckpointError:

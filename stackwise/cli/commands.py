@@ -7,6 +7,9 @@ import gin
 
 from stackwise.config import ConfigError, load_config, registry, shipped_configs
 from stackwise.config.reports import macro_is_referenced
+from stackwise.config.statements import Assignment, read_file
+
+_DATA = registry.BindingKey("DATA", registry.MACRO, "value")
 
 
 def train(arguments: argparse.Namespace) -> None:
@@ -24,7 +27,26 @@ def train(arguments: argparse.Namespace) -> None:
             f"{arguments.config}: {' and '.join(missing)} must be set, as in "
             "`train.model = @TransformerLM` and `train.inputs = @text_inputs`."
         )
-    trainer_lib.train(arguments.output_dir or Path("runs", Path(arguments.config).stem))
+    run_name = "-".join(Path(name).stem for name in (arguments.config, arguments.data) if name)
+    folder = Path(arguments.output_dir or Path("runs", run_name)).expanduser()
+    if arguments.data is None:
+        _refuse_to_forget_the_data(folder)
+    trainer_lib.train(folder)
+
+
+def _refuse_to_forget_the_data(folder: Path) -> None:
+    """Stops a run that was given --data from going on with the config's default data."""
+    from stackwise.base.saving import RUN_CHECKPOINT
+    from stackwise.supervised.saved_config import FILE_NAME
+
+    has_run = (folder / RUN_CHECKPOINT).is_file() and (folder / FILE_NAME).is_file()
+    if has_run and dict(registry.bindings()).get(_DATA, "") is None:
+        for statement in read_file(folder / FILE_NAME):
+            if isinstance(statement, Assignment) and statement.name == "DATA" and statement.value:
+                raise ConfigError(
+                    f"{statement.line}: the run in {folder} was trained on {statement.value}. "
+                    "Pass --data to go on with it, or choose another --output-dir."
+                )
 
 
 def _bind_data(path: Path, config: str) -> None:
@@ -36,7 +58,7 @@ def _bind_data(path: Path, config: str) -> None:
     if not path.exists():
         raise FileNotFoundError(f"--data: {path} does not exist.")
     # Absolute, so that the saved config works from any folder.
-    gin.bind_parameter(("DATA", registry.MACRO, "value"), str(path.absolute()))
+    gin.bind_parameter(tuple(_DATA), str(path.absolute()))
 
 
 def _is_bound(train_parameter: str) -> bool:
@@ -69,9 +91,11 @@ def generate(arguments: argparse.Namespace) -> None:
         model, arguments.prompt, arguments.max_tokens, arguments.temperature, arguments.seed
     )
     print(arguments.prompt, end="")
-    for piece in pieces:
-        print(piece, end="", flush=True)
-    print()
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
 
 
 def configs(arguments: argparse.Namespace) -> None:

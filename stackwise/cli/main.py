@@ -39,13 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _message(error: Exception) -> str:
     line, message = explain(error)
-    if isinstance(error, RecursionError):
-        message = (
-            "this refers to itself. Give each combinator a scope of its own: `@block/Serial()`."
-        )
-    elif isinstance(error, (AttributeError, LookupError, NameError, ArithmeticError)):
+    if isinstance(error, (AttributeError, LookupError, NameError, ZeroDivisionError)):
         message = f"{type(error).__name__}: {message} (--traceback shows where)"
-    return message if line is None or isinstance(error, ConfigError) else f"{line}: {message}"
+    has_no_line = line is None or isinstance(error, (ConfigError, FloatingPointError))
+    return message if has_no_line else f"{line}: {message}"
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
@@ -67,7 +64,11 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(commands.train, "train a model from a gin file")
     add("config", metavar="CONFIG", help="a gin file, or a name from `stackwise configs`")
-    add("--output-dir", metavar="DIR", help="the run folder (default: runs/<the config's name>)")
+    add(
+        "--output-dir",
+        metavar="DIR",
+        help="the run folder (default: runs/<config>, or runs/<config>-<data>)",
+    )
     add("--steps", metavar="N", type=_at_least(1, int), help="the total number of steps to reach")
     add("--data", metavar="PATH", help="the data, which the config takes as %%DATA")
     add(

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import read, write_state
-from stackwise.base.calling import StateCarrier
 from stackwise.base.errors import layer_error
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.modes import checked_mode
 from stackwise.base.nesting import check_length
+from stackwise.base.running import StateCarrier
 from stackwise.base.stack import as_items, as_stack
 from stackwise.combinators.serial import (
     Layers,
@@ -75,7 +76,8 @@ class Cond(Layer):
     def forward(self, xs: Tree) -> Tree:
         cond, true, false = self.sublayers
         condition, *inputs = as_items(apply_on_stack(cond, xs, cond, "forward"))
-        return _run_either(condition, true, false, as_stack(inputs), self.rng)
+        key = fastmath.random.fold_in(self.rng, 0)  # The keys in `cond` may stem from `self.rng`.
+        return _run_either(condition, true, false, as_stack(inputs), key)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         cond, true, false = self.sublayers
@@ -123,7 +125,7 @@ class SkippingSerial(Serial):
         super().__init__(layers or sublayers, name=None)
         self._skip_fraction = skip_fraction
         self._warmup_steps = skipping_warmup_steps
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, xs: Tree) -> Tree:
         if self.mode != "train":

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, PureLayer
 from stackwise.base.binding import read, write_state
-from stackwise.base.calling import StateCarrier
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.modes import checked_mode
 from stackwise.base.nesting import check_length
+from stackwise.base.running import StateCarrier
 from stackwise.base.stack import as_items, as_stack
 from stackwise.combinators.serial import Serial
 from stackwise.combinators.wrappers import Wrapper
@@ -51,7 +52,7 @@ class Scan(Wrapper):
                 "carry. Pass n_carry=0 if there is none."
             )
         self._axis, self._n_carry, self._remat = axis, n_carry, remat
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, inputs: Tree) -> Tree:
         xs, carry = self._split_off_carry(inputs)

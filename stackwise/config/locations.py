@@ -13,8 +13,8 @@ from stackwise.config.registry import BindingKey
 # The `file:line` and the value of each binding that the loader made.
 loaded_bindings: dict[BindingKey, tuple[str, Any]] = {}
 
-# The `file:line` of the reference that is being called now.
-calling_line: ContextVar[str | None] = ContextVar("calling_line", default=None)
+# The references that are being called now, outermost first, each with the scope it was called in.
+_calls: ContextVar[tuple[tuple["LocatedReference", str], ...]] = ContextVar("calls", default=())
 
 
 class ConfigError(ValueError):
@@ -38,11 +38,18 @@ class LocatedReference(gin.config.ConfigurableReference):  # type: ignore[misc]
         return functools.update_wrapper(functools.partial(self._call, target), target)
 
     def _call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = calling_line.set(self.line)
+        calls, scope = _calls.get(), gin.current_scope_str()
+        if self.evaluate and any(other is self and within == scope for other, within in calls):
+            name = self.configurable.name
+            raise ConfigError(
+                f"{self.line}: @{name}() is built from a binding that contains it. Give each use "
+                f"a scope of its own, as in `@inner/{name}()` and `inner/{name}.sublayers = ...`."
+            )
+        token = _calls.set((*calls, (self, scope)))
         try:
             return target(*args, **kwargs)
         finally:
-            calling_line.reset(token)
+            _calls.reset(token)
 
     def __eq__(self, other: object) -> bool:
         # Gin saves a value only if it equals the plain reference that its text parses to.
@@ -50,6 +57,12 @@ class LocatedReference(gin.config.ConfigurableReference):  # type: ignore[misc]
 
     def __hash__(self) -> int:
         return hash(repr(self))
+
+
+def calling_line() -> str | None:
+    """Returns the `file:line` of the innermost reference that is being called now."""
+    calls = _calls.get()
+    return calls[-1][0].line if calls else None
 
 
 def line_of(key: BindingKey, value: Any) -> str | None:

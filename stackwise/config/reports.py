@@ -44,6 +44,10 @@ def explain(error: Exception) -> tuple[str | None, str]:
     elif calls and (unsupplied := _GIN_UNSUPPLIED.search(message)):
         scope, name = calls[0]
         message = _ask_for(f"{scope}/{name}" if scope else name, unsupplied[1])
+    if made_at := re.search(r"^  made at: (.*)", message, re.MULTILINE):  # A layer knows its line.
+        return made_at[1], message.replace(f"\n{made_at[0]}", "")
+    if named := re.match(r"(\w+)\.\w+ ", message):  # It starts with the binding at fault.
+        calls.insert(0, ("", named[1]))
     lines = (line for scope, name in calls for line in _suspects(scope, name, message))
     return next(lines, None), message
 

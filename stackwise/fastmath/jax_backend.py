@@ -96,7 +96,8 @@ class JaxBackend:
 
     def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
         def abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(item.shape, item.dtype)
+            dtype = jax.dtypes.canonicalize_dtype(item.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct(item.shape, dtype)
 
         outputs = jax.eval_shape(_fresh(f), *jax.tree.map(abstract, signatures))
         return jax.tree.map(shapes.signature, outputs)

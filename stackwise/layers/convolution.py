@@ -2,6 +2,7 @@
 
 from stackwise import shapes
 from stackwise.base import Layer
+from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
@@ -31,7 +32,7 @@ class CausalDepthwiseConv(Layer):
         super().__init__()
         self._kernel_size = require_size("kernel_size", kernel_size)
         self._kernel_initializer, self._use_bfloat16 = kernel_initializer, use_bfloat16
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         batch, length, depth = x.shape

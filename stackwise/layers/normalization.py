@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stackwise import shapes
 from stackwise.base import Layer
+from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -36,7 +37,7 @@ class BatchNorm(Layer):
         self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
         self._epsilon, self._momentum = epsilon, momentum
         self._center, self._scale = center, scale
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         bias, scale = self.weights

@@ -5,7 +5,7 @@ import numpy
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.trees import ordered_like
+from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.optimizers.base import Optimizer, Params
 
@@ -41,6 +41,8 @@ class Trainer:
         weights = model_with_loss.weights
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order = fastmath.nested_map(lambda _: 0, weights)
+        positions = (position for position, _ in leaves_with_positions(weights))
+        self._has_dicts = any(not isinstance(key, int) for keys in positions for key in keys)
         self._slots = (
             optimizer.tree_init(weights)[0] if optimizer.slots is None else optimizer.slots
         )
@@ -85,6 +87,8 @@ class Trainer:
         weights, state, slots, metrics = self._compiled_step(
             model.weights, model.state, self._slots, numpy.int32(step), params, batch, rng
         )
+        if self._has_dicts:
+            weights = ordered_like(self._leaf_order, weights)
         model.weights, model.state, self.slots = weights, state, slots
         return metrics["loss"], metrics
 

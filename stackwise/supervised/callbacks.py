@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import TYPE_CHECKING
 
 from stackwise.config import configurable
@@ -24,6 +25,8 @@ class TrainingStepCallback:
     """
 
     def __init__(self, loop: Loop | None = None) -> None:
+        if isinstance(loop, (str, int, float)):
+            raise TypeError(f"A callback's first argument is the loop. Pass {loop!r} by keyword.")
         self._loop = loop
 
     @property
@@ -65,7 +68,7 @@ class EarlyStopping(TrainingStepCallback):
         metric: A name from `metrics.jsonl`; `eval/` may be left out.
         patience: The number of evaluations to wait.
         min_delta: An improvement must be greater than this.
-        higher_is_better: True for a metric such as accuracy.
+        higher_is_better: Needed unless the name tells, as those of losses and accuracies do.
     """
 
     def __init__(
@@ -75,20 +78,22 @@ class EarlyStopping(TrainingStepCallback):
         metric: str = "eval/loss",
         patience: int = 3,
         min_delta: float = 0.0,
-        higher_is_better: bool = False,
+        higher_is_better: bool | None = None,
     ) -> None:
         super().__init__(loop)
         if patience < 1:
             raise ValueError(f"patience must be at least 1; got {patience}.")
         self._metric = full_metric_name(metric)
         self._patience, self._min_delta = patience, min_delta
+        if higher_is_better is None:
+            higher_is_better = _is_better_when_higher(metric)
         self._sign = -1 if higher_is_better else 1
 
     def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         values = self.loop.history.get(*history_key(self._metric))
         if not values:
             raise ValueError(
-                f"EarlyStopping's metric {self._metric} is not measured. Choose from "
+                f"EarlyStopping.metric is {self._metric}, which is not measured. Choose from "
                 f"{', '.join(metrics)}."
             )
         best, n_waited = math.inf, 0
@@ -97,6 +102,13 @@ class EarlyStopping(TrainingStepCallback):
             best, n_waited = (self._sign * value, 0) if is_better else (best, n_waited + 1)
         if n_waited >= self._patience:
             self.loop.stop(f"{self._metric} has not improved in {n_waited} evaluation(s)")
+
+
+def _is_better_when_higher(metric: str) -> bool:
+    is_score = bool(re.search("accuracy|fscore|neg_log_perplexity", metric, re.IGNORECASE))
+    if is_score == bool(re.search("loss|entropy", metric, re.IGNORECASE)):
+        raise ValueError(f"The name of the metric {metric!r} is unclear; set `higher_is_better`.")
+    return is_score
 
 
 @configurable("trax.supervised.callbacks")

@@ -24,7 +24,7 @@ class Evaluator:
             metrics = {"loss": loss, **metrics}
         self.names = [prefix + name for name in metrics]
         self._task, self._rng = task, rng
-        self._joined = WithMetrics(model, list(metrics.values()))
+        self._joined = WithMetrics(model, [layer.with_mode("eval") for layer in metrics.values()])
         init_what_is_missing(self._joined, task.sample_batch, rng)
         self._compiled_measure = fastmath.jit(self._measure)
 

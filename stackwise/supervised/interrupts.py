@@ -1,37 +1,46 @@
-"""Lets Ctrl-C take effect between steps, where the run can be saved whole."""
+"""Lets Ctrl-C and SIGTERM take effect between steps, where the run can be saved whole."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
+
+_DEFAULT_HANDLERS: dict[int, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 
 @contextlib.contextmanager
 def deferring_interrupts() -> Iterator[Callable[[], None]]:
-    """Yields a function that raises `KeyboardInterrupt` if Ctrl-C has been pressed.
+    """Yields a function that raises `KeyboardInterrupt` after Ctrl-C, or exits after SIGTERM.
 
-    A second Ctrl-C raises at once, in case the step hangs.
+    A second signal acts at once, in case the step hangs. The program's own handlers are respected.
     """
-    is_pending = False
+    received: list[int] = []
 
-    def defer(*_: object) -> None:
-        nonlocal is_pending
-        is_pending = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    def defer(number: int, _frame: object) -> None:
+        received.append(number)
+        signal.signal(number, _DEFAULT_HANDLERS[number])
 
     def raise_if_interrupted() -> None:
-        if is_pending:
-            raise KeyboardInterrupt
+        if received:
+            raise (
+                KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+            )
 
-    is_ours_to_handle = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if is_ours_to_handle:
-        signal.signal(signal.SIGINT, defer)
+    may_handle = threading.current_thread() is threading.main_thread()
+    ours = [
+        n
+        for n, default in _DEFAULT_HANDLERS.items()
+        if may_handle and signal.getsignal(n) is default
+    ]
+    for number in ours:
+        signal.signal(number, defer)
     try:
         yield raise_if_interrupted
     finally:
-        if is_ours_to_handle:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in ours:
+            signal.signal(number, _DEFAULT_HANDLERS[number])
     raise_if_interrupted()

@@ -1,6 +1,7 @@
 """Trains a model on one `TrainTask`, and keeps what is needed to report on it."""
 
 import collections
+import math
 
 from stackwise import fastmath
 from stackwise.base import Layer
@@ -9,10 +10,20 @@ from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Key
 from stackwise.layers import SummaryScalar
 from stackwise.optimizers import Trainer
-from stackwise.supervised.heads import WithLoss, init_what_is_missing
+from stackwise.supervised.heads import WithLoss, init_what_is_missing, warn_about_unknown_labels
 from stackwise.supervised.tasks import TrainTask
 
 _MAX_UNREAD_STEPS = 1000
+
+
+class Diverged(FloatingPointError):
+    """Training has produced numbers that are not finite."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} No checkpoint was replaced since. Lower the learning rate, or check "
+            "the data; a new run in the same folder goes on from the last checkpoint."
+        )
 
 
 class Learner:
@@ -23,28 +34,30 @@ class Learner:
     ) -> None:
         joined = WithLoss(model, task.loss_layer)
         init_what_is_missing(joined, task.sample_batch, rng)
+        warn_about_unknown_labels(model, task.sample_batch, task.loss_layer)
         task.optimizer.tree_init(joined.weights)
         self.task, self.prefix = task, prefix
         self.trainer = Trainer(joined, task.optimizer, n_devices)
         self.recent_loss: float | None = None  # That of the last step that has been read.
         self._probes = [p.layer for p in walk(joined) if isinstance(p.layer, SummaryScalar)]
         self._last: dict[str, Array] = {}
-        self._unread: collections.deque[dict[str, Array]] = collections.deque()
+        self._unread: collections.deque[tuple[int, dict[str, Array]]] = collections.deque()
         self._totals: dict[str, float] = collections.defaultdict(float)
         self._n_read = 0
+        self._divergence: str | None = None
 
     def take_step(self, step: int, rng: Key) -> None:
         """Starts one step on the device, and does not wait for it."""
         rate = self.task.learning_rate(step)
         _, metrics = self.trainer.one_step(self.task.next_batch(), rng, step, rate)
-        self._unread.append(metrics)
+        self._unread.append((step, metrics))
         self._last = {**metrics, "learning_rate": rate}
         if len(self._unread) > _MAX_UNREAD_STEPS:
             self.read_finished_steps()
 
     def read_finished_steps(self) -> None:
         """Takes in the metrics of those steps that the device is done with."""
-        while self._unread and active().is_ready(self._unread[0]["loss"]):
+        while self._unread and active().is_ready(self._unread[0][1]["loss"]):
             self._read_one()
 
     def last_metrics(self) -> dict[str, float]:
@@ -64,8 +77,21 @@ class Learner:
         self._n_read = 0
         return {**self.last_metrics(), **means} if means else {}
 
+    def raise_if_diverged(self) -> None:
+        """Waits for the device, and reports, once, the first step whose loss was not finite."""
+        while self._unread:
+            self._read_one()
+        if divergence := self._divergence:
+            self._divergence = None
+            raise Diverged(divergence)
+
     def _read_one(self) -> None:
-        metrics = {name: float(value) for name, value in self._unread.popleft().items()}
+        step, arrays = self._unread.popleft()
+        metrics = {name: float(value) for name, value in arrays.items()}
+        if self._divergence is None and not math.isfinite(metrics["loss"]):
+            self._divergence = f"The loss became {metrics['loss']} at step {step}."
+        elif self._divergence is None and math.isnan(metrics["gradients_l2"]):
+            self._divergence = f"The gradients became nan at step {step}."
         for name, value in metrics.items():
             self._totals[name] += value
         self._n_read += 1

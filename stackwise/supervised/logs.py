@@ -29,9 +29,10 @@ class MetricLogs:
         values = {name: x if math.isfinite(x) else None for name, x in metrics.items()}
         with path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
-        for name, value in metrics.items():
+        for name, value in values.items():
             mode, tag = history_key(name)
-            self._writer(mode).add_scalar(tag.replace(" ", "_"), value, step)
+            if value is not None:
+                self._writer(mode).add_scalar(tag.replace(" ", "_"), value, step)
         for writer in self._writers.values():
             writer.flush()
         self._has_written, self._start = True, step

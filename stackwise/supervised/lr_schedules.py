@@ -29,7 +29,8 @@ _MODULE = "trax.supervised.lr_schedules"
 @configurable(_MODULE)
 def constant(value: float) -> Schedule:
     """Gives `value` from step 1 on."""
-    return warmup(0, value)
+    _require_at_least(0, value=value)
+    return lambda step: value if step >= 1 else 0.0
 
 
 @configurable(_MODULE)

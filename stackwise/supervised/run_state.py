@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stackwise import shapes
+import numpy as np
+
+from stackwise import fastmath, shapes
 from stackwise.base import Layer, saving
 from stackwise.base.binding import write
 from stackwise.checkpoints import CheckpointError
 from stackwise.checkpoints.record import read_record, write_record
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.supervised.history import History
-from stackwise.supervised.learner import Learner
+from stackwise.supervised.learner import Diverged, Learner
 
 
 @dataclasses.dataclass
@@ -41,6 +43,8 @@ class RunState:
             tasks.append(
                 {"optimizer": type(task.optimizer).__name__, "data": task._data_position()}
             )
+        if any(np.isnan(w).any() for w in fastmath.tree_leaves(self._model.weights)):
+            raise Diverged(f"The weights hold nan after step {position.step}.")
         record.header.update(
             step=position.step,
             seed=position.seed,
@@ -98,7 +102,7 @@ def _fitted_slots(learner: Learner, saved: Any, optimizer_name: str, path: Path)
         if saving.leaf_shapes(theirs) != saving.leaf_shapes(ours):
             found = f"{shapes.describe(theirs)}, not {shapes.describe(ours)}"
             raise _cannot_resume(path, f"its {name} had other options, and slots of {found}")
-    return saving.converted_like(current, saved)
+    return saving.nested_like(current, saved)
 
 
 def _cannot_resume(path: Path, reason: str) -> CheckpointError:

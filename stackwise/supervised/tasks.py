@@ -25,6 +25,8 @@ class _Task:
         if not hasattr(labeled_data, "__next__") and not isinstance(labeled_data, Iterable):
             advice = "Call it to get them." if callable(labeled_data) else "Pass a generator."
             raise TypeError(f"labeled_data must yield batches; got {labeled_data!r}. {advice}")
+        if isinstance(labeled_data, tuple) and all(hasattr(x, "shape") for x in labeled_data):
+            raise TypeError("labeled_data must yield batches, but is one batch. Pass `[batch]`.")
         self._labeled_data = labeled_data
         self._can_repeat = not hasattr(labeled_data, "__next__")
         self._iterator: Any = iter(labeled_data) if self._can_repeat else labeled_data
@@ -150,8 +152,8 @@ class EvalTask(_Task):
         labeled_data: Batches, as for `TrainTask`.
         metrics: Layers from the model's outputs and the rest of the batch to a scalar.
         metric_names: Their names; by default the layers'.
-        n_eval_batches: The number of batches to average over. None means one whole pass, over
-            data that can be iterated again, such as a list.
+        n_eval_batches: The number of batches to average over. Data that can be read again, such as
+            a list, is read from its start each time, and None means all of it.
         sample_batch: Shows the shapes; by default the first batch.
         export_prefix: Sets this task's metrics apart from those of other tasks.
     """
@@ -203,6 +205,8 @@ class EvalTask(_Task):
         """Yields the batches of one evaluation."""
         if self._n_eval_batches is None:
             return iter(self._labeled_data)
+        if self._can_repeat:  # The same batches every time make evaluations comparable.
+            self._iterator = iter(self._labeled_data)
         return (self.next_batch() for _ in range(self._n_eval_batches))
 
 

@@ -3,21 +3,22 @@
 import copy
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import gin
 import numpy as np
 
-from stackwise import config, fastmath, shapes
+from stackwise import config, fastmath
 from stackwise import layers as tl
-from stackwise.base.stack import as_items, inputs_from_stack
+from stackwise.base.stack import inputs_from_stack
 from stackwise.config import registry
 from stackwise.data import Inputs
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
 from stackwise.supervised import saved_config
-from stackwise.supervised.heads import WithLoss
+from stackwise.supervised.heads import are_categories, loss_inputs
 from stackwise.supervised.lr_schedules import Schedule, multifactor
 from stackwise.supervised.retention import StepPredicate, at_first_and_every
 from stackwise.supervised.seeds import use_seed
@@ -159,13 +160,16 @@ def train(
         callbacks=callbacks,
     )
     config.warn_about_unused_bindings()
+    if lr_schedule_fn is not None:
+        _warn_about_a_bound_learning_rate(task.optimizer)
     if loop.step < steps:
         n_weights = sum(np.size(w) for w in fastmath.tree_leaves(train_model.weights))
         place = "" if output_dir is None else f", saving in {output_dir}"
         print(f"Training {n_weights:,} weights up to step {steps}{place}.", flush=True)
+        loop.run(steps - loop.step)
     else:
         print(f"Step {steps} is reached already. Ask for more steps, or use another folder.")
-    loop.run(max(0, steps - loop.step))
+        loop._announce_end()
     return loop
 
 
@@ -221,11 +225,8 @@ def _among(steps: Sequence[int] | None) -> StepPredicate | None:
 
 def _default_metrics(model: tl.Layer, batch: Tree) -> dict[str, tl.Layer]:
     """Returns Trax's metrics if the loss gets scores, category ids and weights; else none."""
-    stack = as_items(WithLoss(model, tl.Serial([])).output_signature(shapes.signature(batch)))
-    if len(stack) != 3 or not all(isinstance(item, shapes.ShapeDtype) for item in stack):
-        return {}
-    scores, targets, _ = stack
-    if not np.issubdtype(targets.dtype, np.integer) or targets.shape != scores.shape[:-1]:
+    stack = loss_inputs(model, batch)
+    if len(stack) != 3 or not are_categories(*stack[:2]):
         return {}
     return {
         "accuracy": tl.WeightedCategoryAccuracy(),
@@ -246,3 +247,14 @@ def _warn_about_python_arguments(arguments: dict[str, Any]) -> None:
             and arguments[name] is not parameter.default
             and registry.BindingKey("", saved_config.TRAIN, name) not in bound
         ])  # fmt: skip
+
+
+def _warn_about_a_bound_learning_rate(optimizer: Optimizer) -> None:
+    for key, _ in registry.bindings():
+        is_its_own = key.selector.endswith(f".{type(optimizer).__name__}")
+        if is_its_own and key.parameter == "learning_rate":
+            warnings.warn(
+                f"{key} had no effect, because train.lr_schedule_fn sets the rate. Change the "
+                "schedule, or set `train.lr_schedule_fn = None`.",
+                stacklevel=2,
+            )

@@ -16,7 +16,7 @@ from stackwise.supervised.callbacks import TrainingStepCallback
 from stackwise.supervised.evaluation import Evaluator
 from stackwise.supervised.history import History, history_key
 from stackwise.supervised.interrupts import deferring_interrupts
-from stackwise.supervised.learner import Learner
+from stackwise.supervised.learner import Diverged, Learner
 from stackwise.supervised.logs import MetricLogs
 from stackwise.supervised.progress import Display
 from stackwise.supervised.retention import Retention, StepPredicate, at_first_and_every
@@ -126,7 +126,9 @@ class Loop:
     def run(self, n_steps: int = 1) -> None:
         """Takes `n_steps` more steps, or fewer if `stop` is called.
 
-        However it ends, also by Ctrl-C or an exception, the finished steps are saved.
+        However it ends, also by Ctrl-C or an exception, the finished steps are saved. The
+        exception is a loss that is not finite: that raises a `FloatingPointError` at the next
+        evaluation or checkpoint, and leaves the last checkpoint as it is.
         """
         self._is_stopping = False
         saved_step, last_step = self.step, self.step + n_steps
@@ -140,14 +142,17 @@ class Loop:
                         if "model" in self._evaluate_and_save():
                             saved_step = self.step
                         raise_if_interrupted()
+                if n_steps < 1:  # The weights may have been replaced since the last checkpoint.
+                    self.save_checkpoint("model")
+            except Diverged:
+                saved_step = self.step  # These steps must not replace a good checkpoint.
+                raise
             finally:
+                self._close_logs()
+                self._sync_eval_model()
                 if self.step != saved_step:
                     self.save_checkpoint("model")
-                if self._logs is not None:
-                    self._logs.close()
-                self._sync_eval_model()
-        for callback in self._callbacks:
-            callback.on_run_end(self.step)
+        self._announce_end()
 
     def stop(self, reason: str | None = None) -> None:
         """Makes `run` return after the current step, and shows the reason if there is one."""
@@ -160,12 +165,12 @@ class Loop:
         try:
             return self._record(self._evaluate())
         finally:
-            if self._logs is not None:
-                self._logs.close()
+            self._close_logs()
 
     def save_checkpoint(self, basename: str = "model") -> None:
         """Writes `<basename>.safetensors` and `config.gin` in the output folder, if any."""
         if self._output_dir is not None:
+            self._raise_if_diverged()
             config = saved_config.config_text(self._position.seed)
             path = self._output_dir / f"{basename}.safetensors"
             self._run_state.save(path, self._position, config)
@@ -211,7 +216,7 @@ class Loop:
     def metrics(self) -> dict[str, float]:
         """The last step's `train/...` metrics and the last evaluation's `eval/...` ones.
 
-        Reading them waits for the device.
+        Reading them waits for the device. The evaluation may be some steps old; see `run_evals`.
         """
         return {**self._last_learner.last_metrics(), **self._last_evaluation}
 
@@ -260,6 +265,18 @@ class Loop:
         """Whether this process writes the logs."""
         return True
 
+    def _close_logs(self) -> None:
+        if self._logs is not None:
+            self._logs.close()
+
+    def _raise_if_diverged(self) -> None:
+        for learner in self._learners:
+            learner.raise_if_diverged()
+
+    def _announce_end(self) -> None:
+        for callback in self._callbacks:
+            callback.on_run_end(self.step)
+
     def _open_folder(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         saved_config.warn_about_unsaved_bindings()
@@ -295,6 +312,7 @@ class Loop:
     def _evaluate_and_save(self) -> list[str]:
         """Does what is due after a step; returns the names of the checkpoints that it wrote."""
         if self._eval_at(self.step):
+            self._raise_if_diverged()
             metrics = {k: v for each in self._learners for k, v in each.take_averages().items()}
             first_step, start = self._timer
             speed = (self.step - first_step) / (time.perf_counter() - start)

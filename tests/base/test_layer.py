@@ -388,3 +388,67 @@ def test_layers_are_selected_by_path_class_or_function():
     assert tl.find_layers(model, tl.Dense) == expected
     assert tl.find_layers(model, lambda path, layer: path.count("/") == 2) == expected
     assert list(tl.find_layers(model, "*.Select[0]")) == ["Serial/0.Select[0]"]
+
+
+def test_a_marker_stands_for_the_weights_that_the_first_use_was_given():
+    def apply(layers, x, weights):
+        for layer, w in zip(layers, weights, strict=True):
+            x, _ = layer.pure_fn(x, w, (), KEY, use_cache=True)
+        return x
+
+    class Recomputing(Chain):
+        has_backward = True
+
+        def backward(self, inputs, output, grad, weights, state, new_state, rng):
+            return jax.vjp(lambda x, w: apply(self.sublayers, x, w), inputs, weights)[1](grad)
+
+    scale = Scale()
+    model = ready(Recomputing(scale, tl.Serial(scale)))
+    assert gradient(model) == [2 * 3 * X.sum()]
+    with pytest.raises(tl.LayerError, match="gradient would be lost"):
+        jax.grad(lambda w: apply(model.sublayers, X, w).sum())(model.weights)
+
+
+class DictCounter(tl.Layer):
+    def init_weights_and_state(self, input_signature):
+        self.state = {}
+        self.state["n"] = jnp.int32(0)
+
+    def forward(self, x):
+        self.state["n"] += 1
+        return x
+
+
+@pytest.mark.parametrize("use_twice", TWICE.values(), ids=TWICE)
+def test_state_may_be_edited_in_place(use_twice):
+    counter = DictCounter()
+    model = ready(use_twice(counter))
+    for pure_fn in (model.pure_fn, jax.jit(model.pure_fn)):
+        assert jax.tree.leaves(pure_fn(X, model.weights, model.state, KEY)[1]) == [2]
+    assert counter.state == {"n": 0}
+    model(X)
+    assert counter.state == {"n": 2}
+
+
+def test_state_that_cannot_leave_a_users_transformation_is_refused():
+    class Rematerialised(tl.Serial):
+        def forward(self, x):
+            return fastmath.remat(super().forward)(x)
+
+    class Careful(tl.Serial):
+        def forward(self, x):
+            (layer,) = self.sublayers
+            run = fastmath.remat(lambda x, s: layer.pure_fn(x, layer.weights, s, KEY, True))
+            y, layer.state = run(x, layer.state)
+            return y
+
+    assert gradient(ready(Rematerialised(Scale(), tl.Dropout()))) == [X.sum()]
+    assert ready(Careful(Counter())).pure_fn(X, ((),), (jnp.int32(0),), KEY)[1] == (1,)
+    with pytest.raises(tl.LayerError, match="cannot get out"):
+        ready(Rematerialised(Counter())).pure_fn(X, ((),), (jnp.int32(0),), KEY)
+
+
+def test_a_branch_does_not_repeat_the_draw_of_its_condition():
+    model = tl.Cond(tl.Serial(Noise(), tl.Fn("Low", lambda u: u < 0.5)), tl.Serial(Noise()))
+    draws = jax.vmap(lambda key: model((jnp.zeros(()),) * 2, rng=key))(jax.random.split(KEY, 100))
+    assert draws.max() > 0.5

@@ -1,3 +1,5 @@
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -71,7 +73,7 @@ def test_a_layer_built_in_eval_mode_stays_so_in_a_training_model():
 
 
 def test_a_model_built_wholly_in_eval_mode_can_train():
-    assert tl.Serial(tl.Dropout(0.5, mode="eval")).with_mode("train")(X).min() == 0
+    assert tl.Chunk(tl.Dropout(0.5, mode="eval"), 2).with_mode("train")(X).min() == 0
 
 
 def test_a_model_and_its_view_are_one_shared_layer():
@@ -118,3 +120,71 @@ def test_a_privately_fixed_mode_is_reported(make):
 def test_an_unknown_mode_is_refused():
     with pytest.raises(ValueError, match="'evaluate'"):
         tl.Dropout().with_mode("evaluate")
+
+
+def test_init_on_a_view_does_not_let_a_parent_rescale_trained_weights():
+    class Halving(tl.Serial):
+        def init_weights_and_state(self, input_signature):
+            super().init_weights_and_state(input_signature)
+            self.weights = jax.tree.map(lambda w: w / 2, self.weights)
+
+    model, signature = Halving(tl.CausalAttention(4)), shapes.ShapeDtype((1, 2, 4))
+    before, _ = model.init(signature)
+    model.with_mode("predict").init(signature)
+    assert jax.tree.all(jax.tree.map(lambda a, b: a is b, before, model.weights))
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_view_reaches_layers_that_are_called_through_a_closure(is_listed):
+    dropout = tl.Dropout(0.5)
+    model = tl.Fn("Closure", lambda x: dropout(x))
+    model._sublayers = [dropout] * is_listed
+    assert_array_equal(model.with_mode("eval")(X), X)
+    assert model(X).min() == 0
+
+
+def test_a_stored_method_belongs_to_the_view():
+    class Delegating(tl.Layer):
+        def __init__(self):
+            super().__init__()
+            self.mode, self.forward = "train", self.report
+
+        def report(self, x):
+            return self.mode
+
+    assert Delegating().with_mode("eval")(X) == "eval"
+
+
+def test_a_predict_view_shares_the_running_statistics_of_a_users_layer():
+    class RunningSum(tl.Layer):
+        def __init__(self):
+            super().__init__()
+            self.mode = "train"
+
+        def init_weights_and_state(self, input_signature):
+            self.state = 0.0
+
+        def forward(self, x):
+            if self.mode == "train":
+                self.state += x
+            return self.state
+
+    model = tl.Serial(RunningSum())
+    view = model.with_mode("predict")
+    model.init(shapes.signature(1.0))
+    model(2.0)
+    assert view(1.0) == 2
+    view.init(shapes.signature(1.0))
+    model(3.0)
+    assert view(1.0) == 5
+
+
+def test_a_view_pickles():
+    view = language_model().with_mode("predict")
+    assert_array_equal(pickle.loads(pickle.dumps(view))(IDS), view(IDS))
+
+
+@pytest.mark.parametrize("mode", ["trian", "Train", "training"])
+def test_a_misspelt_mode_gets_a_warning(mode):
+    with pytest.warns(UserWarning, match="Did you mean 'train'"):
+        tl.Dropout(0.5, mode=mode)

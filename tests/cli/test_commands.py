@@ -67,7 +67,7 @@ def test_train_then_generate_without_the_data(stackwise):
     assert (status, errors) == (0, "")
     assert "\x1b" not in output
     Path("abc.txt").unlink()
-    arguments = ("generate", "runs/tiny", "--prompt", "é cd", "--max-tokens", "12")
+    arguments = ("generate", "runs/tiny-abc", "--prompt", "é cd", "--max-tokens", "12")
     assert stackwise(*arguments, "--temperature", "0") == (0, "é cdefg abcdefg \n", "")
     samples = [stackwise(*arguments, "--temperature", "9", "--seed", seed) for seed in "112"]
     assert samples[0] == samples[1] != samples[2]
@@ -86,8 +86,16 @@ def test_steps_is_a_total_and_the_saved_config_repeats_the_run(stackwise):
 
 def test_changed_and_unused_settings_get_a_warning(stackwise):
     stackwise("train", "tiny.gin", "--steps", "1")
-    bindings = ("--gin", "Dropout.rate=0.2", "--gin", "Adam.b1=0.5")
+    bindings = (
+        "--gin",
+        "Dropout.rate=0.2",
+        "--gin",
+        "Adam.b1=0.5",
+        "--gin",
+        "AdamW.learning_rate=1",
+    )
     _, _, errors = stackwise("train", "tiny.gin", "--steps", "2", *bindings)
+    assert "AdamW.learning_rate had no effect" in errors
     assert "- Dropout.rate = 0.1" in errors
     assert "+ Dropout.rate = 0.2" in errors
     assert "warning: <Adam.b1=0.5>:1: Adam.b1 had no effect" in errors
@@ -103,8 +111,22 @@ def test_changed_and_unused_settings_get_a_warning(stackwise):
         ("Dense.n_units = 256", "", "tiny.gin:7: model/Dense needs a value for n_units"),
         ("constant.value = 0.1", "", "tiny.gin:13: constant needs a value for value"),
         ("@Dropout()", "@Dropout", "tiny.gin:7: A combinator's sublayers must be layers"),
-        ("@Dropout()", "@Serial()", "this refers to itself"),
-        ("@Dropout()", "@Flatten(), @ShiftRight(), @PositionalEncoding()", "made at: tiny.gin:7"),
+        (
+            "@Dropout()",
+            "@Serial()",
+            "tiny.gin:7: @Serial() is built from a binding that contains it",
+        ),
+        (
+            "@Dropout()",
+            "@Flatten(), @ShiftRight(), @PositionalEncoding()",
+            "tiny.gin:7: ValueError: Expected [batch, length, depth]",
+        ),
+        ("value = 0.1", "value = '1e-3'", "tiny.gin:14: value must be a number"),
+        (
+            "= 40",
+            "= 1\ntrain.callbacks = [@EarlyStopping]\nEarlyStopping.metric = 'losses'",
+            "tiny.gin:17: ",
+        ),
         ("@AdamW", "'AdamW'", "tiny.gin:12: optimizer must be of the type Optimizer"),
         ("%DATA", "'absent.txt'", "tiny.gin:3: absent.txt does not exist"),
         ("train.model = @model/Serial", "", "tiny.gin: train.model must be set"),
@@ -200,3 +222,9 @@ def test_the_siamese_towers_share_their_weights(stackwise):
 def test_char_lm_learns(stackwise):
     assert stackwise("train", "char_lm", "--steps", "300")[::2] == (0, "")
     assert eval_losses("runs/char_lm")[-1] < 2.2
+
+
+def test_a_run_does_not_go_on_without_its_data(stackwise):
+    stackwise("train", "tiny.gin", "--steps", "1", "--data", "abc.txt", "--output-dir", "run")
+    status, _, errors = stackwise("train", "tiny.gin", "--steps", "2", "--output-dir", "run")
+    assert (status, "abc.txt. Pass --data" in errors) == (1, True)

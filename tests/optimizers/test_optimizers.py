@@ -135,3 +135,10 @@ def test_each_step_has_its_own_key():
 def test_a_loss_that_is_no_scalar_is_refused(loss, reason):
     with pytest.raises(ValueError, match=reason):
         optimizers.Trainer(loss, optimizers.SGD()).one_step(np.ones(2), KEY)
+
+
+def test_a_second_trainer_finds_the_slots_in_the_order_of_the_weights():
+    model, trainer = trainer_for(optimizers.Momentum())
+    trainer.one_step(np.zeros(3, np.float32), KEY)
+    optimizers.Trainer(model, trainer.optimizer).one_step(np.zeros(3, np.float32), KEY)
+    assert [(name, w.shape) for name, w in model.weights.items()] == [("z", (3,)), ("a", ())]

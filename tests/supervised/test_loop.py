@@ -276,18 +276,25 @@ def test_data_that_runs_out_is_explained_and_the_finished_steps_are_kept(tmp_pat
     assert loop.step == saved_step(tmp_path / "model.safetensors") == 2
 
 
-def test_ctrl_c_finishes_the_step_and_saves_it(tmp_path):
+@pytest.mark.parametrize(
+    ("number", "default_handler", "error"),
+    [
+        (signal.SIGINT, signal.default_int_handler, KeyboardInterrupt),
+        (signal.SIGTERM, signal.SIG_DFL, SystemExit),
+    ],
+)
+def test_a_signal_finishes_the_step_and_saves_it(tmp_path, number, default_handler, error):
     def press(loop, step):
         if step == 3:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
 
     loop = make_loop(output_dir=tmp_path, callbacks=[Hooks(on_step_begin=press)])
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    previous = signal.signal(number, default_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(error):
             loop.run(10)
     finally:
-        assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+        assert signal.signal(number, previous) is default_handler
     assert loop.model.state[1][2] == saved_step(tmp_path / "model.safetensors") == 3
     loop.run(2)
     assert loop.step == 5
@@ -309,6 +316,7 @@ def test_errors_in_a_loop_have_paths_from_the_models_root():
     ("arguments", "advice"),
     [
         ((lambda: [BATCH], tl.L2Loss(), optimizers.SGD()), "Call it"),
+        ((BATCH, tl.L2Loss(), optimizers.SGD()), "is one batch"),
         (([BATCH], tl.L2Loss, optimizers.SGD()), "loss_layer must be an instance"),
         (([BATCH], tl.L2Loss(), optimizers.SGD), "optimizer must be an instance"),
         (([BATCH], tl.L2Loss(), optimizers.SGD(), 0.1), r"constant\(0.1\)"),
@@ -343,13 +351,18 @@ def test_a_callback_may_change_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("options", "last_step"),
-    [({}, 6), ({"min_delta": 0.5}, 4), ({"higher_is_better": True}, 3)],
+    ("name", "options", "last_step"),
+    [
+        ("MyLoss", {}, 6),
+        ("MyLoss", {"min_delta": 0.5}, 4),
+        ("MyAccuracy", {}, 3),
+        ("Score", {"higher_is_better": True}, 3),
+    ],
 )
-def test_early_stopping(options, last_step):
+def test_early_stopping(name, options, last_step):
     batches = [(X, np.full(16, value)) for value in (0, 5, 4, 4.5, 3.8, 3.8, 3.9, 1, 0)]
-    stopping = EarlyStopping(metric="Score", patience=2, **options)
-    task = EvalTask(batches, [tl.Fn("Score", lambda outputs, score: score.mean())])
+    stopping = EarlyStopping(metric=name, patience=2, **options)
+    task = EvalTask(iter(batches), [tl.Fn(name, lambda outputs, score: score.mean())])
     loop = make_loop(eval_tasks=task, eval_at=lambda step: True, callbacks=[stopping])
     loop.run(8)
     assert loop.step == last_step
@@ -357,10 +370,70 @@ def test_early_stopping(options, last_step):
 
 def test_early_stopping_names_the_metrics_it_could_watch():
     with pytest.raises(ValueError, match="eval/Accuracy"):
-        make_loop(callbacks=[functools.partial(EarlyStopping, metric="acc")]).run(1)
+        make_loop(callbacks=[functools.partial(EarlyStopping, metric="accuracy")]).run(1)
 
 
 def test_summary_scalars_are_reported():
     loop = make_loop(tl.Serial(tl.SummaryScalar("input"), tl.Dense(2)))
     loop.run(1)
     assert_allclose(loop.history.get("train", "metrics/summary_input"), [(1, X.mean())], rtol=1e-5)
+
+
+def test_state_that_starts_as_an_integer_resumes_as_the_fraction_it_became(tmp_path):
+    class Average(tl.Layer):
+        def init_weights_and_state(self, input_signature):
+            self.state = 0
+
+        def forward(self, x):
+            self.state = (self.state + 1) / 2
+            return x
+
+    make_loop(tl.Serial(tl.Dense(2), Average()), output_dir=tmp_path).run(3)
+    assert make_loop(tl.Serial(tl.Dense(2), Average()), output_dir=tmp_path).model.state[1] == 0.875
+
+
+def test_the_loss_layer_is_evaluated_in_eval_mode_too():
+    batch = (X, X, np.ones_like(X))
+    task = TrainTask([batch], tl.Serial(tl.Dropout(0.5), tl.L2Loss()), optimizers.SGD())
+    assert Loop(tl.Serial(), task, eval_tasks=EvalTask([batch], [])).run_evals() == {"eval/loss": 0}
+
+
+def test_a_run_of_no_steps_saves_replaced_weights(tmp_path):
+    loop = make_loop(tl.Dense(2), output_dir=tmp_path)
+    loop.update_weights_and_state(weights=(np.zeros((4, 2)), np.ones(2)))
+    loop.run(0)
+    assert tl.Dense(2).init_from_file(tmp_path)[0][1].tolist() == [1, 1]
+
+
+def test_early_stopping_does_not_guess():
+    with pytest.raises(TypeError, match="by keyword"):
+        EarlyStopping("eval/Accuracy")
+    with pytest.raises(ValueError, match="higher_is_better"):
+        EarlyStopping(metric="Score")
+
+
+@pytest.mark.parametrize(
+    ("n_steps", "reason"),
+    [(5, "weights hold nan after step 5"), (7, "loss became nan at step 6"), (99, "at step 6")],
+)
+def test_a_diverged_run_stops_and_keeps_its_last_checkpoint(tmp_path, n_steps, reason):
+    task = make_task(lr_schedule=lambda s: np.nan if s == 5 else 0.1, n_steps_per_checkpoint=4)
+    loop = make_loop(task=task, output_dir=tmp_path)
+    with pytest.raises(FloatingPointError, match=reason):
+        loop.run(n_steps)
+    assert loop.step == min(n_steps, 8)
+    assert saved_step(tmp_path / "model.safetensors") == 4
+
+
+def test_a_list_is_evaluated_from_its_start_each_time():
+    batches = [(X, np.full(16, value)) for value in range(5)]
+    mean_target = tl.Fn("Target", lambda outputs, targets: targets.mean())
+    loop = make_loop(eval_tasks=EvalTask(batches, [mean_target], n_eval_batches=2))
+    assert loop.run_evals() == loop.run_evals() == {"eval/Target": 0.5}
+
+
+def test_targets_that_name_no_category_get_a_warning_unless_they_are_masked():
+    targets = BATCH[1] + 1
+    make_loop(task=make_task([(X, targets, targets < 2)]))
+    with pytest.warns(UserWarning, match="target 2, .* categories 0 to 1"):
+        make_loop(task=make_task([(X, targets, BATCH[2])]))

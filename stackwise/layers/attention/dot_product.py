@@ -7,6 +7,7 @@ In 'viz' mode, that result is kept as the layer's state.
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
+from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -21,7 +22,7 @@ class _DotProduct(Layer):
     def __init__(self, n_in: int, n_out: int, dropout: float, mode: str) -> None:
         super().__init__(n_in, n_out)
         self._dropout = require_dropout_rate("dropout", dropout)
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def _attend(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
         weights = kernels.attention_weights(queries, keys, mask != 0)

@@ -8,6 +8,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, PureLayer
+from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
@@ -32,7 +33,7 @@ def ShiftRight(n_positions: int = 1, mode: str = "train") -> Layer:
 class _ShiftRight(PureLayer):
     def __init__(self, n_positions: int, mode: str) -> None:
         super().__init__(partial(_shift, n=n_positions), name=f"ShiftRight({n_positions})")
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         return x if self.mode == "predict" else super().forward(x)
@@ -80,7 +81,7 @@ class PositionalEncoding(Layer):
         self._start_from_zero_prob = start_from_zero_prob
         self._max_offset = max_offset_to_add if start_from_zero_prob < 1 else 0
         self._d_feature = d_feature
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         table, projection = (self.weights, None) if self._d_feature is None else self.weights

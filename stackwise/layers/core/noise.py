@@ -6,6 +6,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
+from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -30,7 +31,7 @@ class Dropout(Layer):
         super().__init__()
         self._rate = require_dropout_rate("rate", rate)
         self._shared_axes = tuple(shared_axes or ())
-        self.mode = mode
+        self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         if self.mode != "train" or self._rate == 0:

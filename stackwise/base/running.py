@@ -12,7 +12,8 @@ from stackwise.base.binding import Binding, Slot, read, write_state
 from stackwise.base.errors import passing_through
 from stackwise.base.paths import walk
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.trees import leaves_with_positions
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.trees import is_empty, leaves_with_positions
 from stackwise.fastmath.types import Key, Tree
 
 if TYPE_CHECKING:
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = False) -> Tree:
     """Calls `layer.forward` in the open `binding`, and turns any failure into a `LayerError`."""
+    outer_viewer = binding.viewer
+    if outer_viewer is not None and layer._viewer is None:
+        layer = outer_viewer.stand_in_for(layer)
     known = question = None
     if binding.signatures is not None and (question := _hashable_signature(inputs)) is not None:
         known = binding.signatures.setdefault(layer._state_slot, {})
@@ -28,20 +32,51 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
             return fastmath.nested_map(lambda sig: np.zeros(sig.shape, sig.dtype), known[question])
 
     binding.keys.start_call(layer)
+    binding.viewer = layer._viewer
     try:
         if layer.has_backward and not plain_forward:
             outputs = _forward_with_custom_backward(layer, inputs)
-        else:
+        elif is_empty(read(layer._state_slot)):
             outputs = layer.forward(inputs)
+        else:
+            outputs = _forward_on_a_copy_of_the_state(layer, inputs, binding)
+        if binding.stranded_state and binding.trace == active().current_trace():
+            _refuse_stranded_state(layer, binding)
     except Exception as cause:
         error = passing_through(layer, "forward", inputs, cause)
         raise error from error.__cause__
     finally:
         binding.keys.end_call(layer)
+        binding.viewer = outer_viewer
 
     if known is not None and _hashable_signature(outputs) is not None:
         known[question] = shapes.signature(outputs)
     return outputs
+
+
+def _forward_on_a_copy_of_the_state(layer: Layer, inputs: Tree, binding: Binding) -> Tree:
+    """Lets `forward` edit the dicts and lists in its state, and leaves the caller's alone."""
+    slot = layer._state_slot
+    original, was_overlaid = read(slot), slot in binding.values
+    was_changed = slot in binding.changed_state
+    binding.values[slot] = fastmath.nested_map(lambda leaf: leaf, original)
+    try:
+        outputs = layer.forward(inputs)
+    finally:
+        new_state = binding.values.pop(slot)
+        binding.values.update({slot: original} if was_overlaid else {})
+        binding.changed_state.difference_update(() if was_changed else [slot])
+    write_state({slot: new_state})
+    return outputs
+
+
+def _refuse_stranded_state(layer: Layer, binding: Binding) -> None:
+    if binding.signatures is None:
+        raise RuntimeError(
+            "A layer changed its state inside a transformation (such as remat, vmap or scan) that "
+            f"{layer.name} applies, and the new state cannot get out. Call `pure_fn` in there, "
+            "return its new state from the transformed function, and assign that."
+        )
 
 
 def _hashable_signature(tree: Tree) -> tuple[Any, ...] | None:
