@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
@@ -32,7 +33,7 @@ def text_inputs(
     Args:
         path: A text file, which is read whole: UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
             Lines end in `\\n` afterwards. By default, the Python reference manual that comes with
-            the standard library.
+            the standard library, without its tables.
         length: The number of bytes in a window.
         batch_size: The number of windows in a batch.
         held_out: The share of the text, at its end, that is kept for evaluation.
@@ -110,7 +111,9 @@ def _read(path: str | os.PathLike[str] | None) -> str:
         from pydoc_data.topics import topics
 
         # Some topics are the same text under two names, which must not be held out and trained on.
-        return "\n".join(dict.fromkeys(topics.values()))
+        manual = "\n".join(dict.fromkeys(topics.values()))
+        # Once a small model starts one of the manual's ASCII tables, it samples nothing else.
+        return re.sub(r"(?m)^ *[|+].*[|+]\n", "", manual)
     file = Path(path).expanduser()
     if not file.is_file():
         problem = "is a folder" if file.is_dir() else "does not exist"
