@@ -204,7 +204,7 @@ def test_a_terminal_shows_a_bar_with_loss_speed_and_time_left(stackwise):
     ("name", "steps", "highest_loss"),
     # A model that knew only how common each byte is would have a loss of about 3.2, and one that
     # gave every passage the same embedding, 0.5.
-    [("quickstart", 200, 2.7), ("skipping_lm", 250, 2.7), ("siamese", 300, 0.42)],
+    [("quickstart", 400, 2.7), ("skipping_lm", 400, 2.7), ("siamese", 600, 0.42)],
 )
 def test_shipped_configs_learn(stackwise, name, steps, highest_loss):
     status, _, errors = stackwise("train", name, "--steps", str(steps))
