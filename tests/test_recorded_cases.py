@@ -21,13 +21,9 @@ CASES = [
 # The layers and models of Trax that Stackwise lacks. Cases that need one are skipped.
 MISSING = set(
     """
-    Accelerate AvgPool AxialPositionalEncoding CausalConv ConfigurableTransformerLM Conv Conv1d
-    ConvGRUCell ConvTranspose EncDecAttention EveryOtherLayerDropTransformerLM GRU GRUCell GRULM
-    GeneralGRUCell InnerSRUCell LSHSelfAttention LSTM LSTMCell LSTMSeq2SeqAttn
-    LayerDropTransformerLM MakeZeroState MaxPool NeuralGPU RNNLM ReZeroTransformerLM Reformer
-    ReformerLM Resnet50 ReversibleConcatenatePair ReversibleHalfResidual ReversibleReshape
-    ReversibleSelect ReversibleSerial ReversibleSwap Rotate SRU ScanSRUCell SelfAttention
-    SinCosPositionalEncoding SkippingTransformerLM SumPool WideResnet neural_gpu resnet
+    AxialPositionalEncoding ConfigurableTransformerLM EncDecAttention
+    EveryOtherLayerDropTransformerLM LSHSelfAttention LayerDropTransformerLM ReZeroTransformerLM
+    Reformer ReformerLM Rotate SelfAttention SinCosPositionalEncoding SkippingTransformerLM
     """.split()  # noqa: SIM905
 )
 

@@ -46,6 +46,7 @@ class Layer:
     """
 
     _is_part_of_paths = True  # False for what the library wraps around a model to train it.
+    _is_transparent = False  # If true, its trees and its indices are those of its one sublayer.
     _can_predict = True  # If false, a predict view has this part in eval mode.
     _state_has_fixed_shapes = False  # If true, the state is no cache, and all modes share it.
     _input_signature: shapes.Signature = None  # That of the last `init`, for checkpoints.

@@ -26,8 +26,13 @@ def _is_marker(tree: Tree, marker: dict[str, Any]) -> bool:
     return isinstance(tree, dict) and tree.keys() == marker.keys()
 
 
+def _unwrapped(layer: Layer) -> Layer:
+    return _unwrapped(layer.sublayers[0]) if layer._is_transparent else layer
+
+
 def gather_weights(layer: Layer, seen: set[Slot]) -> Tree:
     """Returns the layer's weights, with a marker for each layer whose slot is in `seen`."""
+    layer = _unwrapped(layer)
     if layer._weights_slot in seen:
         return GET_WEIGHTS_FROM_CACHE
     seen.add(layer._weights_slot)
@@ -38,6 +43,7 @@ def gather_weights(layer: Layer, seen: set[Slot]) -> Tree:
 
 def gather_state(layer: Layer, seen: set[Slot]) -> Tree:
     """Returns the layer's state, with a marker for each layer whose slot is in `seen`."""
+    layer = _unwrapped(layer)
     if layer._state_slot in seen:
         return GET_STATE_FROM_CACHE
     seen.add(layer._state_slot)
@@ -56,6 +62,7 @@ def scatter_weights(
     values: dict[Slot, Tree] = {}
 
     def visit(layer: Layer, weights: Tree) -> None:
+        layer = _unwrapped(layer)
         if _is_marker(weights, GET_WEIGHTS_FROM_CACHE):
             if marked is not None and layer._weights_slot not in values:
                 marked.append(layer)
@@ -76,6 +83,7 @@ def scatter_state(layer: Layer, state: Tree, marked: list[Layer] | None = None) 
     values: dict[Slot, Tree] = {}
 
     def visit(layer: Layer, state: Tree) -> None:
+        layer = _unwrapped(layer)
         if _is_marker(state, GET_STATE_FROM_CACHE):
             if marked is not None and layer._state_slot not in values:
                 marked.append(layer)

@@ -32,6 +32,9 @@ def walk(model: Layer) -> Iterator[Place]:
         if id(place.layer) not in seen:
             seen.add(id(place.layer))
             yield place
+            if place.layer._is_transparent:
+                pending.append(Place(place.layer.sublayers[0], place.indices, place.path))
+                continue
             pending += [
                 Place(sublayer, (*place.indices, i), f"{place.path}/{i}.{label(sublayer)}")
                 for i, sublayer in reversed(list(enumerate(place.layer.sublayers)))

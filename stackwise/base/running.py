@@ -14,7 +14,7 @@ from stackwise.base.paths import walk
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import is_empty, leaves_with_positions
-from stackwise.fastmath.types import Key, Tree
+from stackwise.fastmath.types import Array, Key, Tree
 
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
@@ -168,9 +168,12 @@ def _nested_as(values: Tree, gradient: Tree) -> Tree:
     if gradient is None or not fastmath.tree_leaves(values):
         return None
 
-    def if_differentiable(value: Any, leaf_gradient: Any) -> Any:
-        dtype = shapes.signature(value).dtype
-        is_float = dtype == ml_dtypes.bfloat16 or numpy.issubdtype(dtype, numpy.inexact)
-        return leaf_gradient if is_float else None
+    return fastmath.nested_map_multiarg(
+        lambda value, leaf: leaf if is_differentiable(value) else None, values, gradient
+    )
 
-    return fastmath.nested_map_multiarg(if_differentiable, values, gradient)
+
+def is_differentiable(x: Array) -> bool:
+    """Tells whether `x` holds floats; integers and booleans have no gradient."""
+    dtype = shapes.signature(x).dtype
+    return bool(dtype == ml_dtypes.bfloat16 or numpy.issubdtype(dtype, numpy.inexact))

@@ -18,6 +18,7 @@ from stackwise.combinators.serial import (
     as_one_layer,
     check_output_count,
     flatten_layers,
+    on_whole_sequences,
 )
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -96,7 +97,7 @@ def Bidirectional(forward_layer: Layer, axis: int = 1, merge_layer: Layer | None
     """
     flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis))
     backward = Serial(flip, copy.deepcopy(forward_layer), flip)
-    return Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
+    return on_whole_sequences(Serial(Branch(forward_layer, backward), merge_layer or Concatenate()))
 
 
 def _flip(x: Array, axis: int) -> Array:

@@ -76,10 +76,14 @@ def SerialWithSideOutputs(
     counts = [n_side_outputs] * len(layers) if isinstance(n_side_outputs, int) else n_side_outputs
     if len(counts) != len(layers):
         raise ValueError(f"n_side_outputs has {len(counts)} entries for {len(layers)} layers.")
-    steps: list[Layer] = []
-    depth = 0
+    # The bottom lies below the inputs that any of the layers will take.
+    depth = n_available = 0
     for layer, n_side in zip(layers, counts, strict=True):
-        depth = max(depth, layer.n_in) - layer.n_in + layer.n_out
+        depth += max(0, layer.n_in - n_available)
+        n_available = max(0, n_available - layer.n_in) + layer.n_out - n_side
+    steps: list[Layer] = []
+    for layer, n_side in zip(layers, counts, strict=True):
+        depth += layer.n_out - layer.n_in
         n_main = layer.n_out - n_side
         order = [*range(n_main), *range(layer.n_out, depth), *range(n_main, layer.n_out)]
         steps += [layer, Select(order, depth)]

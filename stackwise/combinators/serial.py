@@ -100,6 +100,12 @@ def as_one_layer(layers: Layers) -> Layer:
     return layers if isinstance(layers, Layer) else Serial(layers)
 
 
+def on_whole_sequences(layer: Serial) -> Serial:
+    """Marks layers, such as an encoder, that get a whole sequence even while a decoder predicts."""
+    layer._can_predict = False
+    return layer
+
+
 def _stack_effect(layers: Sequence[Layer]) -> tuple[int, int]:
     """Returns how many items the layers need on the stack, and how many they leave for them."""
     if not layers:

@@ -54,13 +54,16 @@ from stackwise.fastmath.trees import (
     tree_leaves,
     tree_unflatten,
 )
+from stackwise.fastmath.windows import avg_pool, conv, max_pool, sum_pool
 
 __all__ = [
     "Backend",
     "abstract_eval",
+    "avg_pool",
     "backend",
     "backend_name",
     "cond",
+    "conv",
     "custom_vjp",
     "disable_jit",
     "dynamic_slice",
@@ -82,6 +85,7 @@ __all__ = [
     "logsumexp",
     "lt",
     "map",
+    "max_pool",
     "nested_map",
     "nested_map_multiarg",
     "nested_stack",
@@ -95,6 +99,7 @@ __all__ = [
     "sigmoid",
     "sort_key_val",
     "stop_gradient",
+    "sum_pool",
     "top_k",
     "tree_flatten",
     "tree_leaves",

@@ -1,6 +1,7 @@
 """The `jax` backend."""
 
 import functools
+import string
 from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any
@@ -9,11 +10,12 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 import jax.scipy.special
+import numpy as np
 from jax import lax
 
 from stackwise import shapes
-from stackwise.fastmath.protocol import IndexOperation
-from stackwise.fastmath.types import Array, DType, Function, Key, Shape, Tree
+from stackwise.fastmath.protocol import IndexOperation, Pooling
+from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 
 def _fresh(f: Function) -> Function:
@@ -44,6 +46,26 @@ class JaxBackend:
 
     def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array:
         return lax.dynamic_update_slice(x, update, starts)
+
+    def conv(
+        self,
+        x: Array,
+        w: Array,
+        strides: Shape,
+        padding: Pairs,
+        x_dilation: Shape,
+        w_dilation: Shape,
+    ) -> Array:
+        spatial = string.digits[: len(strides)]
+        axes = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+        return lax.conv_general_dilated(x, w, strides, padding, x_dilation, w_dilation, axes)
+
+    def pool(self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
+        lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
+        start, combine = (lowest, lax.max) if kind == "max" else (0, lax.add)
+        constant = np.array(start, x.dtype)  # JAX differentiates this only for a known start.
+        padding = [(0, 0), *padding, (0, 0)]
+        return lax.reduce_window(x, constant, combine, (1, *window, 1), (1, *strides, 1), padding)
 
     def make_key(self, seed: int) -> Key:
         return jax.random.PRNGKey(seed)

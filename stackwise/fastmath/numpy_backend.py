@@ -8,9 +8,9 @@ import numpy as np
 import scipy.special
 
 from stackwise import shapes
-from stackwise.fastmath.protocol import IndexOperation
+from stackwise.fastmath.protocol import IndexOperation, Pooling
 from stackwise.fastmath.trees import nested_map, nested_stack, tree_leaves
-from stackwise.fastmath.types import Array, DType, Function, Key, Shape, Tree
+from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 
 class NumpyBackend:
@@ -36,10 +36,27 @@ class NumpyBackend:
         return result
 
     def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
-        return x[_window(x.shape, starts, sizes)]
+        return x[_block(x.shape, starts, sizes)]
 
     def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array:
-        return self.index_apply("set", x, _window(x.shape, starts, update.shape), update)
+        return self.index_apply("set", x, _block(x.shape, starts, update.shape), update)
+
+    def conv(
+        self,
+        x: Array,
+        w: Array,
+        strides: Shape,
+        padding: Pairs,
+        x_dilation: Shape,
+        w_dilation: Shape,
+    ) -> Array:
+        x, w = _dilate(x, (1, *x_dilation, 1)), _dilate(w, (*w_dilation, 1, 1))
+        windows = _windows(x, w.shape[:-2], strides, padding, 0)
+        return np.tensordot(windows, np.moveaxis(w, -2, 0), w.ndim - 1)
+
+    def pool(self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
+        windows = _windows(x, window, strides, padding, x.min() if kind == "max" else 0)
+        return getattr(np, kind)(windows, axis=tuple(range(-len(window), 0)))
 
     def make_key(self, seed: int) -> Key:
         return np.array([0, seed % 2**32], np.uint32)
@@ -152,13 +169,28 @@ def _generator(key: Key) -> np.random.Generator:
     return np.random.default_rng(_seeds(key, 2))
 
 
-def _window(shape: Shape, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
+def _block(shape: Shape, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
     """Follows JAX: a negative start counts from the end, and a window is moved inside."""
     window = []
     for extent, start, size in zip(shape, starts, sizes, strict=True):
         first = min(max(int(start) + (extent if start < 0 else 0), 0), extent - size)
         window.append(slice(first, first + size))
     return tuple(window)
+
+
+def _dilate(x: Array, dilation: Shape) -> Array:
+    spread = np.zeros(
+        [(n - 1) * gap + 1 for n, gap in zip(x.shape, dilation, strict=True)], x.dtype
+    )
+    spread[tuple(slice(None, None, gap) for gap in dilation)] = x
+    return spread
+
+
+def _windows(x: Array, window: Shape, strides: Shape, padding: Pairs, fill: Array) -> Array:
+    """Returns `[batch, *positions, channels, *window]`."""
+    padded = np.pad(x, [(0, 0), *padding, (0, 0)], constant_values=fill)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, window, tuple(range(1, x.ndim - 1)))
+    return windows[tuple(slice(None, None, stride) for stride in (1, *strides))]
 
 
 def _along(tree: Tree, axes: Tree, f: Function) -> Tree:

@@ -4,9 +4,10 @@ from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any, Literal, Protocol
 
-from stackwise.fastmath.types import Array, DType, Function, Key, Shape, Tree
+from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 IndexOperation = Literal["set", "add", "min", "max"]
+Pooling = Literal["max", "sum"]
 
 
 class Operations(Protocol):
@@ -22,6 +23,21 @@ class Operations(Protocol):
     def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array: ...
     def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array: ...
     def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array: ...
+
+    # Windows, on `[batch, ..., channels]` and with filters of `[..., channels, outputs]`
+
+    def conv(
+        self,
+        x: Array,
+        w: Array,
+        strides: Shape,
+        padding: Pairs,
+        x_dilation: Shape,
+        w_dilation: Shape,
+    ) -> Array: ...
+    def pool(
+        self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs
+    ) -> Array: ...
 
     # Random numbers
 

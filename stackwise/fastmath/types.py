@@ -11,5 +11,6 @@ Tree: TypeAlias = Any
 Key: TypeAlias = Any
 DType: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
+Pairs: TypeAlias = list[tuple[int, int]]  # The padding before and after each spatial axis.
 Axes: TypeAlias = int | tuple[int, ...] | None
 Function: TypeAlias = Callable[..., Any]

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stackwise import layers as tl
+from stackwise.combinators.serial import on_whole_sequences
 from stackwise.config import configurable
 
 __all__ = ["Transformer", "TransformerDecoder", "TransformerEncoder", "TransformerLM"]
@@ -138,12 +139,12 @@ def Transformer(
         target_embedding = tl.Embedding(output_vocab_size, d_model)
 
     encoder_parts = parts._replace(mode="eval" if mode == "predict" else mode)
-    encoder: tl.Layer = _WholeSequence(
+    encoder = tl.Serial(
         encoder_parts.with_positions(source_embedding),
         [encoder_parts.encoder_block() for _ in range(n_encoder_layers)],
         tl.LayerNorm(),
-        name="Serial",
     )
+    on_whole_sequences(encoder)
     return tl.Serial(
         tl.Select([0, 1, 1]),  # source, target, target
         tl.Branch([], tl.PaddingMask(0)),  # source, mask, target, target
@@ -157,12 +158,6 @@ def Transformer(
         tl.Select([0], n_in=3),  # vectors, target
         tl.Dense(output_vocab_size or input_vocab_size),
     )
-
-
-class _WholeSequence(tl.Serial):
-    """Layers that get their whole sequence on every call, even while a decoder predicts."""
-
-    _can_predict = False
 
 
 class _Parts(NamedTuple):

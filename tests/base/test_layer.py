@@ -341,6 +341,7 @@ def test_a_shallow_copy_is_not_a_shared_layer():
 
 def test_every_built_in_layer_pickles():
     examples = {"name": "x", "spec": "a", "specification": "a->a", "indices": [0], "path": "x.npy"}
+    examples |= {"candidate_transform": tl.Relu, "mode": "train", "shape1": [1], "shape2": [1]}
     examples |= {"initializer": tl.OrthogonalInitializer()}
 
     def argument(name):
@@ -353,6 +354,8 @@ def test_every_built_in_layer_pickles():
         "Scan": lambda: tl.Scan(tl.Dense(1), n_carry=0),
         "SerialWithSideOutputs": lambda: tl.SerialWithSideOutputs([tl.Dup()]),
         "ScaledInitializer": tl.GlorotNormalInitializer,
+        "Conv": lambda: tl.Conv(1, (2, 2)),
+        "ConvTranspose": lambda: tl.ConvTranspose(1, (2, 2)),
         "Parallel": lambda: tl.Parallel([], []),
         "Branch": lambda: tl.Branch([], []),
     }

@@ -80,3 +80,9 @@ def test_bidirectional_has_separate_weights():
     weights, _ = tl.Bidirectional(tl.Dense(2, use_bias=False)).init(shapes.signature(X))
     forward, backward = jax.tree.leaves(weights)
     assert not np.allclose(forward, backward)
+
+
+def test_side_outputs_go_below_the_inputs_of_later_layers():
+    step = tl.Fn("Step", lambda x, carry: (f"{x}+{carry}", f"new {carry}"), n_out=2)
+    model = tl.SerialWithSideOutputs([step, step])
+    assert model(("x", "a", "b")) == ("x+a+b", "new a", "new b")

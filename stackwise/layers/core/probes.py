@@ -13,10 +13,11 @@ from stackwise.fastmath.types import Array, Function, Tree
 @configurable("trax.layers")
 def PrintShape(n_in: int = 1, msg: str = "") -> PureLayer:
     """Prints the shapes of the top `n_in` items; under `jit`, only when it compiles."""
-    return PureLayer(partial(_print_shapes, msg), n_in, n_in, f"PrintShape_{n_in}")
+    return PureLayer(partial(print_shapes, msg), n_in, n_in, f"PrintShape_{n_in}")
 
 
-def _print_shapes(message: str, xs: Tree) -> Tree:
+def print_shapes(message: str, xs: Tree) -> Tree:
+    """Prints the shapes of `xs`, and returns it."""
     described = ", ".join(f"{x.shape}[{x.dtype}]" for x in as_items(xs))
     print(f"PrintShape: {message}: [{described}]")
     return xs

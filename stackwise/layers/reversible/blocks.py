@@ -1,0 +1,171 @@
+"""Reversible combinators. Each sublayer's key is split from their own, so a reverse pass has it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer, nesting
+from stackwise.base.binding import Binding, Slot
+from stackwise.base.running import is_differentiable
+from stackwise.base.stack import as_items, as_stack, inputs_from_stack, outputs_onto_stack
+from stackwise.combinators import Serial
+from stackwise.combinators.serial import Layers, apply_on_stack, flatten_layers, init_on_stack
+from stackwise.config import configurable
+from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.reversible.layer import ReversibleLayer, bound, own_unless_given
+
+
+def _with_keys(layer: Layer) -> list[tuple[Layer, Key]]:
+    keys = fastmath.random.split(layer.rng, len(layer.sublayers)) if layer.sublayers else ()
+    return list(zip(layer.sublayers, keys, strict=True))
+
+
+def _run_in_order(layer: Layer, stack: Tree) -> Tree:
+    for sublayer, key in _with_keys(layer):
+        stack = apply_on_stack(sublayer, stack, partial(sublayer, rng=key), "forward")
+    return stack
+
+
+def _add_gradients(a: Tree, b: Tree) -> Tree:
+    """Adds leaf by leaf; the gradients of integers and booleans are mere placeholders."""
+    return fastmath.nested_map_multiarg(lambda x, y: x + y if is_differentiable(x) else x, a, b)
+
+
+@configurable("trax.layers")
+class ReversibleSerial(ReversibleLayer, Serial):
+    """A `Serial` of reversible layers. Its gradients take no more memory as it gets deeper."""
+
+    def __init__(self, *layers: Layers, sublayers: Sequence[Layers] = ()) -> None:
+        flat = flatten_layers(layers or sublayers)
+        if others := [layer.name for layer in flat if not isinstance(layer, ReversibleLayer)]:
+            raise ValueError(
+                f"The sublayers of ReversibleSerial must be reversible, and {others[0]} is not. "
+                "Put it in a `ReversibleHalfResidual`."
+            )
+        Serial.__init__(self, flat, name=None)
+
+    def forward(self, xs: Tree) -> Tree:
+        return _run_in_order(self, xs)
+
+    def reverse(
+        self,
+        output: Tree,
+        weights: Tree = (),
+        state: Tree = (),
+        new_state: Tree = (),
+        rng: Key | None = None,
+    ) -> Tree:
+        stack = output
+        for layer, arguments in self._last_to_first(weights, state, new_state, rng):
+            inputs = layer.reverse(inputs_from_stack(stack, layer.n_out), *arguments)
+            stack = outputs_onto_stack(inputs, stack, layer.n_out)
+        return stack
+
+    def reverse_and_grad(
+        self,
+        output: Tree,
+        grad: Tree,
+        weights: Tree = (),
+        state: Tree = (),
+        new_state: Tree = (),
+        rng: Key | None = None,
+    ) -> tuple[Tree, tuple[Tree, Tree]]:
+        stack = output
+        totals: dict[Slot, Tree] = {}  # By slot, so that the uses of a shared layer add up.
+        for layer, arguments in self._last_to_first(weights, state, new_state, rng):
+            n = layer.n_out
+            inputs, (input_grad, weight_grad) = layer.reverse_and_grad(
+                inputs_from_stack(stack, n), inputs_from_stack(grad, n), *arguments
+            )
+            stack, grad = (
+                outputs_onto_stack(inputs, stack, n),
+                outputs_onto_stack(input_grad, grad, n),
+            )
+            for slot, value in nesting.scatter_weights(layer, weight_grad).items():
+                totals[slot] = _add_gradients(totals[slot], value) if slot in totals else value
+        with Binding(self) as binding:
+            binding.values.update(totals)
+            return stack, (grad, self.weights)
+
+    def _last_to_first(
+        self, weights: Tree, state: Tree, new_state: Tree, rng: Key | None
+    ) -> list[tuple[ReversibleLayer, Tree]]:
+        """Returns each sublayer with its `(weights, state, new_state, rng)`, free of markers."""
+        with bound(self, weights, new_state, rng):
+            new_states = [layer.state for layer in self.sublayers]
+        with bound(self, weights, state, rng):
+            steps = [
+                (layer, (layer.weights, layer.state, after, key))
+                for (layer, key), after in zip(_with_keys(self), new_states, strict=True)
+                if isinstance(layer, ReversibleLayer)
+            ]
+        return steps[::-1]
+
+
+@configurable("trax.layers")
+class ReversibleHalfResidual(ReversibleLayer):
+    """Maps `(a, b, ...)` to `(a + f(b, ...), b, ...)`, which subtraction undoes.
+
+    `f` is the first output of `layers` followed by `attention_layer`. Alternate it with
+    `ReversibleSwap`, so that `a` and `b` update each other.
+    """
+
+    def __init__(
+        self,
+        *layers: Layers,
+        attention_layer: Layer | None = None,
+        name: str | None = None,
+        sublayers: Sequence[Layers] = (),
+    ) -> None:
+        parts = [Serial(layers or sublayers), *flatten_layers(attention_layer)]
+        n_items = 1 + Serial(parts).n_in
+        super().__init__(n_items, n_items, name)
+        self._sublayers = parts
+
+    def forward(self, xs: Tree) -> Tree:
+        total, *context = as_items(xs)
+        residual = self._residual(tuple(context))
+        if residual.shape != total.shape:  # Broadcasting could not be undone.
+            raise ValueError(f"The layers must give the shape {total.shape}; got {residual.shape}.")
+        return (total + residual, *context)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        stack = as_stack(as_items(input_signature)[1:])
+        for layer in self.sublayers:
+            stack = init_on_stack(layer, stack)
+
+    def reverse(
+        self,
+        output: Tree,
+        weights: Tree = (),
+        state: Tree = (),
+        new_state: Tree = (),
+        rng: Key | None = None,
+    ) -> Tree:
+        total, *context = output
+        with bound(self, weights, state, rng):
+            return (total - self._residual(tuple(context)), *context)
+
+    def reverse_and_grad(
+        self,
+        output: Tree,
+        grad: Tree,
+        weights: Tree = (),
+        state: Tree = (),
+        new_state: Tree = (),
+        rng: Key | None = None,
+    ) -> tuple[Tree, tuple[Tree, Tree]]:
+        """Computes the residual once, for both the inputs and the gradients."""
+
+        def residual_of(context: Tree, weights: Tree) -> Array:
+            with bound(self, weights, state, rng):
+                return self._residual(context)
+
+        context, weights = tuple(output[1:]), own_unless_given(self.weights, weights)
+        residual, pull_back = fastmath.vjp(residual_of, context, weights)
+        context_grad, weight_grad = pull_back(grad[0])
+        input_grad = (grad[0], *_add_gradients(context_grad, tuple(grad[1:])))
+        return (output[0] - residual, *context), (input_grad, weight_grad)
+
+    def _residual(self, context: tuple[Tree, ...]) -> Array:
+        return as_items(_run_in_order(self, as_stack(context)))[0]

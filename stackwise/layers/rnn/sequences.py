@@ -1,0 +1,105 @@
+"""Recurrent layers, from `[batch, length, depth]` to `[batch, length, n_units]`.
+
+In predict mode, each call goes on from the carry that the last one ended with.
+"""
+
+import math
+from functools import partial
+
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.combinators import Branch, Parallel, Scan, Select, Serial, Split
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Tree
+from stackwise.layers.activation_fns import Sigmoid
+from stackwise.layers.core import Dense
+from stackwise.layers.rnn.cells import GRUCell, InnerSRUCell, LSTMCell
+
+
+@configurable("trax.layers")
+def MakeZeroState(depth_multiplier: int = 1, *, n_units: int | None = None) -> PureLayer:
+    """Maps `[batch, length, depth]` to zeros `[batch, depth_multiplier * (n_units or depth)]`."""
+    return Fn("MakeZeroState", partial(_zeros, multiplier=depth_multiplier, n_units=n_units))
+
+
+def _zeros(x: Array, multiplier: int, n_units: int | None) -> Array:
+    if len(x.shape) != 3:
+        raise ValueError(
+            f"Expected [batch, length, depth], but got {x.shape}. Token ids must pass through an "
+            "`Embedding` first."
+        )
+    return np.zeros((x.shape[0], multiplier * (n_units or x.shape[-1])), np.float32)
+
+
+@configurable("trax.layers")
+def LSTM(
+    n_units: int, mode: str = "train", return_state: bool = False, initial_state: bool = False
+) -> Serial:
+    """Runs an `LSTMCell` along the sequence, from a carry of zeros.
+
+    With `initial_state`, a second input is the first carry, `[batch, 2 * n_units]`. With
+    `return_state`, a second output is the last one.
+    """
+    return Serial(
+        [] if initial_state else Branch([], MakeZeroState(2, n_units=n_units)),
+        Scan(LSTMCell(n_units), 1, 1, mode=mode),
+        [] if return_state else Select([0], n_in=2),
+        name=f"LSTM_{n_units}",
+        sublayers_to_print=[],
+    )
+
+
+@configurable("trax.layers")
+def GRU(n_units: int, mode: str = "train") -> Serial:
+    """Runs a `GRUCell` along the sequence, from a carry of zeros."""
+    return Serial(
+        Branch([], MakeZeroState(1, n_units=n_units)),
+        Scan(GRUCell(n_units), 1, 1, mode=mode),
+        Select([0], n_in=2),
+        name=f"GRU_{n_units}",
+        sublayers_to_print=[],
+    )
+
+
+@configurable("trax.layers")
+def ScanSRUCell(mode: str, monkey_patched_mask: None = None) -> Scan:
+    """Runs `InnerSRUCell` along the sequence. `monkey_patched_mask` must be None."""
+    if monkey_patched_mask is not None:
+        raise NotImplementedError("monkey_patched_mask is not supported. Leave it out.")
+    return Scan(InnerSRUCell(), 1, 1, mode=mode)
+
+
+@configurable("trax.layers")
+def SRU(n_units: int, activation: Layer | None = None, mode: str = "train") -> Serial:
+    """A simple recurrent unit, whose matrix product is outside the loop. `depth` is `n_units`.
+
+    r, f, z = split(x @ w + b), with a sigmoid on r and f
+    c[t] = f * c[t - 1] + (1 - f) * z
+    y = r * activation(c) + (1 - r) * sqrt(3) * x
+    """
+    sigmoid = Sigmoid()
+    return Serial(
+        Branch(Dense(3 * n_units), []),
+        Split(3, -1),  # r, f, z, x
+        Parallel(sigmoid, sigmoid),
+        Fn("Fn", _forget_inputs, n_out=3),  # (1 - f) * z, f, r, x
+        Parallel([], [], Branch(MakeZeroState(1), [])),  # (1 - f) * z, f, zeros, r, x
+        ScanSRUCell(mode),
+        Select([0], n_in=2),  # c, r, x
+        activation,
+        Fn("FinalSRUGate", _highway),
+        name=f"SRU_{n_units}",
+        sublayers_to_print=[],
+    )
+
+
+def _forget_inputs(r: Array, f: Array, z: Array) -> Tree:
+    return (1 - f) * z, f, r
+
+
+def _highway(c: Array, r: Array, x: Array) -> Array:
+    if x.shape != c.shape:
+        raise ValueError(
+            f"An SRU's n_units ({c.shape[-1]}) must be its input's depth ({x.shape[-1]})."
+        )
+    return r * c + (1 - r) * math.sqrt(3) * x
