@@ -2,6 +2,7 @@
 
 from stackwise.data import inputs
 from stackwise.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
+from stackwise.data.bucketing import batcher
 from stackwise.data.editing import (
     AddLossWeights,
     AppendValue,
@@ -43,6 +44,7 @@ __all__ = [
     "UniformlySeek",
     "add_loss_weights",
     "batch",
+    "batcher",
     "bucket_by_length",
     "consume_noise_mask",
     "generate_sequential_chunks",
