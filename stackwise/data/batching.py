@@ -17,16 +17,19 @@ def pad_to_max_dims(
 ) -> np.ndarray:
     """Stacks arrays after padding each axis with zeros to its greatest size, or further.
 
-    Few distinct shapes mean few compilations. So with a `boundary` (one, or one per axis), a size
-    under half of it is padded to a power of two, and any other up to it, to the boundary. With
-    `strict_pad_on_len`, every size is padded to a multiple of the boundary.
+    Few distinct shapes mean few compilations. So with a `boundary`, a size under half of it is
+    padded to a power of two, and any other up to it, to the boundary. With `strict_pad_on_len`, or
+    with one boundary per axis, every size is padded to a multiple of its boundary.
     """
     arrays = [np.asarray(tensor) for tensor in tensors]
     if len({array.ndim for array in arrays}) != 1:
         raise ValueError(f"Cannot batch arrays of different ranks: {[a.shape for a in arrays]}.")
     sizes = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
     boundaries = boundary if isinstance(boundary, Sequence) else [boundary] * len(sizes)
-    shape = [_padded(*pair, strict_pad_on_len) for pair in zip(sizes, boundaries, strict=True)]
+    if len(boundaries) != len(sizes):
+        raise ValueError(f"Give one boundary for each of the {len(sizes)} axes; got {boundary}.")
+    is_strict = strict_pad_on_len or isinstance(boundary, Sequence)
+    shape = [_padded(*pair, is_strict) for pair in zip(sizes, boundaries, strict=True)]
     batch = np.zeros((len(arrays), *shape), np.result_type(*{array.dtype for array in arrays}))
     for i, array in enumerate(arrays):
         batch[i, ...][tuple(slice(size) for size in array.shape)] = array

@@ -80,7 +80,9 @@ def PadToLength(
 
     `pad_value` is one value, or one per key. Longer arrays stay as they are.
     """
-    lengths = len_map or {}
+    if len_map is None:
+        raise ValueError("PadToLength needs len_map, such as {0: 64} for the first array.")
+    lengths = len_map
 
     def pad(key: int, array: np.ndarray) -> np.ndarray:
         n_missing = -len(array) % lengths[key] if multiple else max(0, lengths[key] - len(array))

@@ -1,7 +1,7 @@
 """`Inputs`, the data of one training run."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import gin
@@ -9,10 +9,18 @@ import numpy as np
 
 from stackwise.config import configurable
 from stackwise.data.batching import pad_to_max_dims
+from stackwise.data.mixing import Parallel
 from stackwise.data.streams import Example, Serial, Stage, Stream
 
-__all__ = ["Inputs", "make_inputs", "pad_to_max_dims"]
+__all__ = [
+    "Inputs",
+    "make_additional_stream",
+    "make_inputs",
+    "make_parallel_stream",
+    "pad_to_max_dims",
+]
 
+Pipeline: TypeAlias = Stage | Sequence[Stage]
 StreamMaker: TypeAlias = Callable[[int], Stream]
 
 
@@ -55,7 +63,7 @@ class Inputs:
     @property
     def target_shape(self) -> tuple[int, ...]:
         """The shape of one example's targets."""
-        return tuple(np.shape(self._first_batch[1])[1:])
+        return tuple(np.shape(self._first_targets)[1:])
 
     @property
     def input_dtype(self) -> Any:
@@ -65,12 +73,16 @@ class Inputs:
     @property
     def target_dtype(self) -> Any:
         """The dtype of the targets."""
-        return self._first_batch[1].dtype
+        return self._first_targets.dtype
 
     @property
     def example_shape_dtype(self) -> tuple[list[tuple[int, ...]], list[Any]]:
         """The shapes and the dtypes of a batch's arrays."""
         return [x.shape for x in self._first_batch], [x.dtype for x in self._first_batch]
+
+    @property
+    def _first_targets(self) -> Example:
+        return self._first_batch[:2][-1]  # A batch of one array is its own target.
 
     @functools.cached_property
     def _first_batch(self) -> Example:
@@ -79,9 +91,26 @@ class Inputs:
 
 @configurable("trax.data")
 def make_inputs(
-    train_stream: Stage | Sequence[Stage] = gin.REQUIRED,
-    eval_stream: Stage | Sequence[Stage] | None = None,
+    train_stream: Pipeline | Iterator[Example] = gin.REQUIRED,
+    eval_stream: Pipeline | Iterator[Example] | None = None,
 ) -> Inputs:
-    """Makes `Inputs` from pipelines, each a source or a list of a source and its stages."""
-    train, held_out = Serial(train_stream), Serial(eval_stream or train_stream)
-    return Inputs(lambda _: train(), lambda _: held_out())
+    """Makes `Inputs` from pipelines: each a source, a list of stages, or an iterator."""
+    return Inputs(_stream_maker(train_stream), _stream_maker(eval_stream or train_stream))
+
+
+def _stream_maker(pipeline: Pipeline | Iterator[Example]) -> StreamMaker:
+    return lambda _: pipeline if isinstance(pipeline, Iterator) else Serial(pipeline)()
+
+
+@configurable("trax.data")
+def make_additional_stream(stream: Pipeline = gin.REQUIRED) -> Iterator[Example]:
+    """Starts a pipeline that a gin file lists, and returns its stream."""
+    return Serial(stream)()
+
+
+@configurable("trax.data")
+def make_parallel_stream(
+    streams: Sequence[Stage] = gin.REQUIRED, counters: Sequence[int] | None = None
+) -> Iterator[Example]:
+    """Starts the sources that a gin file lists, and mixes them as `Parallel` does."""
+    return Parallel(streams, counters)()

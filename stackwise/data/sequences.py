@@ -61,23 +61,3 @@ def generate_sequential_chunks(max_length: int | None = None) -> Stage:
         for ids in stream
         for start in range(0, len(ids), max_length)
     )
-
-
-@configurable("trax.data")
-def consume_noise_mask(vocab_size: int = 32100) -> Stage:
-    """Turns `(ids, is_noise)` into the `(inputs, targets)` of span corruption.
-
-    The inputs have a sentinel in place of each noisy span, and the targets in place of each clean
-    one. Sentinels count down from `vocab_size - 1`.
-    """
-
-    def without(ids: np.ndarray, is_hidden: np.ndarray) -> np.ndarray:
-        starts_span = is_hidden & ~np.pad(is_hidden, (1, 0))[:-1]
-        replaced = np.where(starts_span, vocab_size - np.cumsum(starts_span), ids)
-        kept: np.ndarray = replaced[starts_span | ~is_hidden]
-        return kept
-
-    return lambda stream: (
-        (without(ids, np.asarray(noise, bool)), without(ids, ~np.asarray(noise, bool)))
-        for ids, noise in stream
-    )

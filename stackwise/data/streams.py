@@ -1,10 +1,12 @@
-"""Pipelines, and the stages that order and mix examples.
+"""Pipelines, and the stages that order examples.
 
 A stage is a function from a stream of examples to another. An example is a tuple of arrays.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,42 +32,6 @@ def Serial(*fns: Stage | Sequence[Stage]) -> Stage:
         return stream
 
     return pipeline
-
-
-def Parallel(
-    fns: Sequence[Stage] | None = None,
-    counters: Sequence[int] | None = None,
-    reweight_by_minimum: bool = False,
-) -> Stage:
-    """Takes examples from several sources in turn, until one of them ends.
-
-    Args:
-        fns: The sources.
-        counters: How many examples each source gives per round; by default one.
-        reweight_by_minimum: Whether to divide the counters by the smallest, rounding down.
-    """
-    sources = list(fns or ())
-    quotas = [1] * len(sources) if counters is None else list(counters)
-    if not sources or len(quotas) != len(sources) or min(quotas) < 1:
-        raise ValueError(
-            f"Parallel needs sources, and a positive counter for each; got {len(sources)} "
-            f"source(s) and the counters {quotas}."
-        )
-    if reweight_by_minimum:
-        quotas = [quota // min(quotas) for quota in quotas]
-
-    def mix(stream: Stream | None = None) -> Iterator[Example]:
-        streams, remaining = [iter(source(stream)) for source in sources], list(quotas)
-        for i in itertools.cycle(range(len(streams))):
-            if remaining[i]:
-                try:
-                    yield next(streams[i])
-                except StopIteration:
-                    return
-                remaining[i] -= 1
-                remaining = remaining if any(remaining) else list(quotas)
-
-    return mix
 
 
 def shuffle(samples: Stream, queue_size: int) -> Iterator[Example]:
@@ -100,3 +66,29 @@ def UniformlySeek(
     """
     n_skipped = (dataset_size or 0) // (n_hosts or 1) * (host_id or 0)
     return lambda stream: itertools.islice(stream, n_skipped, None)
+
+
+@configurable("trax.data")
+def Prefetch(n_prefetch: int = 2) -> Stage:
+    """Runs the earlier stages in a thread, `n_prefetch` examples ahead.
+
+    Their errors reach the reader. If both they and the reader draw from a global random generator,
+    a seed no longer fixes who gets which numbers.
+    """
+    if n_prefetch < 1:
+        raise ValueError(f"n_prefetch must be at least 1; got {n_prefetch}.")
+
+    def prefetch(stream: Stream) -> Iterator[Example]:
+        examples, end = iter(stream), object()
+        worker = ThreadPoolExecutor(max_workers=1)
+        try:
+            pending = collections.deque(
+                worker.submit(next, examples, end) for _ in range(n_prefetch)
+            )
+            while (example := pending.popleft().result()) is not end:
+                pending.append(worker.submit(next, examples, end))
+                yield example
+        finally:
+            worker.shutdown(wait=False, cancel_futures=True)
+
+    return prefetch
