@@ -6,7 +6,19 @@ Subpackages are imported on first use, so that `import stackwise` costs nothing.
 import importlib
 from types import ModuleType
 
-__all__ = ["config", "data", "fastmath", "layers", "models", "optimizers", "shapes", "supervised"]
+from stackwise.compat import hooks as _hooks
+
+__all__ = [
+    "compat",
+    "config",
+    "data",
+    "fastmath",
+    "layers",
+    "models",
+    "optimizers",
+    "shapes",
+    "supervised",
+]
 
 
 def __getattr__(name: str) -> ModuleType:
@@ -17,3 +29,7 @@ def __getattr__(name: str) -> ModuleType:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_hooks.serve_old_paths()
+_hooks.serve_old_names(__name__)

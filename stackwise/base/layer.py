@@ -245,9 +245,10 @@ class Layer:
         weights_only: bool = False,
         input_signature: shapes.Signature = None,
     ) -> None:
-        """Writes the weights, the state and the input signature to a safetensors file, atomically.
+        """Writes the weights, the state and the input signature to a file, atomically.
 
-        The signature defaults to that of the last `init`.
+        A name that ends in `.gz`, such as `x.pkl.gz`, gives a file that Trax can load; any other
+        gives safetensors. The signature defaults to that of the last `init`.
         """
         saving.save(self, Path(file_name).expanduser(), weights_only, input_signature)
 

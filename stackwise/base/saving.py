@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,8 +11,10 @@ from stackwise import shapes
 from stackwise.base.binding import Slot, read, write
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import Place, walk
-from stackwise.checkpoints import CheckpointError, trax_pickle
-from stackwise.checkpoints.record import Record, from_json, read_record, to_json, write_record
+from stackwise.checkpoints import CheckpointError
+from stackwise.checkpoints.formats import find_checkpoint, read_checkpoint, write_checkpoint
+from stackwise.checkpoints.record import Record, signature_in, signature_to_json
+from stackwise.checkpoints.trax_format import SUFFIX, FlatCheckpoint
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import trees
 from stackwise.fastmath.types import Tree
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from stackwise.base.layer import Layer
 
 Kind = Literal["weights", "state"]
-RUN_CHECKPOINT = "model.safetensors"
 
 
 def entries(model: Layer, kind: Kind, prefix: str = "") -> dict[str, tuple[Place, Slot]]:
@@ -42,39 +42,28 @@ def model_record(model: Layer, weights_only: bool = False, prefix: str = "") -> 
     kinds: list[Kind] = ["weights"] if weights_only else ["weights", "state"]
     slots = {name: s for kind in kinds for name, (_, s) in entries(model, kind, prefix).items()}
     values = {name: read(slot) for name, slot in slots.items() if not trees.is_empty(read(slot))}
-    signature = _signature_to_json(model._input_signature)
+    signature = signature_to_json(model._input_signature)
     return Record(values, {"has_state": not weights_only, "input_signature": signature})
 
 
 def save(model: Layer, path: Path, weights_only: bool, signature: shapes.Signature) -> None:
     """Implements `Layer.save_to_file`."""
-    if path.name.endswith(trax_pickle.SUFFIX):
-        raise ValueError(
-            f"Cannot write {path}: Stackwise reads Trax's format but does not write it. Use a "
-            "name that ends in .safetensors."
-        )
     record = model_record(model, weights_only)
     if not record.trees and not model._weights_slot.is_initialised:
         raise ValueError(f"{model.name} has no weights to save yet. Call `init` first.")
     if signature is not None:
-        record.header["input_signature"] = _signature_to_json(shapes.signature(signature))
-    write_record(path, record)
+        record.header["input_signature"] = signature_to_json(shapes.signature(signature))
+    write_checkpoint(path, record)
 
 
 def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signature) -> None:
     """Implements `Layer.init_from_file`."""
-    path = path / RUN_CHECKPOINT if path.is_dir() else path
-    if not path.exists():
-        run = path.with_name(RUN_CHECKPOINT)
-        advice = f" Did you mean {run}?" if run.exists() else ""
-        raise FileNotFoundError(f"There is no checkpoint file at {path}.{advice}")
-    saved: Record | trax_pickle.FlatCheckpoint
-    if path.name.endswith(trax_pickle.SUFFIX):
-        saved = trax_pickle.read_trax_checkpoint(path)
-        saved_signature = saved.input_signature
-    else:
-        saved = read_record(path)
-        saved_signature = signature_in(saved)
+    if path.is_dir():
+        path = find_checkpoint(path) or path / "model.safetensors"
+    elif path.name.endswith(SUFFIX) and not path.exists():  # Trax's name for what `Loop` wrote.
+        path = find_checkpoint(path.parent, path.name.removesuffix(SUFFIX)) or path
+    saved = read_checkpoint(path)
+    saved_signature = signature_in(saved) if isinstance(saved, Record) else saved.input_signature
 
     if signature is None and not model._weights_slot.is_initialised:
         signature = _inputs_for(model, saved_signature, path)
@@ -83,8 +72,8 @@ def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
     with initialising(model) as binding:
         if signature is not None:  # Shows the shapes to expect, and makes state that is not loaded.
             initialise(model, shapes.signature(signature), binding)
-        if isinstance(saved, trax_pickle.FlatCheckpoint):
-            saved = _as_record(model, saved, weights_only, path)
+        if isinstance(saved, FlatCheckpoint):
+            saved = named_like(model, saved, weights_only)
         write(fitted_values(model, saved, path, weights_only))
     if signature is not None:
         model._input_signature = shapes.signature(signature)
@@ -163,38 +152,40 @@ def _misfit(path: Path, reason: str) -> CheckpointError:
     )
 
 
-def _as_record(
-    model: Layer, saved: trax_pickle.FlatCheckpoint, weights_only: bool, path: Path
-) -> Record:
-    """Names the leaves of a Trax checkpoint, by dealing them out in the model's order."""
+def named_like(model: Layer, saved: FlatCheckpoint, weights_only: bool = False) -> Record:
+    """Names the leaves of a file that Trax wrote, by dealing them out in the model's order."""
     flat: dict[Kind, list[Any]] = {"weights": saved.weights}
     if saved.state is not None and not weights_only:
         flat["state"] = saved.state
     values = {}
     for kind, leaves in flat.items():
-        templates = {name: read(slot) for name, (_, slot) in entries(model, kind).items()}
-        wanted = trees.tree_flatten(templates)
+        places = entries(model, kind)
+        templates = {name: read(slot) for name, (_, slot) in places.items()}
+        wanted = [
+            (place.path, like)
+            for name, (place, _) in places.items()
+            for like in trees.tree_flatten(templates[name])
+        ]
+        leaves = in_current_layout(leaves, [like for _, like in wanted])
         if len(leaves) != len(wanted):
             advice = ", so pass `weights_only=True`" if kind == "state" else ""
-            raise _misfit(path, f"its {kind} has {len(leaves)} arrays, not {len(wanted)}{advice}")
-        # Before version 1.4, Trax kept the positional table as [1, max_len, depth].
-        leaves = [
-            leaf[0] if numpy.ndim(like) == 2 and numpy.shape(leaf) == (1, *like.shape) else leaf
-            for leaf, like in zip(leaves, wanted, strict=True)
-        ]
+            counts = f"{len(leaves)} arrays of {kind}, not {len(wanted)}"
+            raise _misfit(saved.path, f"it has {counts}{_first_difference(leaves, wanted)}{advice}")
         values.update(trees.tree_unflatten(leaves, templates)[0])
     return Record(values, {"has_state": "state" in flat})
 
 
-def _signature_to_json(signature: shapes.Signature) -> Any:
-    return to_json(signature, lambda item, _: shapes.describe(item))
+def in_current_layout(leaves: list[Any], templates: list[Any]) -> list[Any]:
+    """Drops the first axis of what Trax, before 1.4, kept as `[1, max_len, depth]`."""
+    return [
+        leaf[0] if numpy.ndim(like) and numpy.shape(leaf) == (1, *numpy.shape(like)) else leaf
+        for leaf, like in zip(leaves, templates, strict=False)
+    ] + leaves[len(templates) :]
 
 
-def signature_in(record: Record) -> shapes.Signature:
-    """Returns the signature that the saved model was initialised with, or None."""
-
-    def parse(text: str) -> shapes.ShapeDtype:
-        dtype, bracket, sizes = text.partition("[")
-        return shapes.ShapeDtype(json.loads(bracket + sizes), numpy.dtype(dtype))
-
-    return from_json(record.header.get("input_signature"), parse)
+def _first_difference(leaves: list[Any], wanted: list[tuple[str, Any]]) -> str:
+    for i, (path, like) in enumerate(wanted):
+        if i == len(leaves) or numpy.shape(leaves[i]) != numpy.shape(like):
+            found = "nothing" if i == len(leaves) else shapes.describe(leaves[i])
+            return f"; for {path} it has {found}, not {shapes.describe(like)}"
+    return f"; no layer takes its {shapes.describe(leaves[len(wanted)])}"

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from stackwise import shapes
 from stackwise.checkpoints.files import CheckpointError, replacing
 from stackwise.fastmath.types import Tree
 
@@ -30,6 +31,30 @@ class Record:
 
 def write_record(path: Path, record: Record) -> None:
     """Writes `record` atomically."""
+    arrays, metadata = encode(record)
+    with replacing(path) as partial:
+        try:
+            safetensors.numpy.save_file(arrays, partial, metadata)
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(f"Cannot write {path}, which is unchanged: {error}") from error
+
+
+def read_record(path: Path) -> Record:
+    """Reads a file that `write_record` wrote. Nothing in the file is run."""
+    try:
+        with safetensors.safe_open(path, framework="np") as file:
+            return decode(path, file.metadata() or {}, file.get_tensor)
+    except CheckpointError:
+        raise
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{path} is damaged or is not a checkpoint ({error}). Restore it from a copy, or "
+            "delete it to start afresh."
+        ) from error
+
+
+def encode(record: Record) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Returns the record's arrays by name, and the metadata that tells the rest."""
     arrays: dict[str, np.ndarray] = {}
 
     def store(array: Any, name: str) -> str:
@@ -43,36 +68,19 @@ def write_record(path: Path, record: Record) -> None:
         return name
 
     nesting = {name: to_json(tree, store, name) for name, tree in record.trees.items()}
-    metadata = {
+    return arrays, {
         "stackwise_format": str(FORMAT_VERSION),
         "nesting": json.dumps(nesting),
         "header": json.dumps(record.header),
     }
-    with replacing(path) as partial:
-        try:
-            safetensors.numpy.save_file(arrays, partial, metadata)
-        except safetensors.SafetensorError as error:
-            raise CheckpointError(f"Cannot write {path}, which is unchanged: {error}") from error
 
 
-def read_record(path: Path) -> Record:
-    """Reads a file that `write_record` wrote. Nothing in the file is run."""
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no checkpoint file at {path}.")
-    try:
-        with safetensors.safe_open(path, framework="np") as file:
-            metadata = file.metadata() or {}
-            _check_version(path, metadata.get("stackwise_format"))
-            nesting = json.loads(metadata["nesting"])
-            trees = {name: from_json(node, file.get_tensor) for name, node in nesting.items()}
-            return Record(trees, dict(json.loads(metadata["header"])))
-    except CheckpointError:
-        raise
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(
-            f"{path} is damaged or is not a checkpoint ({error}). Restore it from a copy, or "
-            "delete it to start afresh."
-        ) from error
+def decode(path: Path, metadata: dict[str, str], array_named: Callable[[str], Any]) -> Record:
+    """Undoes `encode`, for the file at `path`."""
+    _check_version(path, metadata.get("stackwise_format"))
+    nesting = json.loads(metadata["nesting"])
+    trees = {name: from_json(node, array_named) for name, node in nesting.items()}
+    return Record(trees, dict(json.loads(metadata["header"])))
 
 
 def _check_version(path: Path, version: str | None) -> None:
@@ -111,3 +119,18 @@ def from_json(node: Any, decode_leaf: Callable[[str], Any]) -> Tree:
         tuple(key) if isinstance(key, list) else key: from_json(item, decode_leaf)
         for key, item in node["dict"]
     }
+
+
+def signature_to_json(signature: shapes.Signature) -> Any:
+    """Returns what a header holds as `input_signature`."""
+    return to_json(signature, lambda item, _: shapes.describe(item))
+
+
+def signature_in(record: Record) -> shapes.Signature:
+    """Returns the signature that the saved model was initialised with, or None."""
+
+    def parse(text: str) -> shapes.ShapeDtype:
+        dtype, bracket, sizes = text.partition("[")
+        return shapes.ShapeDtype(json.loads(bracket + sizes), np.dtype(dtype))
+
+    return from_json(record.header.get("input_signature"), parse)

@@ -8,6 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from stackwise.cli import commands
 from stackwise.config import ConfigError
@@ -16,7 +17,13 @@ from stackwise.config.reports import explain
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command; returns its exit status."""
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.run is commands.run:  # A script's errors, warnings and output are its own.
+        if not arguments.is_module and not Path(arguments.script).exists():
+            parser.error(f"the script {arguments.script} does not exist")
+        commands.run(arguments)
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A sample may hold any character.
     try:
@@ -63,9 +70,19 @@ def _parser() -> argparse.ArgumentParser:
         return subparser.add_argument
 
     add = command(commands.train, "train a model from a gin file")
-    add("config", metavar="CONFIG", help="a gin file, or a name from `stackwise configs`")
+    add(
+        "config", metavar="CONFIG", nargs="?", help="a gin file, or a name from `stackwise configs`"
+    )
+    add(
+        "--config_file",
+        metavar="FILE",
+        action="append",
+        default=[],
+        help="Trax's way to give CONFIG; may be repeated, and later files win",
+    )
     add(
         "--output-dir",
+        "--output_dir",
         metavar="DIR",
         help="the run folder (default: runs/<config>, or runs/<config>-<data>)",
     )
@@ -73,6 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", metavar="PATH", help="the data, which the config takes as %%DATA")
     add(
         "--gin",
+        "--config",
         metavar="BINDING",
         action="append",
         default=[],
@@ -98,6 +116,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--seed", metavar="N", type=_at_least(0, int), help="makes the sample repeatable")
     add("--allow-imports", action="store_true", help="let the run's config import Python modules")
+
+    add = command(commands.run, "run a script that was written for Trax")
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for `python -m`")
+    add("script", metavar="SCRIPT", help="a Python file")
+    add("arguments", metavar="...", nargs=argparse.REMAINDER, help="the script's own arguments")
 
     command(commands.configs, "list the configs that come with Stackwise")
     return parser

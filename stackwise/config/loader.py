@@ -25,9 +25,6 @@ from stackwise.config.statements import (
 
 __all__ = ["load_config", "shipped_configs"]
 
-# Importing these registers every built-in name, so that a config needs no `import` for them.
-_BUILT_IN_PACKAGES = ("layers", "models", "optimizers", "data", "supervised")
-
 
 def load_config(
     *configs: str | os.PathLike[str], bindings: Sequence[str] = (), allow_imports: bool = True
@@ -55,8 +52,7 @@ def load_config(
     for binding in [bindings] if isinstance(bindings, str) else bindings:
         statements += read_text(binding, f"<{binding}>", Path())
 
-    for package in _BUILT_IN_PACKAGES:
-        importlib.import_module(f"stackwise.{package}")
+    registry.register_built_ins()  # So that a config needs no `import` for them.
     imports = [statement for statement in statements if isinstance(statement, Import)]
     for statement in imports:
         _import(statement, allow_imports)

@@ -1,11 +1,16 @@
 """What is registered with gin and what is bound: the only reader of gin's private tables."""
 
+import contextlib
 import difflib
+import importlib
 import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gin.config
+from gin.selector_map import SelectorMap
+
+from stackwise.compat.hooks import unsupported_message
 
 MACRO = "gin.macro"
 
@@ -24,24 +29,62 @@ class BindingKey(NamedTuple):
         return f"{self.scope}/{name}" if self.scope else name
 
 
+def register_built_ins() -> None:
+    """Imports the packages that register Stackwise's own names."""
+    for package in ("layers", "models", "optimizers", "data", "supervised"):
+        importlib.import_module(f"stackwise.{package}")
+
+
+def resolve_names_in_plain_gin() -> None:
+    """Makes gin's own parser choose as `full_selector` does.
+
+    Stackwise registers more than Trax did, which would make names in old configs ambiguous.
+    """
+    gin.config._REGISTRY.__class__ = _RankingRegistry
+
+
+class _RankingRegistry(SelectorMap):  # type: ignore[misc]
+    def get_match(self, partial_selector: str, default: Any = None) -> Any:
+        matches = _best_matches(partial_selector)
+        if not matches and (problem := unsupported_message(partial_selector.rpartition(".")[2])):
+            raise NotImplementedError(problem)
+        return super().get_match(matches[0] if len(matches) == 1 else partial_selector, default)
+
+
+@contextlib.contextmanager
+def redefining() -> Iterator[None]:
+    """Lets a name be registered again. Gin's own context would end a user's interactive mode."""
+    was_interactive = gin.config._INTERACTIVE_MODE
+    gin.enter_interactive_mode()
+    try:
+        yield
+    finally:
+        gin.config._INTERACTIVE_MODE = was_interactive
+
+
 def full_selector(name: str) -> str:
     """Returns the registered selector that `name` means, or raises a helpful `LookupError`.
 
     `stackwise.` stands for `trax.`. An ambiguous name means the user's own configurable first,
     then a data stage (Trax registered `data.Dup` but not the layer), and gin's own last.
     """
+    matches = _best_matches(name)
+    if not matches:
+        last_part = name.rpartition(".")[2]
+        known = {short_name(selector) for selector, _ in gin.config._REGISTRY.items()}
+        advice = suggestion(last_part, known)
+        advice = advice or " If it is your own, register it with gin and `import` its module."
+        problem = unsupported_message(last_part)
+        raise LookupError(problem or f"nothing called '{name}' is configurable.{advice}")
+    if len(matches) > 1:
+        raise LookupError(f"'{name}' is ambiguous. Write {' or '.join(sorted(matches))}.")
+    return matches[0]
+
+
+def _best_matches(name: str) -> list[str]:
     selector = "trax" + name.removeprefix("stackwise") if name.startswith("stackwise.") else name
     matches: list[str] = gin.config._REGISTRY.matching_selectors(selector)
-    if not matches:
-        known = {short_name(selector) for selector, _ in gin.config._REGISTRY.items()}
-        advice = suggestion(name.rpartition(".")[2], known)
-        advice = advice or " If it is your own, register it with gin and `import` its module."
-        raise LookupError(f"nothing called '{name}' is configurable.{advice}")
-    best_rank = min(map(_rank, matches))
-    preferred = [match for match in matches if _rank(match) == best_rank]
-    if len(preferred) > 1:
-        raise LookupError(f"'{name}' is ambiguous. Write {' or '.join(sorted(preferred))}.")
-    return preferred[0]
+    return [match for match in matches if _rank(match) == min(map(_rank, matches))]
 
 
 def _rank(selector: str) -> int:

@@ -1,8 +1,9 @@
 """Supervised training: the loop, its tasks, schedules and callbacks, and decoding."""
 
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.supervised import callbacks, decoding, history, lr_schedules, trainer_lib, training
 from stackwise.supervised.callbacks import EarlyStopping
-from stackwise.supervised.trainer_lib import train
+from stackwise.supervised.trainer_lib import Trainer, train
 from stackwise.supervised.training import EvalTask, Loop, TrainTask
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "EvalTask",
     "Loop",
     "TrainTask",
+    "Trainer",
     "callbacks",
     "decoding",
     "history",
@@ -18,3 +20,5 @@ __all__ = [
     "trainer_lib",
     "training",
 ]
+
+_serve_old_names(__name__)

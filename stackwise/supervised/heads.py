@@ -1,6 +1,5 @@
 """A model joined to its loss or its metrics."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -67,23 +66,3 @@ def are_categories(scores: shapes.Signature, targets: shapes.Signature) -> bool:
         and len(scores.shape) > 0
         and targets.shape == scores.shape[:-1]
     )
-
-
-def warn_about_unknown_labels(model: Layer, batch: Tree, loss: Layer) -> None:
-    """Warns of targets that name no category, since a cross-entropy scores them as perfect."""
-    if "CrossEntropy" not in loss.name or "Binary" in loss.name:
-        return
-    scores, *rest = loss_inputs(model, batch)
-    if not 0 < len(rest) <= len(as_items(batch)) or not are_categories(scores, rest[0]):
-        return
-    targets, *weights = (np.asarray(x) for x in as_items(batch)[-len(rest) :])
-    if weights and weights[0].shape == targets.shape:
-        targets = targets[weights[0] != 0]
-    n_categories = scores.shape[-1]
-    if (unknown := targets[(targets < 0) | (targets >= n_categories)]).size:
-        warnings.warn(
-            f"The first batch has the target {unknown[0]}, but the model scores only the "
-            f"categories 0 to {n_categories - 1}, so the loss will be too low. Widen the model's "
-            "last layer, renumber the targets, or give such targets the weight 0.",
-            stacklevel=4,
-        )

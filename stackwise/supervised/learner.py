@@ -10,7 +10,8 @@ from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Key
 from stackwise.layers import SummaryScalar
 from stackwise.optimizers import Trainer
-from stackwise.supervised.heads import WithLoss, init_what_is_missing, warn_about_unknown_labels
+from stackwise.supervised.first_batch import warn_about_logits, warn_about_unknown_labels
+from stackwise.supervised.heads import WithLoss, init_what_is_missing
 from stackwise.supervised.tasks import TrainTask
 
 _MAX_UNREAD_STEPS = 1000
@@ -35,6 +36,7 @@ class Learner:
         joined = WithLoss(model, task.loss_layer)
         init_what_is_missing(joined, task.sample_batch, rng)
         warn_about_unknown_labels(model, task.sample_batch, task.loss_layer)
+        warn_about_logits(model, task.sample_batch, task.loss_layer)
         task.optimizer.tree_init(joined.weights)
         self.task, self.prefix = task, prefix
         self.trainer = Trainer(joined, task.optimizer, n_devices)

@@ -13,10 +13,11 @@ class MetricLogs:
     """Appends evaluations to the logs of a run that goes on after step `start`.
 
     Entries for later steps come from work that no checkpoint kept; the first write drops them.
+    `subfolders` says where the events go, by the start of a metric's name.
     """
 
-    def __init__(self, folder: Path, start: int) -> None:
-        self._folder, self._start = folder, start
+    def __init__(self, folder: Path, start: int, subfolders: dict[str, str]) -> None:
+        self._folder, self._start, self._subfolders = folder, start, subfolders
         self._has_written = False
         self._writers: dict[str, Any] = {}
 
@@ -30,9 +31,12 @@ class MetricLogs:
         with path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
         for name, value in values.items():
-            mode, tag = history_key(name)
+            # Tasks have the same tags in folders of their own, so that they share charts.
+            prefix = max(filter(name.startswith, self._subfolders), key=len, default="train/")
+            _, tag = history_key(f"{name.partition('/')[0]}/{name.removeprefix(prefix)}")
             if value is not None:
-                self._writer(mode).add_scalar(tag.replace(" ", "_"), value, step)
+                writer = self._writer(self._subfolders.get(prefix, "train"))
+                writer.add_scalar(tag.replace(" ", "_"), value, step)
         for writer in self._writers.values():
             writer.flush()
         self._has_written, self._start = True, step
@@ -42,17 +46,17 @@ class MetricLogs:
         while self._writers:
             self._writers.popitem()[1].close()
 
-    def _writer(self, mode: str) -> Any:
-        if mode not in self._writers:
+    def _writer(self, subfolder: str) -> Any:
+        if subfolder not in self._writers:
             import tensorboardX
 
-            folder = self._folder / mode
+            folder = self._folder / subfolder
             # Event files are named by the second, so a quick restart needs a suffix of its own.
             suffix = f".{len(list(folder.glob('events.*'))):04}"
-            self._writers[mode] = tensorboardX.SummaryWriter(
+            self._writers[subfolder] = tensorboardX.SummaryWriter(
                 str(folder), purge_step=self._start + 1, filename_suffix=suffix
             )
-        return self._writers[mode]
+        return self._writers[subfolder]
 
 
 def _drop_lines_after(step: int, path: Path) -> None:

@@ -11,7 +11,9 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer, saving
 from stackwise.base.binding import write
 from stackwise.checkpoints import CheckpointError
-from stackwise.checkpoints.record import read_record, write_record
+from stackwise.checkpoints.formats import read_checkpoint, write_checkpoint
+from stackwise.checkpoints.record import Record
+from stackwise.checkpoints.trax_format import FlatCheckpoint
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.supervised.history import History
 from stackwise.supervised.learner import Diverged, Learner
@@ -38,7 +40,7 @@ class RunState:
         record, tasks = saving.model_record(self._model), []
         for i, learner in enumerate(self._learners):
             task = learner.task
-            record.trees.update(saving.model_record(task.loss_layer, prefix=f"task{i}/").trees)
+            record.trees.update(self._loss_trees(i))
             record.trees.update(zip(self._slot_names[i], learner.trainer.slots, strict=True))
             tasks.append(
                 {"optimizer": type(task.optimizer).__name__, "data": task._data_position()}
@@ -52,14 +54,17 @@ class RunState:
             tasks=tasks,
             config=config,
         )
-        write_record(path, record)
+        write_checkpoint(path, record)
 
-    def restore(self, path: Path) -> tuple[Position, bool, str]:
+    def restore(self, path: Path, seed: int) -> tuple[Position, bool, str | None]:
         """Loads a checkpoint whole, or changes nothing.
 
         Returns the position, whether the data went back to its own, and the saved gin config.
+        Trax saves neither a config in the file nor a seed, so `seed` serves for its runs.
         """
-        record = read_record(path)
+        record = read_checkpoint(path)
+        if isinstance(record, FlatCheckpoint):
+            record = self._record_from_trax(record, seed)
         header = record.header
         if "step" not in header:
             raise _cannot_resume(path, "it holds a model, but no training run")
@@ -81,6 +86,36 @@ class RunState:
         position = Position(header["step"], header["seed"], History.from_dict(header["history"]))
         return position, all(moved), header["config"]
 
+    def _record_from_trax(self, saved: FlatCheckpoint, seed: int) -> Record:
+        """Returns what `save` would have written, with what Trax leaves out as it is now."""
+        record = saving.named_like(self._model, saved)
+        if saved.step is None:
+            return record
+        saving.fitted_values(self._model, record, saved.path)  # Says more than the slots' misfit.
+        slots_per_task = saved.read_slots()
+        tasks = [{"optimizer": None, "data": None}] * len(slots_per_task)
+        for i, (learner, leaves) in enumerate(zip(self._learners, slots_per_task, strict=False)):
+            current = learner.trainer.slots
+            wanted = fastmath.tree_leaves(current)
+            if len(leaves) != len(wanted):
+                name = type(learner.task.optimizer).__name__
+                found = f"{len(leaves)} arrays of slots, and this {name} keeps {len(wanted)}"
+                raise _cannot_resume(saved.path, f"its optimizer kept {found}")
+            leaves = saving.in_current_layout(leaves, wanted)
+            # Trax keeps the slots of bfloat16 weights in bfloat16.
+            leaves = [
+                np.asarray(x, np.asarray(w).dtype) for x, w in zip(leaves, wanted, strict=True)
+            ]
+            slots, _ = fastmath.tree_unflatten(leaves, current, [None])
+            record.trees.update(zip(self._slot_names[i], slots, strict=True))
+            record.trees.update(self._loss_trees(i))
+        history = History.from_dict(saved.history).to_dict()
+        record.header.update(step=saved.step, seed=seed, history=history, tasks=tasks, config=None)
+        return record
+
+    def _loss_trees(self, i: int) -> dict[str, Any]:
+        return saving.model_record(self._learners[i].task.loss_layer, prefix=f"task{i}/").trees
+
     def _names_of_slots(self, i: int) -> list[str]:
         """Names the optimizer's slots after their weights, in the order that it keeps them."""
         owners = {"model": self._model, "loss": self._learners[i].task.loss_layer}
@@ -94,14 +129,16 @@ class RunState:
         return [name for own in names.values() for name in own]
 
 
-def _fitted_slots(learner: Learner, saved: Any, optimizer_name: str, path: Path) -> Any:
+def _fitted_slots(learner: Learner, saved: Any, optimizer_name: str | None, path: Path) -> Any:
     current, name = learner.trainer.slots, type(learner.task.optimizer).__name__
-    if optimizer_name != name:
+    if optimizer_name not in (name, None):
         raise _cannot_resume(path, f"it was trained with {optimizer_name}, not {name}")
     for theirs, ours in zip(saved, current, strict=True):
         if saving.leaf_shapes(theirs) != saving.leaf_shapes(ours):
             found = f"{shapes.describe(theirs)}, not {shapes.describe(ours)}"
-            raise _cannot_resume(path, f"its {name} had other options, and slots of {found}")
+            raise _cannot_resume(
+                path, f"its optimizer was not this {name}: it has slots of {found}"
+            )
     return saving.nested_like(current, saved)
 
 

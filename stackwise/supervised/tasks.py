@@ -180,6 +180,9 @@ class EvalTask(_Task):
             for i, name in enumerate(names)
         ]
         super().__init__(labeled_data, sample_batch, export_prefix)
+        self._set_n_eval_batches(n_eval_batches)
+
+    def _set_n_eval_batches(self, n_eval_batches: int | None) -> None:
         if n_eval_batches is None and not self._can_repeat:
             raise ValueError("A generator cannot be read whole at each evaluation. Pass a list.")
         if n_eval_batches is not None and n_eval_batches < 1:

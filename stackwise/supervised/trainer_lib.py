@@ -2,32 +2,40 @@
 
 import copy
 import inspect
+import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gin
 import numpy as np
 
 from stackwise import config, fastmath
 from stackwise import layers as tl
-from stackwise.base.stack import inputs_from_stack
 from stackwise.config import registry
-from stackwise.data import Inputs
+from stackwise.data import Inputs, batcher
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
-from stackwise.supervised import saved_config
-from stackwise.supervised.heads import are_categories, loss_inputs
+from stackwise.supervised import parts, saved_config
 from stackwise.supervised.lr_schedules import Schedule, multifactor
 from stackwise.supervised.retention import StepPredicate, at_first_and_every
 from stackwise.supervised.seeds import use_seed
 from stackwise.supervised.tasks import EvalTask, TrainTask
+from stackwise.supervised.trainer import OptState, Trainer, TrainerState
 from stackwise.supervised.training import Callback, Loop
 
-__all__ = ["NamedStream", "named_stream", "train"]
+__all__ = [
+    "NamedStream",
+    "OptState",
+    "Trainer",
+    "TrainerState",
+    "epochs",
+    "named_stream",
+    "num_devices",
+    "train",
+]
 
-Part = TypeVar("Part")
 
 _MODULE = "trax.supervised.trainer_lib"
 
@@ -50,10 +58,10 @@ def train(
     output_dir: str | os.PathLike[str] | None,
     model: tl.Layer | Callable[..., tl.Layer] = gin.REQUIRED,
     loss_fn: tl.Layer | Callable[[], tl.Layer] = tl.WeightedCategoryCrossEntropy,
-    inputs: Inputs | Callable[[], Inputs] = gin.REQUIRED,
+    inputs: Inputs | Callable[[], Inputs] = batcher,
     optimizer: Optimizer | Callable[[], Optimizer] = Adafactor,
     lr_schedule_fn: Callable[[], Schedule] | Schedule | None = multifactor,
-    trainer_class: None = None,
+    trainer_class: Callable[..., Trainer] = Trainer,
     steps: int = 1000,
     checkpoints_at: Sequence[int] | None = None,
     permanent_checkpoints_at: Sequence[int] | None = None,
@@ -75,7 +83,7 @@ def train(
     additional_train_tasks: Sequence[TrainTask] | None = None,
     additional_eval_tasks: Sequence[EvalTask] | None = None,
     additional_eval_streams: Sequence[NamedStream] | None = None,
-) -> Loop:
+) -> Any:
     """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
 
     The model, loss, inputs, optimizer, schedule and metrics may each be the thing itself
@@ -88,7 +96,7 @@ def train(
         inputs: The data.
         optimizer: The optimizer.
         lr_schedule_fn: The schedule; None uses the optimizer's own learning rate.
-        trainer_class: Must be None.
+        trainer_class: What trains if `use_loop` is false.
         steps: The total number of steps to reach.
         checkpoints_at: The steps at which to save, in place of every evaluation.
         permanent_checkpoints_at: The steps whose checkpoints are kept for good.
@@ -100,7 +108,8 @@ def train(
         metrics: Layers by name. By default, for weighted categories, those of Trax.
         checkpoint_highest: Keeps the checkpoint with the highest value of this metric.
         checkpoint_lowest: Keeps the checkpoint with the lowest value of this metric.
-        use_loop: Makes no difference.
+        use_loop: If false, a `Trainer` does the work, and the result is its `state`. The options
+            from `adasum` on, apart from `init_checkpoint`, then have to be left out.
         loss_chunk_size: Must be 0.
         use_memory_efficient_trainer: Must be false.
         adasum: Must be false.
@@ -112,40 +121,52 @@ def train(
         additional_eval_streams: Further data on which to measure `metrics`.
     """
     _warn_about_python_arguments(locals())
-    if trainer_class is not None or n_weights_shards != 1:
-        raise NotImplementedError("trainer_class and n_weights_shards are not supported.")
+    if n_weights_shards != 1:
+        raise NotImplementedError("n_weights_shards is not supported. Leave it out.")
     for name, count in {"steps": steps, "eval_frequency": eval_frequency}.items():
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{name} must be a whole number, such as 1000; got {count!r}.")
     seed = use_seed(use_seed(random_seed))  # Seeds the data even if the seed had to be drawn.
 
-    data = _made("inputs", inputs, Inputs)
+    data, schedule = parts.made("inputs", inputs, Inputs), parts.made_schedule(lr_schedule_fn)
+    if not use_loop:
+        extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
+        if adasum or callbacks or any(extras):
+            raise ValueError("adasum, callbacks and additional tasks need `use_loop=True`.")
+        trainer = trainer_class(
+            *(model, loss_fn, optimizer, schedule, data, output_dir, seed, num_devices()),
+            checkpoints_at=checkpoints_at,
+            metrics=metrics,
+            checkpoint_highest=checkpoint_highest,
+            checkpoint_lowest=checkpoint_lowest,
+            init_checkpoint=init_checkpoint,
+        )
+        period = eval_frequency or steps
+        lengths = itertools.chain([1, period - 1], itertools.repeat(period))
+        for n_steps in epochs(steps, trainer.step, lengths):
+            trainer.train_epoch(n_steps, eval_steps)
+        return trainer.state
+
     task = TrainTask(
         data.train_stream(1),
-        _made("loss_fn", loss_fn, tl.Layer),
-        _made("optimizer", optimizer, Optimizer),
-        _schedule(lr_schedule_fn),
+        parts.made("loss_fn", loss_fn, tl.Layer),
+        parts.made("optimizer", optimizer, Optimizer),
+        schedule,
         n_steps_per_checkpoint=eval_frequency,
         n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
     )
-    train_model = build_model(model, "train")
-    if init_checkpoint is not None:
-        signature = inputs_from_stack(task.sample_batch, train_model.n_in)
-        train_model.init_from_file(init_checkpoint, weights_only=True, input_signature=signature)
-
-    if metrics is None:
-        metrics = _default_metrics(train_model, task.sample_batch)
-    layers = [_made("metrics", metric, tl.Layer) for metric in metrics.values()]
+    train_model = parts.initial_model(model, task.sample_batch, init_checkpoint)
+    layers = parts.metric_layers(metrics, train_model, task.sample_batch)
     streams = [NamedStream("", data.eval_stream(1)), *(additional_eval_streams or ())]
     eval_tasks = [
-        EvalTask(stream, layers, list(metrics), eval_steps, export_prefix=name or None)
+        EvalTask(stream, list(layers.values()), list(layers), eval_steps, export_prefix=name)
         for name, stream in streams
     ]
     is_periodic = at_first_and_every(eval_frequency)
     loop = Loop(
         train_model,
         [task, *(additional_train_tasks or ())],
-        eval_model=build_model(model, "eval") if _takes_mode(model) else None,
+        eval_model=parts.separate_eval_model(model),
         eval_tasks=[*eval_tasks, *(additional_eval_tasks or ())],
         output_dir=output_dir,
         checkpoint_at=_among(checkpoints_at),
@@ -153,6 +174,7 @@ def train(
         checkpoint_high_metric=checkpoint_highest,
         permanent_checkpoint_at=_among(permanent_checkpoints_at),
         eval_at=lambda step: is_periodic(step) or step == steps,
+        n_devices=num_devices(),
         random_seed=seed,
         loss_chunk_size=loss_chunk_size,
         use_memory_efficient_trainer=use_memory_efficient_trainer,
@@ -173,67 +195,37 @@ def train(
     return loop
 
 
-def build_model(model: tl.Layer | Callable[..., tl.Layer], mode: str) -> tl.Layer:
-    """Returns the model that `train`'s argument `model` stands for, in the given mode."""
-    if _takes_mode(model):
-        return _made("model", model(mode=mode), tl.Layer)  # type: ignore[call-arg]
-    layer = _made("model", model, tl.Layer)
-    return layer if mode == "train" else layer.with_mode(mode)
+@config.configurable(_MODULE)
+def num_devices(value: int | None = None) -> int | None:
+    """Returns `value`, so that gin can set the number of devices that `train` uses."""
+    return value
+
+
+def epochs(total_steps: int, steps_to_skip: int, epoch_steps: Iterable[int]) -> Iterator[int]:
+    """Yields what lies between the steps `steps_to_skip` and `total_steps` of each epoch's length.
+
+    >>> list(epochs(10, 3, [2, 3, 4, 5]))
+    [2, 4, 1]
+    """
+    start = steps_to_skip
+    for end in itertools.accumulate(epoch_steps):
+        if start >= total_steps:
+            return
+        if end > start:
+            yield min(end, total_steps) - start
+            start = end
 
 
 def configured_model(mode: str) -> tl.Layer:
     """Builds the model that gin binds to `train.model`, and nothing else of the run."""
     # Copying a bound value is how gin resolves the references in it.
-    return build_model(copy.deepcopy(gin.query_parameter(f"{saved_config.TRAIN}.model")), mode)
-
-
-def _takes_mode(model: object) -> bool:
-    if isinstance(model, tl.Layer) or not callable(model):
-        return False
-    # A class that gin has scoped shows its signature only in `__init__`.
-    parameters = inspect.signature(model.__init__ if inspect.isclass(model) else model).parameters
-    if "sublayers" in parameters:  # A combinator's own mode does not reach its sublayers.
-        return False
-    return any(p.name == "mode" or p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
-def _made(name: str, part: Any, kind: type[Part]) -> Part:
-    """Returns `part`, or what it makes if it is a function or a class."""
-    made = part() if callable(part) and not isinstance(part, kind) else part
-    if not isinstance(made, kind):
-        raise TypeError(
-            f"{name} must be of the type {kind.__name__}, or a function that makes one (`@name` "
-            f"in gin); got {made!r}."
-        )
-    return made
-
-
-def _schedule(schedule: Any) -> Schedule | None:
-    """Returns a schedule, or what a maker of schedules makes."""
-    if schedule is not None and not callable(schedule):
-        raise TypeError(
-            f"lr_schedule_fn must be a function, such as @multifactor; got {schedule!r}."
-        )
-    is_schedule = schedule is None or list(inspect.signature(schedule).parameters) == ["step"]
-    result: Schedule | None = schedule if is_schedule else schedule()
-    return result
+    return parts.build_model(
+        copy.deepcopy(gin.query_parameter(f"{saved_config.TRAIN}.model")), mode
+    )
 
 
 def _among(steps: Sequence[int] | None) -> StepPredicate | None:
     return None if steps is None else set(steps).__contains__
-
-
-def _default_metrics(model: tl.Layer, batch: Tree) -> dict[str, tl.Layer]:
-    """Returns Trax's metrics if the loss gets scores, category ids and weights; else none."""
-    stack = loss_inputs(model, batch)
-    if len(stack) != 3 or not are_categories(*stack[:2]):
-        return {}
-    return {
-        "accuracy": tl.WeightedCategoryAccuracy(),
-        "sequence_accuracy": tl.MaskedSequenceAccuracy(),
-        "neg_log_perplexity": tl.Serial(tl.WeightedCategoryCrossEntropy(None, 0.0), tl.Negate()),
-        "weights_per_batch_per_core": tl.Serial(tl.Select([2]), tl.Sum(None, False)),
-    }
 
 
 def _warn_about_python_arguments(arguments: dict[str, Any]) -> None:

@@ -2,14 +2,17 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.saving import RUN_CHECKPOINT
-from stackwise.checkpoints import CheckpointError
+from stackwise.checkpoints import formats
+from stackwise.compat.hooks import accepting_old_keywords
 from stackwise.fastmath.types import Key, Tree
 from stackwise.supervised import saved_config
 from stackwise.supervised.callbacks import TrainingStepCallback
@@ -36,7 +39,8 @@ class Loop:
     """Trains a model, evaluates it, and saves checkpoints from which it resumes.
 
     Layers that have weights keep them, and the others are initialised. If `output_dir` holds a
-    checkpoint, the run goes on from there, with that checkpoint's seed.
+    checkpoint, the run goes on from there, with that checkpoint's seed; Trax's folders will do.
+    Under the `trax` alias, checkpoints end in `.pkl.gz` instead of `.safetensors`.
 
     Args:
         model: The model, in train mode.
@@ -61,6 +65,7 @@ class Loop:
         callbacks: Instances of `TrainingStepCallback`, or functions from this loop to one.
     """
 
+    @accepting_old_keywords
     def __init__(
         self,
         model: Layer,
@@ -96,7 +101,7 @@ class Loop:
         self._display = Display()
 
         self._learners = [
-            Learner(model, task, _prefix("train", task, i), self._key(_INIT, i), n_devices)
+            Learner(model, task, _prefix("train", self._tasks, i), self._key(_INIT, i), n_devices)
             for i, task in enumerate(self._tasks)
         ]
         self._last_learner = self._learners[0]
@@ -132,7 +137,7 @@ class Loop:
         """
         self._is_stopping = False
         saved_step, last_step = self.step, self.step + n_steps
-        rng = self._key(_TRAINING)
+        rng = self._training_key()
         self._timer = (self.step, time.perf_counter())
         with deferring_interrupts() as raise_if_interrupted:
             try:
@@ -160,39 +165,66 @@ class Loop:
         if reason is not None:
             self._display.say(f"Stopping at step {self.step}: {reason}.")
 
-    def run_evals(self) -> dict[str, float]:
-        """Evaluates now; returns the metrics, and adds them to the history and the logs."""
+    def run_evals(self, summary_writers: Sequence[Any] | None = None) -> dict[str, float]:
+        """Evaluates now; returns the metrics, and adds them to the history and the logs.
+
+        `summary_writers`, one per evaluation task, also get them, through `scalar(tag, x, step)`.
+        """
         try:
-            return self._record(self._evaluate())
+            metrics = self._record(self._evaluate())
         finally:
             self._close_logs()
+        for writer, evaluator in zip(summary_writers or (), self._evaluators, strict=False):
+            for name in evaluator.names if writer is not None else ():
+                writer.scalar(history_key(name)[1], metrics[name], self.step)
+        return metrics
+
+    def log_summary(
+        self,
+        values: Mapping[str, Any],
+        summary_writer: Any,
+        value_prefix: str,
+        log_prefix: str,
+        stdout: bool = True,
+    ) -> None:
+        """Adds the scalars among `values` to the history, in the mode `log_prefix`.
+
+        Their names there start with `value_prefix`. A `summary_writer` other than None gets them
+        through `scalar(tag, x, step)`, and the other values through `image`.
+        """
+        scalars = {name: float(x) for name, x in values.items() if np.ndim(x) == 0}
+        for name, value in scalars.items():
+            self.history.append(log_prefix, value_prefix + name, self.step, value)
+        for name, value in values.items() if summary_writer is not None else ():
+            write = summary_writer.scalar if name in scalars else summary_writer.image
+            write(value_prefix + name, value, self.step)
+        if stdout and scalars:
+            self._display.report(self.step, {f"{log_prefix}/{k}": x for k, x in scalars.items()})
 
     def save_checkpoint(self, basename: str = "model") -> None:
         """Writes `<basename>.safetensors` and `config.gin` in the output folder, if any."""
         if self._output_dir is not None:
             self._raise_if_diverged()
             config = saved_config.config_text(self._position.seed)
-            path = self._output_dir / f"{basename}.safetensors"
+            path = self._output_dir / (basename + formats.run_suffix)
             self._run_state.save(path, self._position, config)
             saved_config.write_config(self._output_dir, config)
 
     def load_checkpoint(
         self, directory: str | os.PathLike[str] | None = None, filename: str | None = None
     ) -> None:
-        """Goes on from a checkpoint, by default `model.safetensors` in the output folder."""
+        """Goes on from a checkpoint, by default `model` in the output folder.
+
+        `filename` needs no suffix. Only the default checkpoint may be absent, with a warning.
+        """
         folder = self._output_dir if directory is None else Path(directory).expanduser()
         if folder is None:
             raise ValueError("This loop has no output_dir. Pass the checkpoint's `directory`.")
-        path = folder / (filename or RUN_CHECKPOINT)
-        self._position, has_data_position, config = self._run_state.restore(path)
-        if self._output_dir is not None:
-            self._logs = MetricLogs(self._output_dir, self.step)
-        self._display.say(f"Resuming from step {self.step} of {path}.")
-        if not has_data_position:
-            self._display.say(
-                "The data's position cannot be restored; it goes on from where it is."
-            )
-        saved_config.warn_about_changes(config, saved_config.config_text(self._position.seed))
+        path = formats.find_checkpoint(folder, filename or "model")
+        if path is None and filename is None and folder == self._output_dir:
+            warnings.warn(f"{folder} has no checkpoint yet, so nothing was loaded.", stacklevel=2)
+        else:
+            self._resume(path or folder / (filename or f"model{formats.run_suffix}"))
 
     def update_weights_and_state(self, weights: Tree = None, state: Tree = None) -> None:
         """Replaces the model's weights, its state, or both."""
@@ -280,14 +312,29 @@ class Loop:
     def _open_folder(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         saved_config.warn_about_unsaved_bindings()
-        self._logs = MetricLogs(folder, 0)
-        if (folder / RUN_CHECKPOINT).exists():
-            self.load_checkpoint()
-        elif (folder / "model.pkl.gz").exists():
-            raise CheckpointError(
-                f"{folder} holds a run of Trax, which Loop cannot resume. Load its weights with "
-                "`model.init_from_file`, and train in another folder."
+        self._start_logs()
+        if path := formats.find_checkpoint(folder):
+            self._resume(path)
+
+    def _start_logs(self) -> None:
+        if self._output_dir is not None:
+            folders = _event_folders("train", self._tasks) | _event_folders(
+                "eval", self._eval_tasks
             )
+            self._logs = MetricLogs(self._output_dir, self.step, folders)
+
+    def _resume(self, path: Path) -> None:
+        self._position, has_data_position, config = self._run_state.restore(
+            path, self._position.seed
+        )
+        self._start_logs()
+        self._display.say(f"Resuming from step {self.step} of {path}.")
+        if not has_data_position:
+            self._display.say(
+                "The data's position cannot be restored; it goes on from where it is."
+            )
+        if config is not None:
+            saved_config.warn_about_changes(config, saved_config.config_text(self._position.seed))
 
     def _take_step(self, rng: Key) -> None:
         step = self._position.step = self.step + 1
@@ -347,7 +394,7 @@ class Loop:
     def _evaluator(self, task: EvalTask, index: int) -> Evaluator:
         is_paired = len(self._eval_tasks) == len(self._tasks)
         loss = self._tasks[index if is_paired else 0].loss_layer
-        prefix, rng = _prefix("eval", task, index), self._key(_EVALUATION, index)
+        prefix, rng = _prefix("eval", self._eval_tasks, index), self._key(_EVALUATION, index)
         return Evaluator(self.eval_model, task, loss, prefix, rng)
 
     def _sync_eval_model(self) -> None:
@@ -361,6 +408,9 @@ class Loop:
         callback.loop = self
         return callback
 
+    def _training_key(self) -> Key:
+        return self._key(_TRAINING)
+
     def _key(self, *purpose: int) -> Key:
         key = fastmath.random.get_prng(self._position.seed)
         for number in purpose:
@@ -372,7 +422,15 @@ def _as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, (list, tuple)) else [] if items is None else [items]
 
 
-def _prefix(mode: str, task: TrainTask | EvalTask, index: int) -> str:
+def _prefix(mode: str, tasks: Sequence[TrainTask | EvalTask], index: int) -> str:
     """Returns what the names of a task's metrics start with, such as `eval/` or `eval/1/`."""
-    label = task.export_prefix or index
-    return f"{mode}/{label}/" if label else f"{mode}/"
+    label = tasks[index].export_prefix or index
+    return f"{mode}/{label}/" if label and len(tasks) > 1 else f"{mode}/"
+
+
+def _event_folders(mode: str, tasks: Sequence[TrainTask | EvalTask]) -> dict[str, str]:
+    """Returns the folder for each task's TensorBoard events, by its prefix."""
+    return {
+        _prefix(mode, tasks, i): f"{task.export_prefix or i}/{mode}" if len(tasks) > 1 else mode
+        for i, task in enumerate(tasks)
+    }

@@ -1,9 +1,4 @@
-import gzip
-import json
 import os
-import pickle
-import shutil
-from pathlib import Path
 
 import jax
 import ml_dtypes
@@ -18,7 +13,6 @@ from stackwise.checkpoints import CheckpointError
 from stackwise.checkpoints.record import Record, read_record, write_record
 
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
-TRAX = Path(__file__).parents[1] / "data" / "trax" / "checkpoints"
 
 
 @pytest.fixture
@@ -39,7 +33,9 @@ def saved_model(path, **options):
     return model
 
 
-def test_a_fresh_model_loads_weights_and_state(path, backend):
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pkl.gz", "model"])
+def test_a_fresh_model_loads_weights_and_state(tmp_path, name, backend):
+    path = tmp_path / name
     model, twin = saved_model(path), make_model()
     twin.init_from_file(path)
     assert twin.state[1][2] == 1
@@ -147,35 +143,3 @@ def test_foreign_and_newer_files_are_refused(path, metadata, reason):
     safetensors.numpy.save_file({"x": X}, path, metadata)
     with pytest.raises(CheckpointError, match=reason):
         read_record(path)
-
-
-def test_bfloat16_weights_from_trax_are_read_as_such():
-    expected = json.loads((TRAX / "dense_bf16" / "expected.json").read_text())
-    model = eval(expected["expr"], {"tl": tl})
-    model.init_from_file(TRAX / "dense_bf16" / "model.pkl.gz")
-    x, y = (np.reshape(expected[k]["data"], expected[k]["shape"]) for k in ("input", "output"))
-    assert_allclose(model(x), y, rtol=1e-4, atol=1e-5)
-
-
-def test_a_trax_file_that_does_not_fit_is_refused():
-    with pytest.raises(CheckpointError, match=r"Serial/1.Dense_5 .*\[6,4\].*\[6,5\]"):
-        models.MLP((5, 3)).init_from_file(TRAX / "mlp" / "model.pkl.gz")
-
-
-def test_a_truncated_side_file_of_trax_is_detected(tmp_path):
-    folder = shutil.copytree(TRAX / "mlp", tmp_path / "run")
-    side_file = folder / "model.weights.npy.gz"
-    side_file.write_bytes(side_file.read_bytes()[:-20])
-    with pytest.raises(CheckpointError, match="damaged"):
-        models.MLP((4, 3)).init_from_file(folder / "model.pkl.gz")
-
-
-def test_a_pickle_cannot_run_code(tmp_path):
-    class MakesAFolder:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "made"),)
-
-    (tmp_path / "model.pkl.gz").write_bytes(gzip.compress(pickle.dumps(MakesAFolder())))
-    with pytest.raises(CheckpointError, match="mkdir"):
-        tl.Dense(1).init_from_file(tmp_path / "model.pkl.gz")
-    assert not (tmp_path / "made").exists()

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from stackwise import layers as tl
 from stackwise import optimizers, shapes
-from stackwise.checkpoints import CheckpointError
+from stackwise.checkpoints import CheckpointError, formats
 from stackwise.checkpoints.record import read_record
 from stackwise.supervised import EarlyStopping, EvalTask, Loop, TrainTask, callbacks
 
@@ -77,15 +77,33 @@ def test_a_run_learns_and_fills_its_folder(tmp_path, capsys):
     ]
 
 
-def test_tensorboard_gets_the_same_numbers(tmp_path):
-    make_loop(output_dir=tmp_path).run(1)
-    (path,) = (tmp_path / "eval").iterdir()
+def events_in(folder):
+    (path,) = folder.iterdir()
     content, values = path.read_bytes(), {}
     while content:
         (size,) = struct.unpack("<Q", content[:8])
         event, content = Event.FromString(content[12 : 12 + size]), content[16 + size :]
         values |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
-    assert_allclose(values[1, "metrics/loss"], logged(tmp_path)[0]["eval/loss"], rtol=1e-6)
+    return values
+
+
+def test_tensorboard_gets_the_same_numbers(tmp_path):
+    make_loop(output_dir=tmp_path).run(1)
+    loss = events_in(tmp_path / "eval")[1, "metrics/loss"]
+    assert_allclose(loss, logged(tmp_path)[0]["eval/loss"], rtol=1e-6)
+
+
+def test_each_of_several_tasks_has_its_own_events(tmp_path):
+    contrary = (X, 1 - BATCH[1], BATCH[2])
+    tasks = [EvalTask([BATCH], []), EvalTask([contrary], [], export_prefix="contrary")]
+    make_loop(task=make_task(export_prefix="only"), eval_tasks=tasks, output_dir=tmp_path).run(1)
+    (row,) = logged(tmp_path)
+    for folder, tag, name in [
+        ("0/eval", "metrics/loss", "eval/loss"),
+        ("contrary/eval", "metrics/loss", "eval/contrary/loss"),
+        ("train", "training/loss", "train/loss"),
+    ]:
+        assert_allclose(events_in(tmp_path / folder)[1, tag], row[name], rtol=1e-6)
 
 
 def test_the_training_loss_is_the_mean_since_the_last_log_point():
@@ -185,7 +203,12 @@ def test_a_layer_that_cannot_switch_to_eval_mode_is_reported_once():
         functools.partial(optimizers.Adafactor, do_momentum=True, momentum_in_bfloat16=True),
     ],
 )
-def test_resuming_gives_the_same_bits_as_not_stopping(tmp_path, make_optimizer):
+@pytest.mark.parametrize("suffix", formats.SUFFIXES)
+def test_resuming_gives_the_same_bits_as_not_stopping(
+    tmp_path, monkeypatch, make_optimizer, suffix
+):
+    monkeypatch.setattr(formats, "run_suffix", suffix)
+
     def run(folder, n_steps, seed):
         task = make_task(optimizer=make_optimizer(), n_steps_per_checkpoint=4)
         loop = make_loop(task=task, output_dir=tmp_path / folder, random_seed=seed)

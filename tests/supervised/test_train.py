@@ -26,7 +26,13 @@ def test_the_defaults_are_those_of_trax():
 @pytest.mark.parametrize("schedule", [lr_schedules.constant(0.5), lambda: lambda n: 0.5, None])
 def test_parts_may_be_given_ready_made(schedule):
     loop = train(
-        None, MODEL(), tl.CrossEntropyLoss(), INPUTS, optimizers.SGD(0.5), schedule, steps=1
+        None,
+        MODEL(),
+        tl.CrossEntropyLossWithLogSoftmax(),
+        INPUTS,
+        optimizers.SGD(0.5),
+        schedule,
+        steps=1,
     )
     assert loop.metrics["train/learning_rate"] == 0.5
 

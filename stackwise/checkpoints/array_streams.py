@@ -1,0 +1,64 @@
+"""Trax's `.npy.gz` files: `.npy` records back to back, in one gzip stream."""
+
+import contextlib
+import gzip
+import os
+import pickle
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from stackwise.checkpoints.files import CheckpointError, replacing
+from stackwise.fastmath.types import Array
+
+
+def np_to_file(
+    list_of_nparrays: Iterable[Array], file_path: str | os.PathLike[str], compresslevel: int
+) -> None:
+    """Writes arrays atomically. The format lacks bfloat16, so those get its bits as uint16."""
+    with writing_gzip(Path(file_path), compresslevel) as file:
+        for array in map(np.asarray, list_of_nparrays):
+            bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+            np.lib.format.write_array(file, bits, allow_pickle=False)
+
+
+def np_from_file(file_path: str | os.PathLike[str], compresslevel: int = 0) -> list[np.ndarray]:
+    """Reads what `np_to_file` wrote, and refuses a truncated file. The level does not matter."""
+    arrays = []
+    with naming_damage(Path(file_path)), gzip.open(file_path) as file:
+        if Path(file_path).stat().st_size == 0:  # Even no arrays make a gzip header.
+            raise EOFError("the file is empty")
+        while file.peek(1):
+            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
+    return arrays
+
+
+@contextlib.contextmanager
+def writing_gzip(path: Path, level: int) -> Iterator[gzip.GzipFile]:
+    """Yields a gzip stream that replaces `path` once it is whole."""
+    with (
+        replacing(path) as partial,
+        partial.open("wb") as raw,
+        gzip.GzipFile(path.name, "wb", level, raw) as file,
+    ):
+        yield file
+
+
+@contextlib.contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
+    """Turns the many ways in which reading one of Trax's files can fail into one error."""
+    try:
+        yield
+    except (CheckpointError, FileNotFoundError, PermissionError):
+        raise
+    except (
+        OSError, EOFError, zlib.error, pickle.UnpicklingError, ValueError, LookupError, TypeError,
+        AttributeError,
+    ) as error:  # fmt: skip
+        raise CheckpointError(
+            f"{path} is damaged, or is not a checkpoint ({type(error).__name__}: {error}). "
+            "Restore it from a copy, or delete it to start afresh."
+        ) from error

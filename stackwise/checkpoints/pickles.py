@@ -1,0 +1,82 @@
+"""Pickles of arrays and plain data, read without running their code and written for any NumPy."""
+
+import collections
+import io
+import pickle
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from stackwise.checkpoints.files import CheckpointError
+from stackwise.shapes import ShapeDtype
+
+
+class PickledHistory:
+    """Stands in for the history object in the files of Trax's `Trainer`."""
+
+
+def _numpy_array_from_jax(reconstruct: Any, args: Any, state: Any, _abstract_value: Any) -> Any:
+    array = reconstruct(*args)
+    array.__setstate__(state)
+    return array
+
+
+_ALLOWED_GLOBALS = {
+    "builtins.list": list,
+    "collections.defaultdict": collections.defaultdict,
+    "jax._src.array._reconstruct_array": _numpy_array_from_jax,
+    "jax._src.device_array.reconstruct_device_array": _numpy_array_from_jax,
+    "ml_dtypes.bfloat16": ml_dtypes.bfloat16,
+    "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    "numpy.core.multiarray.scalar": np.float32().__reduce__()[0],
+    "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
+    "numpy.dtype": np.dtype,
+    "numpy.ndarray": np.ndarray,
+    "trax.shapes.ShapeDtype": ShapeDtype,
+    "trax.supervised.history.History": PickledHistory,
+    # A `ShapeDtype` keeps its dtype as it was given, which may be a scalar type.
+    **{f"numpy.{name}": getattr(np, name) for name in ("float32", "float64", "int32", "int64")},
+    **{f"jax.numpy.{name}": getattr(np, name) for name in ("float32", "int32")},
+}
+
+
+def load_pickle(content: bytes, path: Path) -> Any:
+    """Unpickles the content of the file `path`, and refuses any global that data does not need."""
+    return _Unpickler(io.BytesIO(content), path).load()
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, path: Path) -> None:
+        super().__init__(file)
+        self._path = path
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = _ALLOWED_GLOBALS.get(f"{module.replace('numpy._core', 'numpy.core')}.{name}")
+        if allowed is None:
+            raise CheckpointError(
+                f"{self._path} refers to {module}.{name}, which a checkpoint has no need of. It "
+                "was not loaded, because that could run code."
+            )
+        return allowed
+
+
+def dump_pickle(value: Any, file: IO[bytes] | io.BufferedIOBase) -> None:
+    """Pickles `value` so that Trax can load it, whichever NumPy and JAX it runs on."""
+    _Pickler(file, protocol=4).dump(value)
+
+
+# Only the pickler that is written in Python can name a class that is not installed.
+class _Pickler(pickle._Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return NotImplemented
+        # NumPy's own recipe names a private module, which moved in NumPy 2.
+        return np.ndarray, ((0,),), value.__reduce__()[2]
+
+    def save_global(self, value: Any, name: str | None = None) -> None:
+        if value is ShapeDtype:
+            self.write(pickle.GLOBAL + b"trax.shapes\nShapeDtype\n")  # type: ignore[attr-defined]
+        else:
+            super().save_global(value, name)  # type: ignore[misc]

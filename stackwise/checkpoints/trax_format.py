@@ -1,0 +1,119 @@
+"""Trax's `.pkl.gz` checkpoints, read and written with no Trax installed.
+
+Trax stores leaves in depth-first order, with no names and no nesting. What Stackwise writes has one
+more entry, which Trax ignores, with the rest of the `Record`.
+"""
+
+import collections
+import dataclasses
+import gzip
+import json
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from stackwise.checkpoints.array_streams import naming_damage, np_from_file, writing_gzip
+from stackwise.checkpoints.files import CheckpointError
+from stackwise.checkpoints.pickles import PickledHistory, dump_pickle, load_pickle
+from stackwise.checkpoints.record import Record, decode, encode, from_json, signature_in
+from stackwise.fastmath.trees import tree_flatten, tree_leaves
+from stackwise.shapes import Signature
+
+SUFFIX = ".pkl.gz"
+_OWN_ENTRY = "stackwise"
+
+
+@dataclasses.dataclass
+class FlatCheckpoint:
+    """A file that Trax wrote. `step` is None unless it comes from a training run."""
+
+    path: Path
+    weights: list[np.ndarray]
+    state: list[np.ndarray] | None
+    input_signature: Signature
+    step: int | None
+    history: dict[str, Any]
+    _slots_per_task: Any
+
+    def read_slots(self) -> list[list[np.ndarray]]:
+        """Returns each task's slots. Their side files are needed only to go on training."""
+        if not isinstance(self._slots_per_task, int):
+            return [tree_leaves(slots) for slots in self._slots_per_task]
+        slots = [_read_side_file(self.path, "opt_slots0")]
+        while _side_file(self.path, f"opt_slots{len(slots)}").exists():
+            slots.append(_read_side_file(self.path, f"opt_slots{len(slots)}"))
+        return slots
+
+
+def read_trax_checkpoint(path: Path) -> FlatCheckpoint | Record:
+    """Reads a file of Trax's `Loop`, `Trainer` or `save_to_file`, or of `write_trax_checkpoint`."""
+    with naming_damage(path):
+        content = load_pickle(gzip.decompress(path.read_bytes()), path)
+        if _OWN_ENTRY in content:
+            own = content[_OWN_ENTRY]
+            arrays = dict(own["other_arrays"])
+            for kind, names in own["names"].items():
+                arrays.update(zip(names, content[f"flat_{kind}"], strict=True))
+            return decode(path, own["metadata"], arrays.__getitem__)
+
+        weights, history = content["flat_weights"], content.get("history") or {"_values": {}}
+        return FlatCheckpoint(
+            path,
+            # A number in place of arrays says that they are in a side file.
+            _read_side_file(path, "weights") if isinstance(weights, int) else list(weights),
+            content.get("flat_state"),
+            content.get("input_signature"),
+            int(content["step"]) if "step" in content else None,
+            vars(history) if isinstance(history, PickledHistory) else history,
+            content.get("slots_per_task", [content.get("slots")]),
+        )
+
+
+def write_trax_checkpoint(path: Path, record: Record) -> None:
+    """Writes `record` as one file with no side files, so that replacing it is atomic."""
+    arrays, metadata = encode(record)
+    nesting = json.loads(metadata["nesting"])
+
+    def trees(prefix: str, leaf: Any) -> tuple[Any, ...]:
+        return tuple(from_json(v, leaf) for name, v in nesting.items() if name.startswith(prefix))
+
+    names = {kind: tree_flatten(trees(f"{kind}/", str)) for kind in ("weights", "state")}
+    content: dict[str, Any] = {f"flat_{k}": [arrays.get(name) for name in names[k]] for k in names}
+    content["input_signature"] = signature_in(record)
+    if "step" in record.header:
+        tasks, history = range(len(record.header["tasks"])), record.header["history"]["_values"]
+        content.update(
+            step=record.header["step"],
+            flat_eval_state=content["flat_state"],
+            slots_per_task=[trees(f"task{i}/slots/", arrays.get) for i in tasks],
+            history={"_values": {k: collections.defaultdict(list, v) for k, v in history.items()}},
+            version_timestamp="Mar-10-2021",
+        )
+    listed = {*names["weights"], *names["state"]}
+    others = {name: array for name, array in arrays.items() if name not in listed}
+    content[_OWN_ENTRY] = {"metadata": metadata, "names": names, "other_arrays": others}
+
+    with writing_gzip(path, level=0) as file:  # Trained weights hardly compress.
+        dump_pickle(content, file)
+    # Those of the checkpoint just replaced would pass for this one's.
+    for part in [
+        "weights",
+        *(f"opt_slots{i}" for i in range(len(content.get("slots_per_task", ())))),
+    ]:
+        _side_file(path, part).unlink(missing_ok=True)
+
+
+def _side_file(path: Path, part: str) -> Path:
+    return path.with_name(f"{path.name.removesuffix(SUFFIX)}.{part}.npy.gz")
+
+
+def _read_side_file(path: Path, part: str) -> list[np.ndarray]:
+    side_file = _side_file(path, part)
+    if not side_file.is_file():
+        raise CheckpointError(
+            f"{path} keeps its arrays in {side_file.name}, which is missing. Put it there."
+        )
+    arrays = np_from_file(side_file)
+    return [x.view(ml_dtypes.bfloat16) if x.dtype == np.uint16 else x for x in arrays]

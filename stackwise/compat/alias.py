@@ -1,0 +1,51 @@
+"""Makes `import trax` give Stackwise."""
+
+import sys
+from types import ModuleType
+
+from stackwise.compat import lookup
+
+
+def install() -> None:
+    """From now on, in this process, `trax` and its submodules are Stackwise's own modules.
+
+    `Loop` then writes `model.pkl.gz`, as Trax's does. Call it before anything imports Trax; calling
+    it again does nothing.
+    """
+    from stackwise.checkpoints import formats, trax_format
+
+    alias_imports()
+    formats.run_suffix = trax_format.SUFFIX
+
+
+def alias_imports() -> None:
+    """Is the part of `install` that concerns imports."""
+    import stackwise
+
+    if (imported := sys.modules.get("trax", stackwise)) is not stackwise:
+        raise RuntimeError(
+            f"Trax is imported already ({imported!r}), and its layers cannot mix with Stackwise's. "
+            "Call `stackwise.compat.install()` before `import trax`, in a new process."
+        )
+    if not any(isinstance(finder, _TraxFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _TraxFinder("trax"))
+
+
+class _TraxFinder(lookup.Finder):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if module.__name__ == "trax":
+            _load_everything()
+
+
+def _load_everything() -> None:
+    """As `import trax` does, registers every name with gin."""
+    from stackwise.config import registry
+
+    registry.register_built_ins()
+    registry.resolve_names_in_plain_gin()
+    # Python makes a newly imported module an attribute of its parent, where `assert_shape` the
+    # module would replace `assert_shape` the function. It leaves alone those that it finds here.
+    for name, module in list(sys.modules.items()):
+        if name.startswith("stackwise."):
+            sys.modules.setdefault("trax" + name.removeprefix("stackwise"), module)

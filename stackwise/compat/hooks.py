@@ -1,0 +1,67 @@
+"""How the library reaches the old spellings: the one part of `compat` that it imports."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from stackwise.compat import lookup, spellings, unsupported
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def serve_old_paths() -> None:
+    """Makes Trax's module paths importable under the name `stackwise`."""
+    sys.meta_path.append(lookup.Finder("stackwise"))
+
+
+def serve_old_names(*packages: str) -> None:
+    """Lets imported packages, given by their full names, and their modules answer to old names."""
+    parents = {lookup.our_path(old.rpartition(".")[0]) for old in spellings.MODULES}
+    for path in {*parents, *spellings.NAMES, *spellings.BORROWED_NAMES, *unsupported.NAMES}:
+        if f"stackwise.{path.partition('.')[0]}".rstrip(".") in packages:
+            members = vars(lookup.module_at(path))
+            members["__getattr__"] = functools.partial(_look_up, path, members.get("__getattr__"))
+
+
+def _look_up(path: str, own_getattr: Callable[[str], Any] | None, name: str) -> Any:
+    if own_getattr is not None:
+        with contextlib.suppress(AttributeError):
+            return own_getattr(name)
+    return lookup.attribute(path, name)
+
+
+def accepting_old_keywords(function: Function) -> Function:
+    """Lets a function, or a class's `__init__`, take the old keywords that are listed for it."""
+    owner = function.__qualname__.removesuffix(".__init__")
+    translations = spellings.KEYWORDS.get(owner)
+    if translations is None or not function.__module__.startswith("stackwise."):
+        return function
+
+    @functools.wraps(function)
+    def translating(*args: Any, **kwargs: Any) -> Any:
+        for old in translations.keys() & kwargs.keys():
+            new, value = translations[old], kwargs.pop(old)
+            for name, item in ({new: value} if isinstance(new, str) else new(value)).items():
+                if kwargs.setdefault(name, item) != item:
+                    raise TypeError(f"{owner} got both {name} and its old form {old}. Keep {name}.")
+        return function(*args, **kwargs)
+
+    # Gin binds only what the innermost function's signature has.
+    signature = inspect.signature(function)
+    old = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=...)
+        for name in translations
+    ]
+    vars(translating)["__signature__"] = signature.replace(
+        parameters=[*signature.parameters.values(), *old]
+    )
+    del translating.__wrapped__
+    return cast(Function, translating)
+
+
+def unsupported_message(name: str) -> str | None:
+    """Returns what to tell of `name` if Trax has it and Stackwise does not."""
+    return unsupported.message(name) if unsupported.is_listed(name) else None

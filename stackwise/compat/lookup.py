@@ -1,0 +1,89 @@
+"""Finds modules and their attributes by Trax's names, through the tables beside this file."""
+
+import functools
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from stackwise.compat import spellings, unsupported
+
+
+def our_path(path: str) -> str:
+    """Returns the module path, without a root, that one of Trax's stands for."""
+    if path in unsupported.MODULES:
+        problem = unsupported.message(f"module trax.{path}", unsupported.MODULES[path])
+        raise UnsupportedModuleError(problem)
+    if path in spellings.MODULES:
+        return spellings.MODULES[path]
+    parent, _, child = path.rpartition(".")
+    return f"{our_path(parent)}.{child}" if parent else child
+
+
+def module_at(path: str) -> ModuleType:
+    """Imports one of our modules by its path without a root."""
+    return importlib.import_module(f"stackwise.{path}".rstrip("."))
+
+
+class UnsupportedModuleError(ImportError, NotImplementedError):
+    """A module of Trax that Stackwise lacks was imported."""
+
+
+@functools.cache  # So that a stand-in is the same object each time.
+def attribute(path: str, name: str) -> Any:
+    """Returns what Trax has as `name` in our module `path`, or raises an `AttributeError`."""
+    children = {
+        old.rpartition(".")[2]: new
+        for old, new in spellings.MODULES.items()
+        if our_path(old.rpartition(".")[0]) == path
+    }
+    if name in children:
+        return module_at(children[name])
+    if name == "__path__" and children:  # Python imports submodules only from packages.
+        return []
+    if location := spellings.NAMES.get(path, {}).get(name):
+        other, _, new_name = location.rpartition(".")
+        return getattr(module_at(other), new_name)
+    if name in unsupported.NAMES.get(path, "").split():
+        return unsupported.stand_in(name)
+    if f"{path}.{name}".lstrip(".") in unsupported.MODULES:
+        return _UnsupportedModule(f"{path}.{name}".lstrip("."))
+    for other in () if name.startswith("_") else spellings.BORROWED_NAMES.get(path, ()):
+        if hasattr(module_at(other), name):
+            return getattr(module_at(other), name)
+    raise AttributeError(f"module {module_at(path).__name__!r} has no attribute {name!r}")
+
+
+class _UnsupportedModule(ModuleType):
+    """What `trax.rl` gives without an import; `hasattr(trax, 'rl')` must not fail."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_"):
+            our_path(self.__name__)
+        raise AttributeError(name)
+
+
+class Finder(importlib.abc.Loader):
+    """Answers imports under the package name `root` with our modules themselves."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        root, _, rest = name.partition(".")
+        if root != self.root:
+            return None
+        ours = f"stackwise.{our_path(rest)}".rstrip(".")
+        if ours == name:  # The usual finders have looked for it already.
+            return None
+        if ours not in sys.modules and importlib.util.find_spec(ours) is None:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        return ModuleSpec(name, self, loader_state=ours)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        # The import system hands out whatever it then finds in `sys.modules`.
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)

@@ -1,0 +1,109 @@
+"""Where Trax, in 1.4.1 or before, has something under another name.
+
+These work under both names, `trax` and `stackwise`, which the paths here leave out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+# Trax's module: ours. Where ours is a whole package, that has all the module's names.
+MODULES = {
+    "data.debug_data_pipeline": "data",
+    "data.tf_inputs": "data.inputs",
+    "history": "supervised.history",
+    "layers.base": "base",
+    "layers.cb": "combinators",
+    "layers.combinators": "combinators",
+    "layers.fastmath": "fastmath",
+    "layers.init": "layers.initializers",
+    "layers.layer_base": "base",
+    "layers.research": "layers",
+    "layers.research.efficient_attention": "layers",
+    "layers.research.position_encodings": "layers",
+    "layers.research.rel_attention": "layers",
+    "layers.research.resampling": "layers",
+    "layers.research.rotary_positional_embedding": "layers",
+    "layers.research.sparsity": "layers",
+    "layers.rotary_pe": "layers",
+    "layers.shapes": "shapes",
+    "layers.sp": "layers",
+    "layers.tl": "layers",
+    "lr": "supervised.lr_schedules",
+    "math": "fastmath",
+    "models.atari_cnn": "models",
+    "models.reformer.reformer": "models.reformer",
+    "models.research": "models",
+    "models.research.bert": "models",
+    "models.research.hourglass": "models",
+    "models.research.rse": "models",
+    "models.research.terraformer": "models",
+    "models.research.transformer2": "models",
+    "models.rl": "models",
+    "supervised.inputs": "data.inputs",
+    "supervised.tf_inputs": "data.inputs",
+}
+
+# Our module: the others whose public names Trax has in it too.
+BORROWED_NAMES = {
+    "data.inputs": ["data"],
+    "fastmath.ops": ["fastmath"],
+}
+
+_IN_BASE = {
+    "N_WEIGHTS_SHARDS": "compat.old_functions.N_WEIGHTS_SHARDS",
+    "np_from_file": "checkpoints.array_streams.np_from_file",
+    "np_to_file": "checkpoints.array_streams.np_to_file",
+}
+
+# Our module: {Trax's name in it: where that is}.
+NAMES = {
+    "base": _IN_BASE,
+    "fastmath": {"device_count": "fastmath.local_device_count"},
+    "layers": {
+        **_IN_BASE,
+        "ReversibleHalfResidualV2": "layers.ReversibleHalfResidual",
+        "ShapeDtype": "shapes.ShapeDtype",
+        "layer_configure": "compat.old_functions.layer_configure",
+        "nested_map": "fastmath.nested_map",
+        "signature": "shapes.signature",
+        "tie_in": "compat.old_functions.tie_in",
+    },
+    "layers.reversible": {"ReversibleHalfResidualV2": "layers.ReversibleHalfResidual"},
+    "models": {"model_configure": "compat.old_functions.model_configure"},
+    "optimizers": {"opt_configure": "compat.old_functions.opt_configure"},
+    "supervised": {"Inputs": "data.Inputs"},
+    "supervised.trainer_lib": {
+        "init_random_number_generators": "compat.old_functions.init_random_number_generators",
+        "log": "compat.old_functions.log",
+    },
+    "supervised.training": {
+        "init_host_and_devices": "compat.old_functions.init_host_and_devices",
+        "pickle_to_file": "compat.old_functions.pickle_to_file",
+        "unpickle_from_file": "compat.old_functions.unpickle_from_file",
+    },
+}
+
+
+def _axial_pos_shape(value: Any) -> dict[str, Any]:
+    """This one keyword used to choose the kind of positional encoding as well."""
+    if isinstance(value, str):
+        return {"pos_type": value}
+    return {"pos_type": "axial", "pos_axial_shape": value} if value else {}
+
+
+Translation = str | Callable[[Any], dict[str, Any]]
+_POSITIONS: dict[str, Translation] = {
+    "axial_pos_shape": _axial_pos_shape,
+    "d_axial_pos_embs": "pos_d_axial_embs",
+}
+
+# A function or class: {old keyword: the new one, or a function from its value to new arguments}.
+KEYWORDS: dict[str, dict[str, Translation]] = {
+    "ConfigurableTransformer": _POSITIONS,
+    "ConfigurableTransformerEncoder": _POSITIONS,
+    "ConfigurableTransformerLM": _POSITIONS,
+    "Loop": {"eval_task": "eval_tasks", "task": "tasks"},
+    "Reformer": _POSITIONS,
+    "ReformerLM": _POSITIONS,
+    "ShiftRight": {"n_shifts": "n_positions"},
+}

@@ -1,0 +1,79 @@
+"""What Trax has and Stackwise lacks, so that using it gives a clear error."""
+
+from typing import Any, NoReturn
+
+# Importing one of these, or anything in it, fails. Some come with what to use instead.
+MODULES = {
+    "fastmath.jax": "Call the functions of `fastmath` itself.",
+    "fastmath.tf": "Call the functions of `fastmath` itself.",
+    "jaxboard": "`Loop` writes TensorBoard's files itself; for your own, use tensorboardX.",
+    "rl": "",
+    "rl_trainer": "",
+    "tf_numpy": "Use `tf.experimental.numpy`, or fastmath's 'tensorflow-numpy' backend.",
+    "trainer": "`stackwise train` takes its flags.",
+    "trax2keras": "",
+}
+
+# Our module: the names that Trax has there. These can be imported, and fail when they are used.
+NAMES = {
+    "": "AsKeras",
+    "base": "shard unshard unshard_in_pmap",
+    "data": """
+        BertDoubleSentenceInputs BertNextSentencePredictionInputs BertSingleSentenceInputs
+        CorpusToRandomChunks CreateBertInputs bair_robot_pushing_hparams
+        bair_robot_pushing_preprocess c4_bare_preprocess_fn c4_preprocess
+        cifar10_augmentation_flatten_preprocess cifar10_augmentation_preprocess
+        cifar10_no_augmentation_preprocess download_and_prepare
+        downsampled_imagenet_flatten_bare_preprocess generic_text_dataset_preprocess_fn
+        lm1b_preprocess mask_random_tokens t2t_problems wmt_concat_preprocess wmt_preprocess
+        """,
+    "layers": """
+        AttentionResampling AveragePooling BlockSparseFF CausalFavor CausalFavorAttention
+        ConvCausalAttention CreateAttentionMaskLayer EfficientAttentionBase EinsumDense
+        FactoredDense Favor FavorAttention FeedForwardBlock FixedBasePositionalEncoding
+        InfinitePositionalEncoding LSHFF LinearPooling LinearUpsampling LocallyConnectedDense
+        LocallyConvDense LowRankCausalAttention LowRankDense MergeLastTwoAxes MixedLSHSelfAttention
+        ModularCausalAttention MultiplicativeCausalAttention MultiplicativeConvCausalAttention
+        MultiplicativeModularCausalAttention MultiplicativeModularSparseDense NaiveUpsampling
+        NoUpsampling PositionalEmbeddings PureLSHSelfAttention PureLSHSelfAttentionWrapper
+        RandomLayer RelativeAttention RelativeAttentionLMLayer RelativeAttentionLayer
+        RelativeAttentionWrapper ReversibleRandomPermute ReversibleReshapePermute ShiftRightCls
+        SparseDenseWithOptions SparseFF SplitLastAxis SwitchSparseFF TimeBinPositionalEncoding
+        calc_funnel_ratio get_rel_att_inputs shard threefry_2x32_prange threefry_2x32_prf unshard
+        unshard_in_pmap
+        """,
+    "models": """
+        AddBias AtariCnn AtariCnnBody BERT BERTClassifierHead BERTMLMHead BERTPretrainingHead
+        BERTPretrainingLoss BERTRegressionHead BenesBlock ConcatWithPadding ConcatWithPadding2
+        ConfigurableTerraformer FrameStackMLP HourglassLM Policy PolicyAndValue PretrainedBERT
+        Quality ReformerShortenLM ResidualShuffleExchange ResidualSwitchUnit ReverseShuffleLayer
+        ShuffleLayer StripFromConcatenateWithPadding Transformer2 Value
+        """,
+    "models.reformer": "ReformerShortenLM",
+    "optimizers": "ReversibleSerialTrainer",
+    "optimizers.trainer": """
+        ReversibleSerialTrainer extract_reversible_blocks init_reversible_blocks
+        """,
+    "supervised.callbacks": "SerializedModelEvaluation consume_sequence",
+    "supervised.trainer_lib": "load_trainer_state make_trainer_state_dict trainer_state_from_dict",
+}
+
+
+def is_listed(name: str) -> bool:
+    """Tells whether some module of Trax has `name`, and Stackwise does not."""
+    return any(name in names.split() for names in NAMES.values())
+
+
+def message(name: str, remedy: str = "") -> str:
+    """Says that `name` is not supported."""
+    remedy = remedy or "docs/migrating-from-trax.md lists what is missing."
+    return f"Trax's {name} is not supported in Stackwise. {remedy}"
+
+
+def stand_in(name: str) -> type:
+    """Returns a class that can be imported and passed around, and that fails when it is called."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(message(name))
+
+    return type(name, (), {"__new__": refuse, "__doc__": message(name)})

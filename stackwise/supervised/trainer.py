@@ -1,0 +1,262 @@
+"""`Trainer`: Trax's older interface to training, in epochs, on top of `Loop`."""
+
+import collections
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.data import Inputs
+from stackwise.fastmath.types import Tree
+from stackwise.optimizers import Optimizer
+from stackwise.supervised import parts, saved_config
+from stackwise.supervised.evaluation import Evaluator
+from stackwise.supervised.history import History
+from stackwise.supervised.lr_schedules import Schedule
+from stackwise.supervised.seeds import use_seed
+from stackwise.supervised.tasks import EvalTask, TrainTask
+from stackwise.supervised.training import Loop
+
+
+class OptState(NamedTuple):
+    """The weights of the model and of the loss, and the optimizer's slots and numbers."""
+
+    weights: Tree
+    slots: Tree
+    opt_params: Tree
+
+
+class TrainerState(NamedTuple):
+    """Where a `Trainer` stands. `model_state` is the state of the model and of the loss."""
+
+    step: int
+    opt_state: OptState
+    history: History
+    model_state: Tree
+
+
+class Trainer:
+    """Trains in epochs of any length; each ends with an evaluation and a checkpoint.
+
+    New code is better served by `Loop`. The first five arguments, and `metrics` and those after it,
+    are as for `train`.
+
+    Args:
+        output_dir: The folder for checkpoints and logs; a run there goes on.
+        random_seed: As for `Loop`.
+        n_devices: As for `Loop`.
+        checkpoints_at: The steps whose checkpoints are kept for good.
+        should_save_checkpoints: If false, only `save_state` writes checkpoints.
+        should_write_summaries: Whether to write `metrics.jsonl` and TensorBoard's events.
+    """
+
+    def __init__(
+        self,
+        model: Layer | Callable[..., Layer],
+        loss_fn: Layer | Callable[[], Layer],
+        optimizer: Optimizer | Callable[[], Optimizer],
+        lr_schedule: Schedule | None,
+        inputs: Inputs | Callable[[], Inputs],
+        output_dir: str | os.PathLike[str] | None = None,
+        random_seed: int | None = None,
+        n_devices: int | None = None,
+        checkpoints_at: Sequence[int] | None = None,
+        should_save_checkpoints: bool = True,
+        should_write_summaries: bool = True,
+        metrics: Mapping[str, Layer | Callable[[], Layer]] | None = None,
+        checkpoint_highest: str | None = None,
+        checkpoint_lowest: str | None = None,
+        init_checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._seed = use_seed(random_seed)
+        self._makers = model, loss_fn, optimizer, lr_schedule, metrics
+        self._inputs = parts.made("inputs", inputs, Inputs)
+        self._options: dict[str, Any] = {
+            "n_devices": n_devices,
+            "permanent_checkpoint_at": set(checkpoints_at or ()).__contains__,
+            "checkpoint_high_metric": checkpoint_highest,
+            "checkpoint_low_metric": checkpoint_lowest,
+            "saves": should_save_checkpoints,
+            "logs": should_write_summaries,
+        }
+        self.reset(output_dir, init_checkpoint)
+
+    def reset(
+        self,
+        output_dir: str | os.PathLike[str] | None,
+        init_checkpoint: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Goes on from the run in `output_dir`, or else starts a new one there."""
+        model, loss, optimizer, schedule, metrics = self._makers
+        self._batches = _Batches(self._inputs.train_stream(1))
+        self._task = TrainTask(
+            self._batches,
+            parts.made("loss_fn", loss, Layer),
+            parts.made("optimizer", optimizer, Optimizer),
+            schedule,
+        )
+        sample = self._task.sample_batch
+        self._batches.first.append(sample)  # Unlike `Loop`, it trains on the first batch too.
+        train_model = parts.initial_model(model, sample, init_checkpoint)
+        layers = parts.metric_layers(metrics, train_model, sample)
+        self._loop = _EpochLoop(
+            train_model,
+            self._task,
+            parts.separate_eval_model(model),
+            [
+                EvalTask(stream(1), list(layers.values()), list(layers), sample_batch=sample)
+                for stream in (self._inputs.eval_stream, self._inputs.train_eval_stream)
+            ],
+            output_dir=output_dir,
+            random_seed=self._seed,
+            **self._options,
+        )
+
+    def train_epoch(self, n_steps: int, n_eval_steps: int | None) -> None:
+        """Takes `n_steps` steps, evaluates as `evaluate` does, and saves."""
+        self._loop.n_eval_batches, self._loop.epoch_end = n_eval_steps, self.step + n_steps
+        self._loop.run(n_steps)
+
+    def train_step(self, batch: Tree) -> None:
+        """Takes one step on `batch`, and neither evaluates nor saves."""
+        self._batches.first.appendleft(batch)
+        self._loop._take_step(self._loop._training_key())
+
+    def evaluate(self, n_eval_steps: int) -> None:
+        """Logs the metrics on `n_eval_steps` held-out batches, and on as many of training data."""
+        self._loop.n_eval_batches = n_eval_steps
+        self._loop.run_evals()
+
+    def save_state(self, keep: bool, prefix: str = "model") -> None:
+        """Writes the checkpoint `prefix`, and with `keep` also `<prefix>_<step>`."""
+        for basename in [prefix, *[f"{prefix}_{self.step}"] * keep]:
+            Loop.save_checkpoint(self._loop, basename)
+
+    def save_gin(self) -> None:
+        """Writes `config.gin`, as every checkpoint does too."""
+        if (folder := self._loop._output_dir) is not None:
+            saved_config.write_config(folder, saved_config.config_text(self._seed))
+
+    def log_step(self, step_message: str) -> None:
+        """Prints a message after the step's number."""
+        print(f"step {self.step:>6}  {step_message}", flush=True)
+
+    def log_metrics(self, metrics: Mapping[str, Any], summ_writer: Any, log_prefix: str) -> None:
+        """Adds `metrics` to the history in the mode `log_prefix`; see `Loop.log_summary`."""
+        self._loop.log_summary(metrics, summ_writer, "metrics/", log_prefix)
+
+    def print_n_weights(self) -> None:
+        """Prints how many numbers the model learns."""
+        n_weights = sum(np.size(w) for w in fastmath.tree_leaves(self.model_weights))
+        self.log_step(f"Total number of trainable weights: {n_weights}")
+
+    def close(self) -> None:
+        """Closes the logs, which also happens after every evaluation."""
+        self._loop._close_logs()
+
+    @property
+    def step(self) -> int:
+        """The number of steps taken."""
+        return self._loop.step
+
+    @property
+    def n_devices(self) -> int:
+        """The number of devices in use."""
+        return self._loop.n_devices
+
+    @property
+    def learning_rate(self) -> Tree:
+        """The schedule's value at `step`."""
+        return self._task.learning_rate(self.step)
+
+    @property
+    def model_weights(self) -> Tree:
+        """The model's weights."""
+        return self._loop.model.weights
+
+    @model_weights.setter
+    def model_weights(self, weights: Tree) -> None:
+        self._loop.update_weights_and_state(weights=weights)
+
+    @property
+    def model_state(self) -> Tree:
+        """The model's state."""
+        return self._loop.model.state
+
+    @model_state.setter
+    def model_state(self, state: Tree) -> None:
+        self._loop.update_weights_and_state(state=state)
+
+    @property
+    def state(self) -> TrainerState:
+        """Everything that training has made so far."""
+        trainer = self._loop._learners[0].trainer
+        joined = trainer.model_with_loss
+        opt_state = OptState(joined.weights, trainer.slots, trainer.optimizer.opt_params)
+        return TrainerState(self.step, opt_state, self._loop.history, joined.state)
+
+
+class _EpochLoop(Loop):
+    """Evaluates at `epoch_end`, on held-out data and then on training data."""
+
+    def __init__(
+        self,
+        model: Layer,
+        task: TrainTask,
+        eval_model: Layer | None,
+        eval_tasks: list[EvalTask],
+        saves: bool,
+        logs: bool,
+        **options: Any,
+    ) -> None:
+        self.epoch_end, self._saves = 0, saves
+        self.n_eval_batches: int | None = 1
+        held_out, on_training_data = eval_tasks
+        super().__init__(
+            model,
+            task,
+            eval_model,
+            held_out,
+            checkpoint_at=lambda _: False,  # The end of `run` saves.
+            eval_at=lambda step: step == self.epoch_end,
+            **options,
+        )
+        self._logs = self._logs if logs else None
+        self._on_training_data = Evaluator(
+            self.eval_model, on_training_data, task.loss_layer, "", self.new_rng()
+        )
+        self._both_eval_tasks = eval_tasks
+
+    def save_checkpoint(self, basename: str = "model") -> None:
+        if self._saves:
+            super().save_checkpoint(basename)
+
+    def _evaluate(self) -> dict[str, float]:
+        if self.n_eval_batches == 0:
+            return {}
+        for task in self._both_eval_tasks:
+            task._set_n_eval_batches(self.n_eval_batches)
+        metrics = super()._evaluate()
+        on_training_data = self._on_training_data.evaluate()
+        # `train/loss` is the mean over the epoch's steps, so this one goes to the history alone.
+        if "loss" in on_training_data:
+            self.history.append("train", "metrics/loss", self.step, on_training_data.pop("loss"))
+        return {f"train/{name}": x for name, x in on_training_data.items()} | metrics
+
+
+class _Batches:
+    """A stream, before which single batches can be put."""
+
+    def __init__(self, stream: Iterable[Tree]) -> None:
+        self.first: collections.deque[Tree] = collections.deque()
+        self._rest = iter(stream) if isinstance(stream, Iterator) else itertools.cycle(stream)
+
+    def __iter__(self) -> Iterator[Tree]:
+        return self
+
+    def __next__(self) -> Tree:
+        return self.first.popleft() if self.first else next(self._rest)

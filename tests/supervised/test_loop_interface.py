@@ -1,0 +1,54 @@
+"""The parts of `Loop` that code written for Trax leans on."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from stackwise import layers as tl
+from stackwise import models, optimizers
+from stackwise.supervised import EvalTask, Loop, TrainTask
+
+IDS = np.array([[1, 2, 3, 4]] * 2, np.int32)
+BATCH = (IDS, IDS, np.ones((2, 4), np.float32))
+
+
+def make_loop(*last_layers, loss=tl.WeightedCategoryCrossEntropy, **options):
+    model = tl.Serial(tl.Embedding(5, 5), last_layers)
+    return Loop(model, TrainTask([BATCH], loss(), optimizers.SGD()), **options)
+
+
+def test_logits_where_log_probabilities_belong_get_a_warning():
+    task = TrainTask([BATCH], tl.CrossEntropyLoss(), optimizers.SGD())
+    with pytest.warns(UserWarning, match="not log-probabilities.*LogSoftmax"):
+        Loop(models.TransformerLM(5, 4, 4, 1, 1), task)
+
+
+@pytest.mark.parametrize("last", [tl.LogSoftmax(), tl.Fn("Mine", lambda x: tl.log_softmax(x))])
+def test_log_probabilities_get_no_warning(last):
+    loop = make_loop(last, loss=tl.CrossEntropyLoss)
+    loop.run(1)
+    assert loop.metrics["train/loss"] > 0
+
+
+def test_summaries_reach_the_history_and_a_given_writer():
+    loop, writer = make_loop(eval_tasks=EvalTask([BATCH], [])), mock.Mock()
+    loss = loop.run_evals([writer])["eval/loss"]
+    loop.log_summary({"bleu": np.float32(0.5)}, writer, "metrics/", "eval")
+    assert loop.history.get("eval", "metrics/bleu") == [(0, 0.5)]
+    assert writer.scalar.call_args_list == [
+        mock.call("metrics/loss", loss, 0),
+        mock.call("metrics/bleu", 0.5, 0),
+    ]
+
+
+def test_a_checkpoint_is_loaded_by_its_name_with_or_without_the_suffix(tmp_path):
+    loop = make_loop(output_dir=tmp_path, permanent_checkpoint_at=lambda step: True)
+    with pytest.warns(UserWarning, match="nothing was loaded"):
+        loop.load_checkpoint()
+    loop.run(3)
+    for filename, step in [("model_1", 1), ("model_2.safetensors", 2), (None, 3)]:
+        loop.load_checkpoint(filename=filename)
+        assert loop.step == step
+    with pytest.raises(FileNotFoundError, match="model_4"):
+        loop.load_checkpoint(filename="model_4")
