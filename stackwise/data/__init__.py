@@ -1,9 +1,10 @@
 """Input pipelines, on NumPy."""
 
-from stackwise.data import debug_data_pipeline, inputs
+from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
 from stackwise.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
 from stackwise.data.bucketing import batcher
 from stackwise.data.counting import CountAndSkip, get_data_counters, set_data_counters
+from stackwise.data.datasets import TFDS, data_streams
 from stackwise.data.debug_data_pipeline import Log, debug_pipeline
 from stackwise.data.editing import (
     AddLossWeights,
@@ -23,6 +24,15 @@ from stackwise.data.noise import (
     generate_random_noise_mask,
     random_spans_noise_mask,
 )
+from stackwise.data.preprocessing import (
+    add_eos_to_output_features,
+    concat_preprocess,
+    filter_dataset_on_len,
+    lm_token_preprocessing,
+    pad_dataset_to_length,
+    squeeze_targets_preprocess,
+    truncate_dataset_on_len,
+)
 from stackwise.data.sequences import ConcatenateToLMInput, PrefixLM, generate_sequential_chunks
 from stackwise.data.streams import Prefetch, Serial, Shuffle, UniformlySeek, shuffle
 from stackwise.data.synthetic import (
@@ -34,15 +44,27 @@ from stackwise.data.synthetic import (
     sine_inputs,
 )
 from stackwise.data.text import text_inputs, text_pair_inputs
+from stackwise.data.tokenizing import (
+    ConvertToUnicode,
+    SentencePieceTokenize,
+    Tokenize,
+    build_subword_vocab,
+    detokenize,
+    sentencepiece_tokenize,
+    tokenize,
+    vocab_size,
+)
 
 __all__ = [
     "MLM",
+    "TFDS",
     "AddLossWeights",
     "AppendValue",
     "Batch",
     "BucketByLength",
     "CastTo",
     "ConcatenateToLMInput",
+    "ConvertToUnicode",
     "CountAndSkip",
     "Dup",
     "FilterByLength",
@@ -53,34 +75,51 @@ __all__ = [
     "Parallel",
     "Prefetch",
     "PrefixLM",
+    "SentencePieceTokenize",
     "Serial",
     "Shuffle",
+    "Tokenize",
     "TruncateToLength",
     "UnBatch",
     "UniformlySeek",
+    "add_eos_to_output_features",
     "add_loss_weights",
     "addition_input_stream",
     "addition_inputs",
     "batch",
     "batcher",
     "bucket_by_length",
+    "build_subword_vocab",
+    "concat_preprocess",
     "consume_noise_mask",
+    "data_streams",
     "debug_data_pipeline",
     "debug_pipeline",
+    "detokenize",
+    "filter_dataset_on_len",
     "generate_random_noise_mask",
     "generate_sequential_chunks",
     "get_data_counters",
     "inputs",
+    "lm_token_preprocessing",
     "make_additional_stream",
     "make_inputs",
     "make_parallel_stream",
+    "pad_dataset_to_length",
     "random_inputs",
     "random_spans_noise_mask",
+    "sentencepiece_tokenize",
     "sequence_copy_inputs",
     "set_data_counters",
     "shuffle",
     "simple_sequence_copy_inputs",
     "sine_inputs",
+    "squeeze_targets_preprocess",
+    "text_encoder",
     "text_inputs",
     "text_pair_inputs",
+    "tokenize",
+    "tokenizer",
+    "truncate_dataset_on_len",
+    "vocab_size",
 ]
