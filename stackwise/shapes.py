@@ -25,7 +25,7 @@ class ShapeDtype:
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Sequence[int], dtype: Any = np.float32) -> None:
-        if not isinstance(shape, (tuple, list)):
+        if not isinstance(shape, (tuple, list)) and not hasattr(shape, "as_list"):  # TensorFlow's.
             raise TypeError(f"A shape is a tuple or list of sizes, such as (2, 3); got {shape!r}.")
         self.shape = tuple(shape)
         self.dtype = dtype
@@ -78,7 +78,9 @@ def signature(obj: Any) -> Signature:
     if isinstance(obj, dict):
         return {key: signature(item) for key, item in obj.items()}
     if hasattr(obj, "shape") and hasattr(obj, "dtype"):
-        return ShapeDtype(tuple(obj.shape), obj.dtype)
+        is_tensorflow = hasattr(obj.dtype, "as_numpy_dtype")
+        dtype = np.dtype(obj.dtype.as_numpy_dtype) if is_tensorflow else obj.dtype
+        return ShapeDtype(tuple(obj.shape), dtype)
     if isinstance(obj, (int, float, complex)):
         return ShapeDtype((), np.result_type(obj))
     raise TypeError(f"Only arrays and numbers have a signature; got a {type(obj).__name__}.")

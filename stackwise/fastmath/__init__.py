@@ -1,4 +1,4 @@
-"""One array API over several backends: `jax` (the default) and `numpy`."""
+"""One array API over several backends: `jax` (the default), `tensorflow-numpy` and `numpy`."""
 
 from stackwise.fastmath import numpy, random
 from stackwise.fastmath.backends import (
@@ -10,6 +10,7 @@ from stackwise.fastmath.backends import (
     use_backend,
 )
 from stackwise.fastmath.ops import (
+    dataset_as_numpy,
     dynamic_slice,
     dynamic_slice_in_dim,
     dynamic_update_slice,
@@ -32,12 +33,14 @@ from stackwise.fastmath.ops import (
 from stackwise.fastmath.transforms import (
     abstract_eval,
     cond,
+    custom_grad,
     custom_vjp,
     disable_jit,
     fori_loop,
     grad,
     jit,
     map,
+    pmap,
     remat,
     scan,
     stop_gradient,
@@ -64,7 +67,9 @@ __all__ = [
     "backend_name",
     "cond",
     "conv",
+    "custom_grad",
     "custom_vjp",
+    "dataset_as_numpy",
     "disable_jit",
     "dynamic_slice",
     "dynamic_slice_in_dim",
@@ -91,6 +96,7 @@ __all__ = [
     "nested_stack",
     "nested_zip",
     "numpy",
+    "pmap",
     "psum",
     "random",
     "remat",

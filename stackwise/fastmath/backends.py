@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import importlib.util
 from collections.abc import Iterator
 from contextvars import ContextVar
 
@@ -15,6 +16,7 @@ class Backend(enum.Enum):
     """The names of the backends."""
 
     JAX = "jax"
+    TFNP = "tensorflow-numpy"
     NUMPY = "numpy"
 
 
@@ -32,6 +34,16 @@ def _load(name: Backend | str) -> Operations:
         from stackwise.fastmath.numpy_backend import NumpyBackend
 
         return NumpyBackend()
+    if name in (Backend.TFNP, "tensorflow-numpy"):
+        if importlib.util.find_spec("tensorflow") is None:
+            raise ModuleNotFoundError(
+                "The 'tensorflow-numpy' backend needs TensorFlow. Install the extra `tensorflow`: "
+                "pip install 'stackwise[tensorflow]'.",
+                name="tensorflow",
+            )
+        from stackwise.fastmath.tensorflow_backend.backend import TensorFlowBackend
+
+        return TensorFlowBackend()
     names = " or ".join(repr(known.value) for known in Backend)
     raise ValueError(f"There is no backend with the name {name!r}. Choose {names}.")
 

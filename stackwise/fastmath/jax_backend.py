@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from stackwise import shapes
-from stackwise.fastmath.protocol import IndexOperation, Pooling
+from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
+from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 
@@ -23,7 +24,7 @@ def _fresh(f: Function) -> Function:
     return lambda *args, **kwargs: f(*args, **kwargs)
 
 
-class JaxBackend:
+class JaxBackend(Operations):
     """Compiles, differentiates, and runs on accelerators."""
 
     name = "jax"
@@ -132,10 +133,8 @@ class JaxBackend:
     def vjp(self, f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]:
         return jax.vjp(f, *primals, has_aux=True) if has_aux else jax.vjp(f, *primals)
 
-    def custom_vjp(
-        self, f: Function, forward: Function, backward: Function, nondiff_argnums: Sequence[int]
-    ) -> Function:
-        function = jax.custom_vjp(f, nondiff_argnums=tuple(nondiff_argnums))
+    def custom_vjp(self, f: Function, forward: Function, backward: Function) -> Function:
+        function = jax.custom_vjp(f)
         function.defvjp(forward, backward)
         return function
 
@@ -149,6 +148,10 @@ class JaxBackend:
         trace = jax.extend.core.get_opaque_trace_state()
         return None if trace == self._no_trace else trace
 
+    def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
+        mapped: Function = jax.pmap(f, axis_name, **options)
+        return mapped
+
     def psum(self, x: Tree, axis_name: Hashable) -> Tree:
         return lax.psum(x, axis_name)
 
@@ -161,6 +164,20 @@ class JaxBackend:
 
     def device_count(self, local: bool) -> int:
         return jax.local_device_count() if local else jax.device_count()
+
+    def move(self, x: Tree, to_cpu: bool) -> Tree:
+        device = jax.local_devices(backend="cpu" if to_cpu else None)[0]
+        return nested_map(lambda leaf: jax.device_put(leaf, device), x)
+
+    def spread(self, x: Tree, n_devices: int, split: bool) -> Tree:
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:n_devices]), "devices")
+
+        def put(leaf: Array) -> Array:
+            is_split = split and np.ndim(leaf) > 0 and len(leaf) % n_devices == 0
+            axes = jax.P("devices") if is_split else jax.P()
+            return jax.device_put(leaf, jax.NamedSharding(mesh, axes))
+
+        return nested_map(put, x)
 
     def is_ready(self, x: Array) -> bool:
         return not hasattr(x, "is_ready") or bool(x.is_ready())

@@ -1,4 +1,4 @@
-"""NumPy's API on the backend in use: `jax.numpy`, or NumPy itself."""
+"""NumPy's API on the backend in use: `jax.numpy`, TensorFlow's, or NumPy itself."""
 
 from typing import Any as _Any
 

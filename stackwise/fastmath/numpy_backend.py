@@ -8,12 +8,13 @@ import numpy as np
 import scipy.special
 
 from stackwise import shapes
-from stackwise.fastmath.protocol import IndexOperation, Pooling
-from stackwise.fastmath.trees import nested_map, nested_stack, tree_leaves
+from stackwise.fastmath.mapped_axes import along, common_length
+from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
+from stackwise.fastmath.trees import nested_map, nested_stack
 from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 
-class NumpyBackend:
+class NumpyBackend(Operations):
     """Runs models forward, one operation at a time, so that any debugger can follow them."""
 
     name = "numpy"
@@ -90,7 +91,7 @@ class NumpyBackend:
     def scan(
         self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
     ) -> tuple[Tree, Tree]:
-        n_steps = _common_length(xs, 0) if length is None else length
+        n_steps = common_length(xs, 0, length)
         direction = -1 if reverse else 1
         carry, ys = init, []
         for i in range(n_steps)[::direction]:
@@ -109,8 +110,8 @@ class NumpyBackend:
 
     def vmap(self, f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
         def mapped(*args: Tree) -> Tree:
-            outputs = [f(*_slice(args, in_axes, i)) for i in range(_common_length(args, in_axes))]
-            return _along(nested_stack(outputs), out_axes, _move_first_axis)
+            outputs = [f(*_slice(args, in_axes, i)) for i in range(common_length(args, in_axes))]
+            return along(nested_stack(outputs), out_axes, _move_first_axis)
 
         return mapped
 
@@ -130,9 +131,7 @@ class NumpyBackend:
     def vjp(self, f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]:
         _unsupported("compute gradients (vjp)")
 
-    def custom_vjp(
-        self, f: Function, forward: Function, backward: Function, nondiff_argnums: Sequence[int]
-    ) -> Function:
+    def custom_vjp(self, f: Function, forward: Function, backward: Function) -> Function:
         return f
 
     def stop_gradient(self, x: Tree) -> Tree:
@@ -144,6 +143,9 @@ class NumpyBackend:
     def current_trace(self) -> object:
         return None
 
+    def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
+        _unsupported("run on several devices (pmap)")
+
     def psum(self, x: Tree, axis_name: Hashable) -> Tree:
         _unsupported("sum across devices (psum)")
 
@@ -152,6 +154,12 @@ class NumpyBackend:
 
     def device_count(self, local: bool) -> int:
         return 1
+
+    def move(self, x: Tree, to_cpu: bool) -> Tree:
+        return nested_map(np.asarray, x)
+
+    def spread(self, x: Tree, n_devices: int, split: bool) -> Tree:
+        return x
 
     def is_ready(self, x: Array) -> bool:
         return True
@@ -193,26 +201,9 @@ def _windows(x: Array, window: Shape, strides: Shape, padding: Pairs, fill: Arra
     return windows[tuple(slice(None, None, stride) for stride in (1, *strides))]
 
 
-def _along(tree: Tree, axes: Tree, f: Function) -> Tree:
-    """Applies `f(leaf, axis)`, where one entry of `axes` may stand for a whole subtree."""
-    if isinstance(axes, dict):
-        return {key: _along(tree[key], axes[key], f) for key in tree}
-    if isinstance(axes, (tuple, list)):
-        return tuple(_along(item, axis, f) for item, axis in zip(tree, axes, strict=True))
-    return nested_map(lambda leaf: f(leaf, axes), tree)
-
-
 def _slice(tree: Tree, axes: Tree, i: int) -> Tree:
-    return _along(tree, axes, lambda x, axis: x if axis is None else np.take(x, i, axis))
+    return along(tree, axes, lambda x, axis: x if axis is None else np.take(x, i, axis))
 
 
 def _move_first_axis(x: Array, axis: int | None) -> Array:
     return x[0] if axis is None else np.moveaxis(x, 0, axis)
-
-
-def _common_length(tree: Tree, axes: Tree) -> int:
-    lengths = _along(tree, axes, lambda x, axis: None if axis is None else np.shape(x)[axis])
-    distinct: set[int] = set(tree_leaves(lengths))
-    if len(distinct) != 1:
-        raise ValueError(f"The mapped axes need one common length; got {sorted(distinct)}.")
-    return distinct.pop()

@@ -1,9 +1,10 @@
 """Array operations that NumPy's API lacks, on the backend in use."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import Array, Axes, Key, Tree
 
 
@@ -114,3 +115,18 @@ def global_device_count() -> int:
 def local_device_count() -> int:
     """Returns the number of devices in this process."""
     return active().device_count(local=True)
+
+
+def dataset_as_numpy(dataset: Any, batch_size: int | None = None) -> Iterator[Tree]:
+    """Yields the examples of a `tf.data.Dataset` as NumPy arrays; `batch_size` changes nothing."""
+    for example in dataset:
+        yield nested_map(lambda tensor: tensor.numpy(), example)
+
+
+def __getattr__(name: str) -> Any:
+    """Offers all of fastmath here too, as Trax does: `fastmath.ops.jit`."""
+    from stackwise import fastmath  # It imports this module.
+
+    if name not in fastmath.__all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(fastmath, name)

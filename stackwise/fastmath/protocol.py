@@ -17,6 +17,17 @@ class Operations(Protocol):
     numpy: ModuleType
     special: ModuleType  # Like `scipy.special`: `logsumexp`, `expit` and `erf`.
 
+    def __getitem__(self, key: str) -> Any:
+        """Looks up 'name', 'np' or a function of fastmath, such as 'grad' or 'random_normal'."""
+        from stackwise import fastmath  # It imports this module.
+
+        if key in ("name", "np"):
+            return self.name if key == "name" else self.numpy
+        module = fastmath.random if key.startswith("random_") else fastmath
+        if (name := key.removeprefix("random_")) not in module.__all__:
+            raise KeyError(key)
+        return fastmath.use_backend(self.name)(getattr(module, name))
+
     # Arrays
 
     def top_k(self, x: Array, k: int) -> tuple[Array, Array]: ...
@@ -68,9 +79,7 @@ class Operations(Protocol):
         self, f: Function, argnums: int | Sequence[int], has_aux: bool, allow_int: bool
     ) -> Function: ...
     def vjp(self, f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]: ...
-    def custom_vjp(
-        self, f: Function, forward: Function, backward: Function, nondiff_argnums: Sequence[int]
-    ) -> Function: ...
+    def custom_vjp(self, f: Function, forward: Function, backward: Function) -> Function: ...
     def stop_gradient(self, x: Tree) -> Tree: ...
 
     # Tracing
@@ -81,8 +90,15 @@ class Operations(Protocol):
 
     # Devices
 
+    def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function: ...
     def psum(self, x: Tree, axis_name: Hashable) -> Tree: ...
     def axis_is_bound(self, axis_name: Hashable) -> bool: ...
     def device_count(self, local: bool) -> int: ...
+    def move(self, x: Tree, to_cpu: bool) -> Tree:
+        """Puts arrays in the host's memory, or else on the first accelerator if there is one."""
+
+    def spread(self, x: Tree, n_devices: int, split: bool) -> Tree:
+        """Copies arrays to several devices; with `split`, divides their first axis if it can."""
+
     def is_ready(self, x: Array) -> bool:
         """Tells whether reading `x` would return without waiting for a device."""

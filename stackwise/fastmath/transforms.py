@@ -16,9 +16,30 @@ from stackwise.fastmath.types import Array, Function, Tree
 _jit_is_disabled = False
 
 
-def cond(pred: Array, true_fun: Function, false_fun: Function, *operands: Tree) -> Tree:
-    """Runs one of two functions on `operands`. Both must return the same shapes and dtypes."""
+def cond(pred: Array, *args: Any, **kwargs: Any) -> Tree:
+    """Runs one of two functions. Both must return the same shapes and dtypes.
+
+    There are two forms: `cond(pred, true_fun, false_fun, *operands)`, where one operand may be
+    passed as `operand=`, and `cond(pred, true_operand, true_fun, false_operand, false_fun)`.
+    """
+    has_own_operands = "false_operand" in kwargs or (bool(args) and not callable(args[0]))
+    form: Function = _cond_on_own_operands if has_own_operands else _cond_on_shared_operands
+    return form(pred, *args, **kwargs)
+
+
+def _cond_on_shared_operands(
+    pred: Array, true_fun: Function, false_fun: Function, *operands: Tree, operand: Tree = ...
+) -> Tree:
+    operands = operands if operand is ... else (*operands, operand)
     return active().cond(pred, true_fun, false_fun, *operands)
+
+
+def _cond_on_own_operands(
+    pred: Array, true_operand: Tree, true_fun: Function, false_operand: Tree, false_fun: Function
+) -> Tree:
+    return active().cond(
+        pred, lambda x, _: true_fun(x), lambda _, x: false_fun(x), true_operand, false_operand
+    )
 
 
 def scan(
@@ -59,6 +80,11 @@ def vmap(
 ) -> Function:
     """Vectorises `fun` over an axis of its arguments."""
     return active().vmap(fun, in_axes, out_axes, axis_name)
+
+
+def pmap(fun: Function, axis_name: Hashable = None, **options: Any) -> Function:
+    """Runs `fun` on one device per slice of the first axis; `options` are those of `jax.pmap`."""
+    return active().pmap(fun, axis_name, **options)
 
 
 def remat(fun: Function, **options: Any) -> Function:
@@ -116,9 +142,22 @@ def custom_vjp(
     """Gives `f` its own gradient.
 
     `f_fwd(*args)` returns `outputs, saved`, and `f_bwd(saved, output_gradient)` returns one
-    gradient per argument.
+    gradient per argument, or None for zeros. As in Trax, `nondiff_argnums` makes no difference.
     """
-    return active().custom_vjp(f, f_fwd, f_bwd, nondiff_argnums)
+    return active().custom_vjp(f, f_fwd, f_bwd)
+
+
+def custom_grad(f_vjp: Function, f_original: Function) -> Function:
+    """Gives `f_original` its own gradient, from one function in place of `custom_vjp`'s two.
+
+    `f_vjp(*args)` returns the outputs, and a function from their gradient to a tuple with that of
+    each argument. It runs again in the backward pass.
+    """
+    return custom_vjp(
+        f_original,
+        lambda *args: (f_vjp(*args)[0], args),
+        lambda args, gradient: tuple(f_vjp(*args)[1](gradient)),
+    )
 
 
 def stop_gradient(x: Tree) -> Tree:

@@ -7,6 +7,7 @@ from stackwise.base import Layer
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.acceleration import Accelerate
 from stackwise.optimizers.base import Optimizer, Params
 
 __all__ = ["Trainer"]
@@ -46,12 +47,18 @@ class Trainer:
         self._slots = (
             optimizer.tree_init(weights)[0] if optimizer.slots is None else optimizer.slots
         )
+        self._accelerated = Accelerate(model_with_loss)
         self._compiled_step = fastmath.jit(self._step)
 
     @property
     def model_with_loss(self) -> Layer:
         """The layer being trained."""
         return self._model_with_loss
+
+    @property
+    def accelerated_model_with_loss(self) -> Accelerate:
+        """The layer being trained, compiled; it always has the current weights."""
+        return self._accelerated
 
     @property
     def optimizer(self) -> Optimizer:

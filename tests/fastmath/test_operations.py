@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 
 import gin
@@ -7,14 +9,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stackwise.fastmath.numpy as fnp
-from stackwise import fastmath
+from stackwise import fastmath, shapes
 from stackwise.fastmath import random
 
 
 def test_numpy_follows_the_backend(backend):
     assert fastmath.backend_name() == backend
     assert fastmath.is_backend(fastmath.Backend(backend))
-    assert isinstance(fnp.ones(2), {"jax": jax.Array, "numpy": np.ndarray}[backend])
+    assert type(fnp.ones(2)).__module__.startswith(backend.removesuffix("-numpy"))
 
 
 def test_use_backend_holds_for_one_thread_and_ends_with_an_exception():
@@ -40,7 +42,7 @@ def test_set_backend_beats_gin_which_beats_the_default():
         assert fastmath.backend_name() == "jax"
     finally:
         fastmath.set_backend(None)
-    with pytest.raises(ValueError, match="'jax' or 'numpy'"):
+    with pytest.raises(ValueError, match="'jax' or 'tensorflow-numpy' or 'numpy'"):
         fastmath.set_backend("torch")
 
 
@@ -69,7 +71,7 @@ def test_vmap(backend):
     assert_array_equal(scaled, a * b[:, None])
 
 
-def test_gradients():
+def test_gradients(differentiating_backend):
     def f(x, y):
         return x**2 * y, "extra"
 
@@ -81,12 +83,67 @@ def test_gradients():
     assert fastmath.grad(doubled)(1.0) == 2
 
 
+def test_custom_grad_uses_the_rule_and_not_the_function(differentiating_backend):
+    f = fastmath.custom_grad(lambda x, y: (x * y, lambda g: (7 * g, x * g)), lambda x, y: x * y)
+    assert fastmath.value_and_grad(f, (0, 1))(2.0, 3.0) == (6, (7, 2))
+
+
+def test_a_backward_rule_covers_the_nondiff_arguments_too(differentiating_backend):
+    rules = (lambda a, x: (a * x, a)), (lambda a, g: (None, 9 * a * g))
+    f = fastmath.custom_vjp(lambda a, x: a * x, *rules, nondiff_argnums=(0,))
+    assert fastmath.grad(f, (0, 1))(2.0, 3.0) == (0, 18)
+
+
+def test_every_form_of_cond(backend):
+    up, down = (lambda x: x + 1), (lambda x: x - 1)
+    assert fastmath.cond(True, 10, up, 20, down) == 11
+    assert fastmath.cond(False, (1, 2), sum, 20, down) == 19
+    named = {"true_operand": 10, "true_fun": up, "false_operand": 20, "false_fun": down}
+    assert fastmath.cond(pred=False, **named) == 19
+    assert fastmath.cond(True, true_fun=up, false_fun=down, operand=3) == 4
+    assert fastmath.cond(False, lambda _: 1, lambda _: 2, operand=None) == 2
+
+
+def test_abstract_eval_takes_signatures_by_keyword(backend):
+    x, y = shapes.ShapeDtype((2,)), shapes.ShapeDtype((3, 1))
+    assert fastmath.abstract_eval(lambda x, y: x + y)(x, y=y) == shapes.ShapeDtype((3, 2))
+
+
+def test_a_backend_is_also_a_table():
+    on_jax = fastmath.backend()
+    with fastmath.use_backend("numpy"):
+        assert (fastmath.backend()["name"], fastmath.backend()["np"]) == ("numpy", np)
+        assert isinstance(on_jax["random_get_prng"](0), jax.Array)
+        assert isinstance(on_jax["expit"](0.0), jax.Array)
+    with pytest.raises(KeyError, match="nothing"):
+        on_jax["nothing"]
+
+
+def test_ops_has_every_name_of_fastmath():
+    assert all(getattr(fastmath.ops, name) is getattr(fastmath, name) for name in fastmath.__all__)
+
+
+def test_without_tensorflow_its_backend_names_the_extra():
+    code = (
+        "import sys; sys.modules['tensorflow'] = None\n"
+        "from stackwise import fastmath; fastmath.set_backend('tensorflow-numpy')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "pip install 'stackwise[tensorflow]'" in result.stderr
+
+
+def test_pmap():
+    n = fastmath.local_device_count()
+    shares = fastmath.pmap(lambda x: x / fastmath.psum(x, "i"), axis_name="i")(np.ones(n))
+    assert_allclose(shares, [1 / n] * n)
+
+
 def test_psum():
     sums = fastmath.vmap(lambda x: fastmath.psum(x, "batch"), axis_name="batch")(np.arange(4))
     assert_array_equal(sums, [6] * 4)
 
 
-def test_transformations_never_replay_a_stale_closure():
+def test_transformations_never_replay_a_stale_closure(backend):
     weight = {}
 
     def scaled(x, *_):
@@ -129,7 +186,7 @@ def test_sorting(backend):
 def test_keys_are_raw_and_all_differ(backend):
     key = random.get_prng(seed=3)
     keys = [key, *random.split(key, 3), random.fold_in(key, 100), random.get_prng(4)]
-    assert {(key.shape, str(key.dtype)) for key in keys} == {((2,), "uint32")}
+    assert {shapes.describe(key) for key in keys} == {"uint32[2]"}
     assert len({tuple(key.tolist()) for key in keys}) == 6
     assert_array_equal(random.normal(key=key, shape=(3,)), random.normal(key, (3,)))
 

@@ -30,7 +30,7 @@ def test_conv_matches_lax(axes, padding, backend):
 )
 def test_conv_transpose_matches_lax(size, strides, padding, backend):
     layer = ready(tl.ConvTranspose(2, size, strides, padding, rhs_dilation=(1, 2)))
-    w, b = layer.weights
+    w, b = map(np.asarray, layer.weights)
     assert_allclose(layer(X), jax.lax.conv_transpose(X, w, strides, padding, (1, 2)) + b, atol=1e-5)
 
 

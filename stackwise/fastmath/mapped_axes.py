@@ -1,0 +1,24 @@
+"""The `in_axes` and `out_axes` of `vmap`, for backends that map with a loop."""
+
+import numpy as np
+
+from stackwise.fastmath.trees import nested_map, tree_leaves
+from stackwise.fastmath.types import Function, Tree
+
+
+def along(tree: Tree, axes: Tree, f: Function) -> Tree:
+    """Applies `f(leaf, axis)`, where one entry of `axes` may stand for a whole subtree."""
+    if isinstance(axes, dict):
+        return {key: along(tree[key], axes[key], f) for key in tree}
+    if isinstance(axes, (tuple, list)):
+        return tuple(along(item, axis, f) for item, axis in zip(tree, axes, strict=True))
+    return nested_map(lambda leaf: f(leaf, axes), tree)
+
+
+def common_length(tree: Tree, axes: Tree, length: int | None = None) -> int:
+    """Returns the size of the mapped axes, which must all be equal, also to a given `length`."""
+    lengths = along(tree, axes, lambda x, axis: None if axis is None else np.shape(x)[axis])
+    distinct: set[int] = set(tree_leaves((lengths, length)))
+    if len(distinct) != 1:
+        raise ValueError(f"The mapped axes need one common length; got {sorted(distinct)}.")
+    return distinct.pop()
