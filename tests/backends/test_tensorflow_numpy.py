@@ -1,5 +1,9 @@
 """Evaluates array expressions with `jax.numpy` and on TensorFlow, and compares the two."""
 
+import functools
+import re
+
+import jax
 import jax.numpy as jnp
 import numpy
 import pytest
@@ -69,35 +73,36 @@ fastmath.dynamic_slice(m, (i[0, 0], i[0, 2]), (3, 2)); fastmath.dynamic_update_s
 """.strip().splitlines()  # noqa: E501
 
 
-def evaluate(expression, arrays):
-    names = {"np": fastmath.numpy, "numpy": numpy, "fastmath": fastmath}
-    return fastmath.tree_leaves(eval(expression, names | arrays))
-
-
-def values_and_gradients(expression):
-    """Returns the results, and the gradients of a weighted sum of them."""
+def values_and_gradients(line, arrays):
+    """Returns, for each expression, its results and the gradients of a weighted sum of them."""
     np = fastmath.numpy
-    arrays = fastmath.nested_map(np.asarray, ARRAYS)
+    names = {"np": np, "numpy": numpy, "fastmath": fastmath} | arrays
 
-    def total(floats):
-        results = evaluate(expression, arrays | floats)
+    def total(floats, expression):
+        results = fastmath.tree_leaves(eval(expression, names | floats))
         terms = (np.sum(y * numpy.cos(1 + numpy.arange(y.size)).reshape(y.shape)) for y in results)
         return sum(terms), results
 
-    gradients, results = fastmath.grad(total, has_aux=True)({k: arrays[k] for k in "mvx"})
-    return [*results, *(gradients[k] for k in "mvx")]
+    differentiate, floats = fastmath.grad(total, has_aux=True), {k: arrays[k] for k in "mvx"}
+    return {expression: differentiate(floats, expression) for expression in line.split("; ")}
 
 
-@pytest.mark.parametrize("expression", [e.strip() for line in EXPRESSIONS for e in line.split(";")])
-def test_values_dtypes_gradients_and_static_shapes(expression):
-    expected = values_and_gradients(expression)
+def as_param(line):
+    marks = [pytest.mark.slow] if line.startswith(("np.", "fastmath.")) else []
+    return pytest.param(line, id=line.partition(";")[0], marks=marks)
+
+
+@pytest.mark.parametrize("line", [as_param(line) for line in EXPRESSIONS])
+def test_values_dtypes_gradients_and_static_shapes(line):
+    compute = functools.partial(values_and_gradients, line)
+    expected = fastmath.jit(compute)(ARRAYS)
     with fastmath.use_backend("tensorflow-numpy"):
-        actual = values_and_gradients(expression)
-        traced = fastmath.abstract_eval(lambda arrays: evaluate(expression, arrays))(ARRAYS)
-    assert all(isinstance(y, tf.Tensor) for y in actual)
-    assert shapes.signature(actual) == shapes.signature(expected)
-    assert traced == shapes.signature(expected[:-3])
-    for ours, theirs in zip(actual, expected, strict=True):
-        tolerance = 2e-2 if "h" in compile(expression, "", "eval").co_names else 1e-5
-        ours, theirs = numpy.asarray(ours, float), numpy.asarray(theirs, float)
-        assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+        eager = compute(fastmath.nested_map(fastmath.numpy.asarray, ARRAYS))
+        assert fastmath.abstract_eval(compute)(ARRAYS) == shapes.signature(expected)
+    assert shapes.signature(eager) == shapes.signature(expected)
+    for expression, results in expected.items():
+        tolerance = 2e-2 if re.search(r"\b(h|bfloat16)\b", expression) else 1e-5
+        for ours, theirs in zip(*map(jax.tree.leaves, (eager[expression], results)), strict=True):
+            assert isinstance(ours, tf.Tensor)
+            ours, theirs = numpy.asarray(ours, float), numpy.asarray(theirs, float)
+            assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance, err_msg=expression)

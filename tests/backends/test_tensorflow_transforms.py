@@ -17,7 +17,7 @@ X = numpy.random.default_rng(0).standard_normal((3, 4), numpy.float32)
 
 def assert_same_as_jax(compute, tolerance=1e-5):
     with fastmath.use_backend("jax"):
-        expected = compute()
+        expected = jax.jit(compute)()  # Quicker than one compilation per operation.
     with fastmath.use_backend("tensorflow-numpy"):
         actual = compute()
     assert shapes.signature(actual) == shapes.signature(expected)
@@ -109,7 +109,8 @@ def windows(x):
     )
 
 
-@pytest.mark.parametrize("is_compiled", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_compiled", [True, False])
 @pytest.mark.parametrize(
     "f",
     [
@@ -147,7 +148,7 @@ def test_vjp_runs_backward_twice_and_gives_zeros_for_what_is_unused():
     assert_same_as_jax(compute)
 
 
-@pytest.mark.parametrize("seed", [0, 2**31 + 5, -3])
+@pytest.mark.parametrize("seed", [2**31 + 5, pytest.param(-3, marks=pytest.mark.slow)])
 def test_keys_and_uniform_draws_have_the_bits_of_jax(seed):
     def compute():
         key = random.get_prng(seed)

@@ -98,8 +98,7 @@ def slow(*values):
     "make_model",
     [
         mlp,
-        skipping_stack,
-        *slow(convolutional_net, lstm, transformer, reversible_stack, chunked_gru),
+        *slow(skipping_stack, convolutional_net, lstm, transformer, reversible_stack, chunked_gru),
     ],
 )
 def test_losses_match_those_of_jax(make_model, tmp_path):
