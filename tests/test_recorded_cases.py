@@ -1,14 +1,13 @@
 """Replays the behaviour recorded from Trax 1.4.1."""
 
 import json
-import re
 import runpy
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from stackwise import fastmath, layers, models, shapes
+from stackwise import fastmath, shapes
 
 RECORDINGS = Path(__file__).parent / "data" / "trax"
 replay = runpy.run_path(str(RECORDINGS / "replay.py"))
@@ -18,32 +17,12 @@ CASES = [
     for case in json.loads(file.read_text(encoding="utf-8"))
 ]
 
-# The layers and models of Trax that Stackwise lacks. Cases that need one are skipped.
-MISSING = set(
-    """
-    AxialPositionalEncoding ConfigurableTransformerLM EncDecAttention
-    EveryOtherLayerDropTransformerLM LSHSelfAttention LayerDropTransformerLM ReZeroTransformerLM
-    Reformer ReformerLM Rotate SelfAttention SinCosPositionalEncoding SkippingTransformerLM
-    """.split()  # noqa: SIM905
-)
 
-
-def names_in(case):
-    return set(re.findall(r"\b(?:tl|models)\.(\w+)", case["expr"]))
-
-
-def as_param(case):
-    missing = ", ".join(sorted(names_in(case) & MISSING))
-    marks = [pytest.mark.skip(reason=f"needs {missing}")] if missing else []
-    return pytest.param(case, id=case["id"], marks=marks)
-
-
-def test_only_what_is_really_missing_is_skipped():
+def test_no_case_is_left_out():
     assert len(CASES) == 391
-    assert not MISSING & {*dir(layers), *dir(models)}
 
 
-@pytest.mark.parametrize("case", [as_param(case) for case in CASES])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_case(case):
     getattr(replay["Replay"]("stackwise", case, RECORDINGS / "cases"), case["kind"])()
 
@@ -53,7 +32,7 @@ def test_case(case):
     [
         pytest.param(case, id=case["id"])
         for case in CASES
-        if case["kind"] == "layer" and "outputs" in case and not names_in(case) & MISSING
+        if case["kind"] == "layer" and "outputs" in case
     ],
 )
 def test_forward_pass_on_the_numpy_backend(case):

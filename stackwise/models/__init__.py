@@ -1,9 +1,36 @@
 """Models: functions that return trees of layers."""
 
-from stackwise.models import mlp, neural_gpu, resnet, rnn, transformer
+from stackwise.models import (
+    configurable_transformer,
+    layerdrop_transformer,
+    mlp,
+    neural_gpu,
+    reformer,
+    resnet,
+    rezero,
+    rnn,
+    transformer,
+)
+from stackwise.models.configurable_transformer import (
+    ConfigurableTransformer,
+    ConfigurableTransformerEncoder,
+    ConfigurableTransformerLM,
+)
+from stackwise.models.layerdrop_transformer import (
+    EveryOtherLayerDropTransformerLM,
+    LayerDropTransformerLM,
+    SkippingTransformerLM,
+)
 from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
+from stackwise.models.reformer import Reformer, ReformerLM
 from stackwise.models.resnet import Resnet50, WideResnet
+from stackwise.models.rezero import (
+    ReZeroTransformer,
+    ReZeroTransformerDecoder,
+    ReZeroTransformerEncoder,
+    ReZeroTransformerLM,
+)
 from stackwise.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from stackwise.models.transformer import (
     Transformer,
@@ -16,17 +43,33 @@ __all__ = [
     "GRULM",
     "MLP",
     "RNNLM",
+    "ConfigurableTransformer",
+    "ConfigurableTransformerEncoder",
+    "ConfigurableTransformerLM",
+    "EveryOtherLayerDropTransformerLM",
     "LSTMSeq2SeqAttn",
+    "LayerDropTransformerLM",
     "NeuralGPU",
+    "ReZeroTransformer",
+    "ReZeroTransformerDecoder",
+    "ReZeroTransformerEncoder",
+    "ReZeroTransformerLM",
+    "Reformer",
+    "ReformerLM",
     "Resnet50",
+    "SkippingTransformerLM",
     "Transformer",
     "TransformerDecoder",
     "TransformerEncoder",
     "TransformerLM",
     "WideResnet",
+    "configurable_transformer",
+    "layerdrop_transformer",
     "mlp",
     "neural_gpu",
+    "reformer",
     "resnet",
+    "rezero",
     "rnn",
     "transformer",
 ]

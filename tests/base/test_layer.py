@@ -356,6 +356,7 @@ def test_every_built_in_layer_pickles():
         "ScaledInitializer": tl.GlorotNormalInitializer,
         "Conv": lambda: tl.Conv(1, (2, 2)),
         "ConvTranspose": lambda: tl.ConvTranspose(1, (2, 2)),
+        "EncDecAttention": lambda: tl.EncDecAttention(exact=True),
         "Parallel": lambda: tl.Parallel([], []),
         "Branch": lambda: tl.Branch([], []),
     }

@@ -1,11 +1,27 @@
 """Attention, and the masks and positions that go with it."""
 
+from stackwise.layers.attention.chunks import (
+    apply_broadcasted_dropout,
+    attend,
+    length_normalized,
+    look_adjacent,
+    mask_self_attention,
+)
 from stackwise.layers.attention.dot_product import (
     DotProductAttention,
     DotProductCausalAttention,
     PureAttention,
 )
+from stackwise.layers.attention.efficient import EncDecAttention
+from stackwise.layers.attention.hashing import hash_vecs
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads
+from stackwise.layers.attention.long_positions import (
+    AxialPositionalEncoding,
+    Rotate,
+    SinCosPositionalEncoding,
+    rotate,
+)
+from stackwise.layers.attention.lsh import LSHSelfAttention
 from stackwise.layers.attention.masks import EncoderDecoderMask, PaddingMask
 from stackwise.layers.attention.multi_head import (
     Attention,
@@ -14,19 +30,33 @@ from stackwise.layers.attention.multi_head import (
     ConfigurableAttention,
 )
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
+from stackwise.layers.attention.self_attention import SelfAttention
 
 __all__ = [
     "Attention",
     "AttentionQKV",
+    "AxialPositionalEncoding",
     "CausalAttention",
     "ConfigurableAttention",
     "DotProductAttention",
     "DotProductCausalAttention",
+    "EncDecAttention",
     "EncoderDecoderMask",
+    "LSHSelfAttention",
     "MergeHeads",
     "PaddingMask",
     "PositionalEncoding",
     "PureAttention",
+    "Rotate",
+    "SelfAttention",
     "ShiftRight",
+    "SinCosPositionalEncoding",
     "SplitIntoHeads",
+    "apply_broadcasted_dropout",
+    "attend",
+    "hash_vecs",
+    "length_normalized",
+    "look_adjacent",
+    "mask_self_attention",
+    "rotate",
 ]

@@ -1,4 +1,4 @@
-"""Limits that depend on values, such as whether a cache is full."""
+"""Checks made when a layer is called: of its inputs, and of whether a cache is full."""
 
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.transforms import is_traced
@@ -15,3 +15,17 @@ def enforce_limit(position: Array, limit: int, outputs: Array, problem: str) -> 
     if limit < 0 or int(position) > limit:
         raise ValueError(problem)
     return outputs
+
+
+def require_sequences(x: Array, mask: Array = None) -> None:
+    """Raises a `ValueError` unless `x` is `[batch, length, depth]` and `mask` `[batch, length]`."""
+    if len(x.shape) != 3:
+        raise ValueError(
+            f"Expected [batch, length, depth], but got {x.shape}. Token ids must be "
+            "[batch, length], and pass through an `Embedding` first."
+        )
+    if mask is not None and tuple(mask.shape) != tuple(x.shape[:2]):
+        raise ValueError(
+            f"The mask must be [batch, length], here {tuple(x.shape[:2])}; got {mask.shape}. "
+            "Make it with `ids != 0`."
+        )

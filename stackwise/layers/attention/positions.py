@@ -13,10 +13,10 @@ from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
-from stackwise.fastmath.types import Array
+from stackwise.fastmath.types import Array, Key
 from stackwise.layers._validation import require_dropout_rate, require_size
 from stackwise.layers.assert_shape import AssertFunction
-from stackwise.layers.attention.limits import enforce_limit
+from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
 
 
@@ -85,19 +85,15 @@ class PositionalEncoding(Layer):
 
     def forward(self, x: Array) -> Array:
         table, projection = (self.weights, None) if self._d_feature is None else self.weights
-        if len(x.shape) != 3:  # The table would broadcast against the wrong axes.
-            raise ValueError(
-                f"Expected [batch, length, depth], but got {x.shape}. Token ids must be "
-                "[batch, length], and pass through an `Embedding` first."
-            )
+        require_sequences(x)  # The table would broadcast against the wrong axes.
         length = x.shape[1]
         problem = f"The sequence goes beyond max_len={len(table)} positions. Raise max_len."
         start = latest_start = 0
         if self.mode == "predict":
-            start = latest_start = np.zeros((), np.int32) if is_empty(self.state) else self.state
-            self.state = start + length
+            start = latest_start = advance_position(self, length)
         elif self.mode == "train" and self._max_offset:
-            start, latest_start = self._random_start(), self._max_offset - 1
+            key, latest_start = random.fold_in(self.rng, 1), self._max_offset - 1
+            start = random_start(self._max_offset, self._start_from_zero_prob, key)
         x = enforce_limit(latest_start, len(table) - length, x, problem)
 
         vectors = fastmath.dynamic_slice_in_dim(table, start, length)[None]
@@ -118,10 +114,19 @@ class PositionalEncoding(Layer):
         if self.mode == "predict":
             self.state = np.zeros((), np.int32)
 
-    def _random_start(self) -> Array:
-        offset_key, choice_key = random.split(random.fold_in(self.rng, 1))
-        offset = random.randint(offset_key, (), 0, self._max_offset)
-        return np.where(random.bernoulli(choice_key, self._start_from_zero_prob), 0, offset)
+
+def advance_position(layer: Layer, length: int) -> Array:
+    """Returns the position that the layer's state holds, and moves that on by `length`."""
+    start = np.zeros((), np.int32) if is_empty(layer.state) else layer.state
+    layer.state = start + length
+    return start
+
+
+def random_start(limit: int, zero_probability: float, key: Key) -> Array:
+    """Returns 0 with the given probability, and otherwise any position below `limit`."""
+    offset_key, choice_key = random.split(key)
+    offset = random.randint(offset_key, (), 0, limit)
+    return np.where(random.bernoulli(choice_key, zero_probability), 0, offset)
 
 
 def _sinusoids(n_positions: int, depth: int) -> numpy.ndarray:

@@ -11,7 +11,9 @@ from stackwise.base.stack import as_items, as_stack, inputs_from_stack, outputs_
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import Layers, apply_on_stack, flatten_layers, init_on_stack
 from stackwise.config import configurable
+from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.reversible.choices import recording, replaying
 from stackwise.layers.reversible.layer import ReversibleLayer, bound, own_unless_given
 
 
@@ -21,8 +23,9 @@ def _with_keys(layer: Layer) -> list[tuple[Layer, Key]]:
 
 
 def _run_in_order(layer: Layer, stack: Tree) -> Tree:
-    for sublayer, key in _with_keys(layer):
-        stack = apply_on_stack(sublayer, stack, partial(sublayer, rng=key), "forward")
+    with recording():
+        for sublayer, key in _with_keys(layer):
+            stack = apply_on_stack(sublayer, stack, partial(sublayer, rng=key), "forward")
     return stack
 
 
@@ -92,7 +95,7 @@ class ReversibleSerial(ReversibleLayer, Serial):
     ) -> list[tuple[ReversibleLayer, Tree]]:
         """Returns each sublayer with its `(weights, state, new_state, rng)`, free of markers."""
         with bound(self, weights, new_state, rng):
-            new_states = [layer.state for layer in self.sublayers]
+            new_states = [() if is_empty(new_state) else layer.state for layer in self.sublayers]
         with bound(self, weights, state, rng):
             steps = [
                 (layer, (layer.weights, layer.state, after, key))
@@ -143,7 +146,7 @@ class ReversibleHalfResidual(ReversibleLayer):
         rng: Key | None = None,
     ) -> Tree:
         total, *context = output
-        with bound(self, weights, state, rng):
+        with bound(self, weights, state, rng), replaying(self, new_state):
             return (total - self._residual(tuple(context)), *context)
 
     def reverse_and_grad(
@@ -158,7 +161,7 @@ class ReversibleHalfResidual(ReversibleLayer):
         """Computes the residual once, for both the inputs and the gradients."""
 
         def residual_of(context: Tree, weights: Tree) -> Array:
-            with bound(self, weights, state, rng):
+            with bound(self, weights, state, rng), replaying(self, new_state):
                 return self._residual(context)
 
         context, weights = tuple(output[1:]), own_unless_given(self.weights, weights)

@@ -9,6 +9,7 @@ from stackwise.base.binding import Binding
 from stackwise.base.running import run
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Key, Tree
+from stackwise.layers.reversible.choices import keeping_state_shapes
 
 
 class ReversibleLayer(Layer):
@@ -17,6 +18,12 @@ class ReversibleLayer(Layer):
     Subclasses write `forward` and `reverse`. In both methods below, `weights`, `state` and `rng`
     are those of the forward pass, and default to the layer's own.
     """
+
+    def __call__(
+        self, x: Tree, weights: Tree = None, state: Tree = None, rng: Key | None = None
+    ) -> Tree:
+        with keeping_state_shapes(self):
+            return super().__call__(x, weights, state, rng)
 
     def reverse(
         self,

@@ -1,0 +1,59 @@
+"""The sliding memory from which self-attention continues a sequence in predict mode."""
+
+import dataclasses
+
+from stackwise import fastmath
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array
+from stackwise.layers._validation import require_size
+from stackwise.layers.attention.limits import enforce_limit
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Room for `size` positions on axis 1 of an array, filled from the start.
+
+    When one more arrives, the oldest `n_to_drop` make way. If that is None, it is an error.
+    """
+
+    size: int
+    n_to_drop: int | None
+
+    def __post_init__(self) -> None:
+        require_size("predict_mem_len", self.size)
+        if self.n_to_drop is not None and not 0 < self.n_to_drop <= self.size:
+            raise ValueError(
+                f"predict_drop_len must lie between 1 and predict_mem_len ({self.size}); got "
+                f"{self.n_to_drop}."
+            )
+
+    def empty(self, like: Array) -> Array:
+        """Returns zeros that can hold positions such as those of `like`."""
+        return np.zeros((like.shape[0], self.size, *like.shape[2:]), np.result_type(like.dtype))
+
+    def if_room_for(self, x: Array, n_filled: Array) -> Array:
+        """Returns `x` if its positions can be added; see `enforce_limit`."""
+        if self.n_to_drop is not None:
+            return x
+        problem = (
+            f"The memory holds predict_mem_len={self.size} positions and is full. Raise that, set "
+            "predict_drop_len to forget the oldest, or call `init` to start a new sequence."
+        )
+        return enforce_limit(n_filled, self.size - x.shape[1], x, problem)
+
+    def extended(self, content: Array, n_filled: Array, new: Array) -> Array:
+        """Writes `new` after the filled positions, in an array long enough to drop none."""
+        n_extra = new.shape[1] + self.n_to_drop - 1 if self.n_to_drop else 0
+        content = np.pad(content, [(0, 0), (0, n_extra)] + [(0, 0)] * (len(new.shape) - 2))
+        return fastmath.dynamic_update_slice_in_dim(content, new.astype(content.dtype), n_filled, 1)
+
+    def oldest_at(self, position: Array) -> Array:
+        """Returns the oldest position that is left once `position` has arrived."""
+        if self.n_to_drop is None:
+            return np.zeros_like(position)
+        overflow = np.maximum(position + 1 - self.size, 0)
+        return (overflow + self.n_to_drop - 1) // self.n_to_drop * self.n_to_drop
+
+    def content_at(self, position: Array, extended: Array) -> Array:
+        """Returns the part of an extended array that is left once `position` has arrived."""
+        return fastmath.dynamic_slice_in_dim(extended, self.oldest_at(position), self.size, 1)

@@ -1,0 +1,88 @@
+"""The weights of attention that keeps a set of matrices for each head."""
+
+import dataclasses
+
+from stackwise import fastmath
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Function, Key, Tree
+from stackwise.layers._validation import require_size
+from stackwise.layers.attention.chunks import length_normalized
+from stackwise.layers.initializers import DEFAULT_KERNEL, draw
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """Takes `[batch, length, depth]` into heads, `[batch * n_heads, length, d]`, and back.
+
+    The weights are `(w_q, w_k, w_v, w_o, b_q, b_k, b_v)`, each with the heads on its first axis.
+    With `share_qk` there is no `w_k` or `b_k`, and without `bias` no `b_*`.
+    """
+
+    n_heads: int
+    d_qk: int
+    d_v: int
+    n_parallel_heads: int | None
+    share_qk: bool = False
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("n_heads", "d_qk", "d_v"):
+            require_size(name, getattr(self, name))
+        require_size("n_parallel_heads", self.n_parallel_heads or 1)
+
+    def draw_weights(self, d_input: int, d_source: int, rng: Key) -> tuple[Array, ...]:
+        """Returns weights for queries from vectors of depth `d_input`, and keys from `d_source`."""
+        shapes = [(d_input, self.d_qk), (d_source, self.d_qk), (d_source, self.d_v)]
+        if self.share_qk:
+            del shapes[1]
+
+        def matrices(depth: int, d_head: int, key: Key) -> Array:
+            # Drawn as one matrix for all heads, so that the scale is that of a `Dense`.
+            joined = draw(DEFAULT_KERNEL, (depth, self.n_heads * d_head), key)
+            return np.swapaxes(np.reshape(joined, (depth, self.n_heads, d_head)), 0, 1)
+
+        output_key, *keys = fastmath.random.split(rng, 1 + len(shapes))
+        inward = [matrices(*shape, key) for shape, key in zip(shapes, keys, strict=True)]
+        outward = np.swapaxes(matrices(d_input, self.d_v, output_key), 1, 2)
+        biases = [np.zeros((self.n_heads, d_head), np.float32) for _, d_head in shapes]
+        return (*inward, outward, *(biases if self.bias else ()))
+
+    def project(self, weights: Tree, x: Array, source: Array) -> tuple[Array, Array, Array]:
+        """Returns the queries for `x`, and the keys and values for `source`."""
+        n_inward = self._n_inward
+
+        def projected(vectors: Array, i: int) -> Array:
+            y = np.einsum("bld,hde->bhle", vectors, weights[i])
+            y = y + weights[n_inward + 1 + i][:, None, :] if self.bias else y
+            return np.reshape(y, (-1, *y.shape[2:]))
+
+        keys = length_normalized(projected(source, 0)) if self.share_qk else projected(source, 1)
+        return projected(x, 0), keys, projected(source, n_inward - 1)
+
+    def combine(self, weights: Tree, results: Array) -> Array:
+        """Projects the result of each head by `w_o`, and adds up the heads."""
+        results = np.reshape(results, (-1, self.n_heads, *results.shape[1:]))
+        return np.einsum("bhle,hed->bld", results, weights[self._n_inward])
+
+    def key_positions(self, source: Array, mask: Array = None) -> Array:
+        """Returns each key's position, or -1 where `mask` is false: `[batch * n_heads, length]`."""
+        batch, length, _ = source.shape
+        positions = np.broadcast_to(np.arange(length, dtype=np.int32), (batch, length))
+        if mask is not None:
+            positions = np.where(mask != 0, positions, -1)
+        return np.repeat(positions, self.n_heads, axis=0)
+
+    def map(self, function: Function, *arrays: Array) -> Array:
+        """Applies `function` to at most `n_parallel_heads` rows of the arrays at a time."""
+        n_rows = arrays[0].shape[0]
+        if not self.n_parallel_heads or self.n_parallel_heads >= n_rows:
+            return function(*arrays)
+        size = max(n for n in range(1, self.n_parallel_heads + 1) if n_rows % n == 0)
+        groups = tuple(np.reshape(x, (-1, size, *x.shape[1:])) for x in arrays)
+        # Without `remat`, gradients would store the scores of every group after all.
+        results = fastmath.map(fastmath.remat(lambda group: function(*group)), groups)
+        return np.reshape(results, (n_rows, *results.shape[2:]))
+
+    @property
+    def _n_inward(self) -> int:
+        return 2 if self.share_qk else 3

@@ -1,0 +1,209 @@
+"""Self-attention for long sequences, within chunks."""
+
+from typing import NamedTuple
+
+from stackwise import fastmath, shapes
+from stackwise.base.stack import as_items
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.layers._validation import require_size
+from stackwise.layers.attention.efficient import HeadwiseAttention
+from stackwise.layers.attention.limits import enforce_limit, require_sequences
+from stackwise.layers.attention.memory import Memory
+from stackwise.layers.attention.projections import Heads
+
+DEFAULT_MEMORY_SIZE = 2048
+
+
+class Window(NamedTuple):
+    """What a query sees: its own chunk, and some on either side."""
+
+    chunk_len: int | None
+    n_chunks_before: int
+    n_chunks_after: int
+
+    def checked(self) -> "Window":
+        """Returns the window, if its numbers make sense."""
+        if min(self.n_chunks_before, self.n_chunks_after) < 0:
+            raise ValueError(f"A number of chunks cannot be negative; got {self}.")
+        if self.chunk_len is None:
+            return Window(None, 0, 0)
+        require_size("chunk_len", self.chunk_len)
+        return self
+
+    def options(self, length: int) -> dict[str, int]:
+        """Returns the arguments of `attend` for a sequence of the given length."""
+        if self.chunk_len is None or length <= self.chunk_len:
+            return {}
+        return {
+            "q_chunk_len": self.chunk_len,
+            "n_chunks_before": self.n_chunks_before,
+            "n_chunks_after": self.n_chunks_after,
+        }
+
+
+class SparseSelfAttention(HeadwiseAttention):
+    """Self-attention in which a query sees only some keys; subclasses say which.
+
+    In predict mode the state is `(number of filled positions, remembered inputs, notes)`.
+    """
+
+    _causal: bool
+    _memory: Memory
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        inputs = as_items(input_signature)
+        require_sequences(*inputs)
+        depth = inputs[0].shape[-1]
+        self.weights = self._heads.draw_weights(depth, depth, self.rng)
+        if self._is_predicting:
+            self.state = self._empty_memory(inputs)
+
+    def _whole_sequence(
+        self, queries: Array, keys: Array, values: Array, positions: Array
+    ) -> Array:
+        """Returns the results of the heads, outside predict mode."""
+        raise NotImplementedError
+
+    def _key_chooser(self, keys: Array) -> Function:
+        """Returns a function that says which of the remembered keys a new query sees.
+
+        It maps the query's position, and the memory's `key_positions`, to booleans like those.
+        """
+        raise NotImplementedError
+
+    def _notes(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
+        """Returns the last item of the state in predict mode, given the remembered keys."""
+        return ()
+
+    @property
+    def _is_predicting(self) -> bool:
+        return self.mode == "predict" and self._causal  # An encoder gets whole sequences anyway.
+
+    def _in_heads(self, *inputs: Array) -> Array:
+        require_sequences(*inputs)
+        if self._is_predicting:
+            return self._continue_sequence(*inputs)
+        projected = self._heads.project(self.weights, inputs[0], inputs[0])
+        return self._whole_sequence(*projected, self._heads.key_positions(*inputs))
+
+    def _continue_sequence(self, x: Array, *mask: Array) -> Array:
+        memory, inputs = self._memory, (x, *mask)
+        n_filled, remembered, _ = self.state if len(self.state) == 3 else self._empty_memory(inputs)
+        if remembered[0].shape[0] != x.shape[0]:  # An unused memory can serve any batch size.
+            problem = "The batch size changed within a sequence. Call `init` to start a new one."
+            x = enforce_limit(n_filled, 0, x, problem)
+            _, remembered, _ = self._empty_memory(inputs)
+        x = memory.if_room_for(x, n_filled)
+        history = [
+            memory.extended(old, n_filled, new) for old, new in zip(remembered, inputs, strict=True)
+        ]
+        queries, keys, values = self._heads.project(self.weights, x, history[0])
+        results = self._one_by_one(n_filled, queries, keys, values, history)
+
+        last = n_filled + x.shape[1] - 1
+        n_filled = last + 1 - memory.oldest_at(last)
+        notes = self._notes(x.shape[0], n_filled, memory.content_at(last, keys))
+        self.state = (n_filled, tuple(memory.content_at(last, item) for item in history), notes)
+        return results
+
+    def _one_by_one(
+        self, start: Array, queries: Array, keys: Array, values: Array, history: list[Array]
+    ) -> Array:
+        """Gives each query the memory as it was then, so that a prompt acts like single steps."""
+        choose, attending = self._key_chooser(keys), self._attending(causal=True)
+        arrays = (keys, values, self._heads.key_positions(*history))
+
+        def result_of(step: Tree) -> Array:
+            position, query = step
+            k, v, positions = (self._memory.content_at(position, array) for array in arrays)
+            positions = np.where(choose(position, positions), positions, -1)
+            results, _ = attending(query[:, None], k, v, q_info=position[None], kv_info=positions)
+            return results[:, 0]
+
+        positions = start + np.arange(queries.shape[1], dtype=np.int32)
+        if queries.shape[1] == 1:  # A loop would be compiled anew for each uncompiled call.
+            return result_of((positions[0], queries[:, 0]))[:, None]
+        return np.swapaxes(fastmath.map(result_of, (positions, np.swapaxes(queries, 0, 1))), 0, 1)
+
+    def _empty_memory(self, inputs: Tree) -> Tree:
+        n_filled = np.zeros((), np.int32)
+        remembered = tuple(self._memory.empty(x) for x in inputs)
+        return n_filled, remembered, self._notes(inputs[0].shape[0], n_filled)
+
+
+@configurable("trax.layers", denylist=["mode"])
+class SelfAttention(SparseSelfAttention):
+    """Self-attention on `[batch, length, depth]`, or on `(that, mask)`, optionally in chunks.
+
+    `layers.attention.efficient` describes the weights and the other arguments.
+
+    Args:
+        share_qk: Whether the keys are the queries, `length_normalized`. A position then sees
+            itself only if it may see nothing else.
+        causal: Whether later positions are hidden. Only then does predict mode remember.
+        chunk_len: If given, a position sees only its own chunk and the neighbouring ones below,
+            so that time and memory are linear in the length, which need not be a multiple.
+        n_chunks_before: How many earlier chunks it sees. Unless causal, they wrap around.
+        n_chunks_after: How many later chunks it sees, likewise.
+        bias: Whether the queries, keys and values have biases.
+        predict_mem_len: The number of positions that predict mode remembers; by default all that
+            a chunk can see, or 2048 without chunks.
+        predict_drop_len: How many of the oldest it forgets when full, in whole chunks; by default
+            one chunk. Without chunks the default is an error, or NaN under `jit`.
+    """
+
+    def __init__(
+        self,
+        n_heads: int = 2,
+        d_qk: int = 64,
+        d_v: int = 64,
+        share_qk: bool = False,
+        causal: bool = False,
+        masked: bool = False,
+        chunk_len: int | None = None,
+        n_chunks_before: int = 0,
+        n_chunks_after: int = 0,
+        bias: bool = False,
+        mode: str = "train",
+        predict_mem_len: int | None = None,
+        predict_drop_len: int | None = None,
+        attention_dropout: float = 0.0,
+        output_dropout: float = 0.0,
+        n_parallel_heads: int | None = None,
+        use_python_loop: bool = False,
+        use_reference_code: bool = False,
+    ) -> None:
+        heads = Heads(n_heads, d_qk, d_v, n_parallel_heads, share_qk, bias)
+        super().__init__(2 if masked else 1, heads, attention_dropout, output_dropout, mode)
+        self._causal = causal
+        self._window = Window(chunk_len, n_chunks_before, n_chunks_after).checked()
+        if chunk_len is None:
+            self._memory = Memory(predict_mem_len or DEFAULT_MEMORY_SIZE, predict_drop_len)
+        else:
+            size = max(chunk_len, predict_mem_len or chunk_len * (1 + n_chunks_before))
+            # Dropping whole chunks keeps their borders where the full pass has them.
+            self._memory = Memory(size, chunk_len * max(1, (predict_drop_len or 0) // chunk_len))
+
+    def _whole_sequence(
+        self, queries: Array, keys: Array, values: Array, positions: Array
+    ) -> Array:
+        length, window = queries.shape[1], self._window
+        if self._causal and window.chunk_len:
+            # Wrapping around to earlier chunks would make results depend on the total length.
+            n_earlier = (length - 1) // window.chunk_len
+            window = Window(window.chunk_len, min(window.n_chunks_before, n_earlier), 0)
+        attending, options = self._attending(self._causal), window.options(length)
+        return self._heads.map(
+            lambda q, k, v, positions: attending(q, k, v, kv_info=positions, **options)[0],
+            *(queries, keys, values, positions),
+        )
+
+    def _key_chooser(self, keys: Array) -> Function:
+        chunk_len, n_before, _ = self._window
+
+        def is_in_window(position: Array, positions: Array) -> Array:
+            return positions >= ((position // chunk_len - n_before) * chunk_len if chunk_len else 0)
+
+        return is_in_window

@@ -1,0 +1,255 @@
+"""The blocks of the configurable Transformers, which the Reformers also use.
+
+Besides the arguments in `models.transformer`, they share these:
+
+- `attention_type`: makes the self-attention layers. It is called like `SelfAttention`, or else
+  like `CausalAttention`; set its other options with gin or `functools.partial`.
+- `attention_chunk_size`: how many examples attention handles at a time; 0 for all.
+- `ff_dropout`: the rate of dropout on the hidden layer of the feed-forward blocks.
+- `ff_chunk_size`: how many positions a feed-forward block handles at a time; 0 for all.
+- `ff_use_sru`: adds so many `SRU`s of 32 units beside each feed-forward block; or is the pair
+  `(how many, their units)`.
+- `pos_type`, and the other arguments that start with `pos_`: see `PositionalEncoder`.
+- Arguments with `sparsity` or `lowrank` in their names must keep their defaults, because the
+  sparse layers are not supported.
+"""
+
+from collections.abc import Callable, Sequence
+
+from stackwise import layers as tl
+from stackwise.base.modes import checked_mode
+from stackwise.combinators.serial import Layers
+from stackwise.fastmath.types import Array, Tree
+from stackwise.models._parts import Parts
+
+__all__ = [
+    "ApplyAttentionLayer",
+    "DecoderBlock",
+    "EncoderBlock",
+    "EncoderDecoderBlock",
+    "FeedForwardWithOptions",
+]
+
+
+def FeedForwardWithOptions(
+    d_model: int,
+    d_ff: int,
+    dropout: float,
+    dropout_shared_axes: Sequence[int] | None,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    ff_chunk_size: int,
+    ff_use_sru: int | Sequence[int],
+    ff_sparsity: int,
+    center_layernorm: bool,
+    mode: str,
+    use_bfloat16: bool = False,
+    ff_sparsity_type: str = "1inN",
+) -> list[Layers]:
+    """A feed-forward block on `[batch, length, d_model]`, without its residual connection."""
+    _refuse_sparsity(ff_sparsity=ff_sparsity)
+    hidden = [
+        tl.Dense(d_ff, use_bfloat16=use_bfloat16),
+        tl.Dropout(ff_dropout, [-2], mode),
+        ff_activation(),
+        tl.Dense(d_model, use_bfloat16=use_bfloat16),
+    ]
+    block: Layers = [
+        tl.LayerNorm(center=center_layernorm),
+        hidden,
+        tl.Dropout(dropout, dropout_shared_axes, mode),
+    ]
+    if ff_chunk_size > 0:
+        block = tl.BatchLeadingAxes(tl.Chunk(tl.Serial(block), ff_chunk_size), 1)
+    if ff_use_sru:
+        n_srus, n_units = ff_use_sru if isinstance(ff_use_sru, Sequence) else (ff_use_sru, 32)
+        block = tl.Residual(
+            tl.LayerNorm(center=center_layernorm),
+            tl.Dense(n_units),
+            [tl.SRU(n_units, mode=mode) for _ in range(n_srus)],
+            tl.Dense(d_model),
+            shortcut=block,
+        )
+    return [block]
+
+
+def ApplyAttentionLayer(
+    attention_type: Callable[..., tl.Layer],
+    d_model: int,
+    n_heads: int,
+    d_qk: int,
+    d_v: int,
+    causal: bool,
+    masked: bool,
+    attention_dropout: float,
+    output_dropout: float,
+    attention_chunk_size: int,
+    mode: str,
+) -> tl.Layer:
+    """Makes a layer of `attention_type`, from those of the arguments that its kind takes."""
+    try:
+        attention = attention_type(
+            n_heads=n_heads,
+            d_qk=d_qk,
+            d_v=d_v,
+            causal=causal,
+            masked=masked,
+            output_dropout=output_dropout,
+            attention_dropout=attention_dropout,
+            mode=mode,
+        )
+    except TypeError:  # A wrapper's signature need not tell which kind it makes.
+        attention = attention_type(d_model, n_heads=n_heads, dropout=attention_dropout, mode=mode)
+    if attention_chunk_size < 1:
+        return attention
+    return _ChunkedAttention(attention, attention_chunk_size, mode)
+
+
+class _ChunkedAttention(tl.Serial):
+    """A `Chunk` that passes the whole batch on if the attention keeps state for each example."""
+
+    _state_has_fixed_shapes = True
+
+    def __init__(self, attention: tl.Layer, chunk_size: int, mode: str) -> None:
+        super().__init__(tl.Chunk(attention, chunk_size).sublayers, name="Serial")
+        self._attention = attention
+        self.mode = checked_mode(mode)
+
+    def forward(self, xs: Tree) -> Tree:
+        # LSH attention limits its memory by itself, with `n_parallel_heads`.
+        if self.mode == "predict" or isinstance(self._attention, tl.LSHSelfAttention):
+            return self._attention(xs)
+        return super().forward(xs)
+
+
+def DecoderBlock(
+    d_model: int,
+    d_ff: int,
+    n_heads: int,
+    dropout: float,
+    dropout_shared_axes: Sequence[int] | None,
+    mode: str,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    ff_chunk_size: int,
+    ff_use_sru: int | Sequence[int],
+    ff_sparsity: int,
+    ff_sparsity_type: str,
+    attention_chunk_size: int,
+    attention_type: Callable[..., tl.Layer],
+    n_attention_layers: int = 1,
+    n_feedforward_layers: int = 1,
+) -> list[tl.Layer]:
+    """Causal self-attention and then feed-forward layers, each residual. Acts on: vectors."""
+    parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
+    return [
+        parts.residual(_self_attention(parts, attention_type, attention_chunk_size, causal=True))
+        for _ in range(n_attention_layers)
+    ] + [
+        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity)
+        for _ in range(n_feedforward_layers)
+    ]
+
+
+def EncoderBlock(
+    d_model: int,
+    d_ff: int,
+    n_heads: int,
+    dropout: float,
+    dropout_shared_axes: Sequence[int] | None,
+    mode: str,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    ff_chunk_size: int,
+    ff_use_sru: int | Sequence[int],
+    ff_sparsity: int,
+    ff_sparsity_type: str,
+    attention_chunk_size: int,
+    attention_type: Callable[..., tl.Layer],
+    n_attention_layers: int = 1,
+    n_feedforward_layers: int = 1,
+) -> list[tl.Layer]:
+    """Like `DecoderBlock`, but not causal. Acts on: vectors, the mask from `PaddingMask`."""
+    parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
+
+    def attention() -> tl.Layer:
+        layer = _self_attention(parts, attention_type, attention_chunk_size, causal=False)
+        if (layer.n_in, layer.n_out) != (2, 1):
+            return layer
+        # `SelfAttention` and its like take a mask `[batch, length]`, and do not hand it on.
+        return tl.Serial(tl.Select([0, 1, 1]), tl.Parallel([], flat_mask()), layer)
+
+    return [parts.residual(attention()) for _ in range(n_attention_layers)] + [
+        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity)
+        for _ in range(n_feedforward_layers)
+    ]
+
+
+def EncoderDecoderBlock(
+    d_model: int,
+    d_ff: int,
+    n_heads: int,
+    dropout: float,
+    dropout_shared_axes: Sequence[int] | None,
+    mode: str,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    ff_chunk_size: int,
+    ff_use_sru: int | Sequence[int],
+    ff_sparsity: int,
+    ff_sparsity_type: str,
+    attention_chunk_size: int,
+    attention_type: Callable[..., tl.Layer],
+    enc_dec_attention_sparsity: int = 0,
+) -> list[tl.Layer]:
+    """A `DecoderBlock` that also attends to a source. Acts on: vectors, mask, encoded source."""
+    _refuse_sparsity(enc_dec_attention_sparsity=enc_dec_attention_sparsity)
+    parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
+    return [
+        parts.residual(_self_attention(parts, attention_type, attention_chunk_size, causal=True)),
+        parts.cross_attention(),
+        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity),
+    ]
+
+
+def flat_mask() -> tl.Layer:
+    """Maps the mask from `PaddingMask` to `[batch, length]`."""
+    return tl.Fn("RemoveAxes12", _without_axes_1_and_2)
+
+
+def _without_axes_1_and_2(mask: Array) -> Array:
+    return mask[:, 0, 0, :]
+
+
+def logits_layer(vocab_size: int, sparsity: int, d_lowrank: int, prob: float | None) -> tl.Layer:
+    """Maps vectors to logits."""
+    _refuse_sparsity(loss_sparsity=sparsity, loss_d_lowrank=d_lowrank, loss_sparsity_prob=prob)
+    return tl.AssertFunction("...d->...v", tl.Dense(vocab_size))
+
+
+def _refuse_sparsity(**options: object) -> None:
+    """Raises a `NotImplementedError` if any of the options is switched on."""
+    for name, value in options.items():
+        if value:
+            raise NotImplementedError(
+                f"{name}={value!r} is not supported, as Stackwise has no sparse layers. Leave it "
+                "out to get dense ones."
+            )
+
+
+def _self_attention(
+    parts: Parts, kind: Callable[..., tl.Layer], chunk_size: int, causal: bool
+) -> tl.Layer:
+    d_head, rate = parts.d_model // parts.n_heads, parts.dropout_rate
+    sizes = (parts.d_model, parts.n_heads, d_head, d_head)
+    return ApplyAttentionLayer(kind, *sizes, causal, not causal, rate, rate, chunk_size, parts.mode)
+
+
+def _feed_forward(
+    parts: Parts, dropout: float, chunk_size: int, use_sru: int | Sequence[int], sparsity: int
+) -> tl.Layer:
+    shared = (parts.d_model, parts.d_ff, parts.dropout_rate, parts.dropout_shared_axes)
+    options = (dropout, chunk_size, use_sru, sparsity)
+    return tl.Residual(
+        FeedForwardWithOptions(*shared, parts.activation, *options, True, parts.mode)
+    )

@@ -1,0 +1,154 @@
+"""Reformers (Kitaev et al., 2020): Transformers of reversible blocks, for long sequences.
+
+The blocks act on two copies of the vectors, which update each other in turn, so gradients store no
+activations for each block. `models.transformer` and `models.configurable_blocks` describe the
+arguments.
+"""
+
+from collections.abc import Callable, Sequence
+
+from stackwise import layers as tl
+from stackwise.config import configurable
+from stackwise.fastmath.types import Array
+from stackwise.models._parts import as_encoder
+from stackwise.models.configurable_blocks import flat_mask, logits_layer
+from stackwise.models.configurable_positions import (
+    EmbeddingAndPositionalEncodings,
+    PositionalEncoder,
+)
+from stackwise.models.reformer_blocks import (
+    ALONG_POSITIONS,
+    DecoderBlock,
+    EncoderBlock,
+    EncoderDecoderBlock,
+)
+
+__all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock", "Reformer", "ReformerLM"]
+
+
+@configurable("trax.models")
+def ReformerLM(
+    vocab_size: int,
+    d_model: int = 512,
+    d_ff: int = 2048,
+    d_attention_key: int = 64,
+    d_attention_value: int = 64,
+    n_layers: int = 6,
+    n_heads: int = 8,
+    dropout: float = 0.1,
+    max_len: int = 2048,
+    attention_type: Callable[..., tl.Layer] | Sequence[Callable[..., tl.Layer]] = tl.SelfAttention,
+    pos_type: str | None = None,
+    pos_axial_shape: Sequence[int] | None = (),
+    pos_d_axial_embs: Sequence[int] | None = None,
+    pos_start_from_zero_prob: float = 1.0,
+    pos_max_offset_to_add: int = 0,
+    ff_activation: Callable[[], tl.Layer] = tl.FastGelu,
+    ff_use_sru: int | Sequence[int] = 0,
+    ff_chunk_size: int = 0,
+    ff_sparsity: int = 0,
+    loss_sparsity_type: str = "mult",
+    loss_sparsity: int = 0,
+    loss_d_lowrank: int = 0,
+    loss_sparsity_prob: float | None = None,
+    attention_chunk_size: int = 0,
+    mode: str = "train",
+) -> tl.Serial:
+    """A language model like `TransformerLM`, from ids `[batch, length]` to logits for those ids.
+
+    `d_attention_key` and `d_attention_value` are the depths in each head. If `attention_type` is a
+    list, the blocks take its entries in turn.
+    """
+    kinds = list(attention_type) if isinstance(attention_type, Sequence) else [attention_type]
+    if not kinds or n_layers % len(kinds):
+        raise ValueError(
+            f"n_layers ({n_layers}) must be a multiple of the number of attention types "
+            f"({len(kinds)})."
+        )
+    sizes = (d_model, d_ff, d_attention_key, d_attention_value, n_heads)
+    ff = (ff_activation, dropout, ff_use_sru, ff_chunk_size, ff_sparsity)
+    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
+    blocks = [
+        DecoderBlock(*sizes, kind, dropout, *ff, attention_chunk_size, mode=mode)
+        for kind in kinds * (n_layers // len(kinds))
+    ]
+    return tl.Serial(
+        tl.ShiftRight(mode=mode),
+        tl.Embedding(vocab_size, d_model),
+        tl.Dropout(dropout, ALONG_POSITIONS, mode),
+        PositionalEncoder(
+            mode, dropout, max_len, *pos, pos_start_from_zero_prob, pos_max_offset_to_add
+        ),
+        tl.Dup(),
+        tl.ReversibleSerial(blocks),
+        tl.Concatenate(),
+        tl.LayerNorm(),
+        tl.Dropout(dropout, ALONG_POSITIONS, mode),
+        logits_layer(vocab_size, loss_sparsity, loss_d_lowrank, loss_sparsity_prob),
+    )
+
+
+@configurable("trax.models")
+def Reformer(
+    input_vocab_size: int,
+    output_vocab_size: int | None = None,
+    d_model: int = 512,
+    d_ff: int = 2048,
+    n_encoder_layers: int = 6,
+    n_decoder_layers: int = 6,
+    n_heads: int = 8,
+    dropout: float = 0.1,
+    max_len: int = 2048,
+    ff_activation: Callable[[], tl.Layer] = tl.Relu,
+    ff_dropout: float | None = None,
+    mode: str = "train",
+    pos_type: str | None = None,
+    pos_axial_shape: Sequence[int] | None = None,
+    pos_d_axial_embs: Sequence[int] | None = None,
+    ff_use_sru: int | Sequence[int] = 0,
+    ff_chunk_size: int = 0,
+    ff_sparsity: int = 0,
+    *,
+    exact_cross_attention: bool | None = None,
+) -> tl.Serial:
+    """A model like `Transformer`, from `(source ids, target ids)` to `(logits, target ids)`.
+
+    Source and target may differ in length. `ff_dropout` is `dropout` by default. Set the options of
+    its `SelfAttention` and `EncDecAttention` layers with gin.
+
+    **Pass `exact_cross_attention=True` for new models**: see `exact` in `EncDecAttention`.
+    """
+    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
+    source, target, n_logits = EmbeddingAndPositionalEncodings(
+        input_vocab_size, d_model, mode, dropout, ALONG_POSITIONS, max_len, output_vocab_size, *pos
+    )
+    sizes = (d_model, d_ff, n_heads)
+    common = (dropout, ff_activation, dropout if ff_dropout is None else ff_dropout)
+    ff = (ff_use_sru, ff_chunk_size, ff_sparsity)
+    encoder = [
+        EncoderBlock(*sizes, tl.SelfAttention, *common, *ff, mode=mode)
+        for _ in range(n_encoder_layers)
+    ]
+    decoder = [
+        EncoderDecoderBlock(*sizes, *common, mode, *ff, exact_cross_attention=exact_cross_attention)
+        for _ in range(n_decoder_layers)
+    ]
+    return tl.Serial(
+        tl.Select([0, 1, 1]),  # source, target, target
+        tl.Branch([], [tl.PaddingMask(0), flat_mask()]),  # source, mask, target, target
+        as_encoder([source, _on_two_copies(encoder)], mode),  # encoded, mask, target, target
+        tl.Select([2, 0, 1]),  # target, encoded, mask, target
+        tl.ShiftRight(mode=mode),
+        target,
+        _on_two_copies(decoder),  # vectors, encoded, mask, target
+        tl.Select([0], n_in=3),  # vectors, target
+        tl.Dense(n_logits),
+    )
+
+
+def _on_two_copies(blocks: Sequence[Sequence[tl.Layer]]) -> list[tl.Layer]:
+    return [tl.Dup(), tl.ReversibleSerial(blocks), tl.Fn("XYAvg", _average), tl.LayerNorm()]
+
+
+def _average(a: Array, b: Array) -> Array:
+    return (a + b) / 2

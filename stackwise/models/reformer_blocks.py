@@ -1,0 +1,142 @@
+"""The reversible blocks of the Reformers; `models.configurable_blocks` describes the arguments.
+
+Each is a list of layers for a `ReversibleSerial`, whose stack starts with two arrays of vectors.
+"""
+
+from collections.abc import Callable, Sequence
+
+from stackwise import layers as tl
+from stackwise.fastmath.types import Array
+from stackwise.models._parts import whole_sequence_mode
+from stackwise.models.configurable_blocks import ApplyAttentionLayer, FeedForwardWithOptions
+
+__all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock"]
+
+ALONG_POSITIONS = (-2,)  # Dropout has one mask for all positions, so masks stay small.
+
+
+def DecoderBlock(
+    d_model: int,
+    d_ff: int,
+    d_attention_key: int,
+    d_attention_value: int,
+    n_heads: int,
+    attention_type: Callable[..., tl.Layer],
+    dropout: float,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    ff_use_sru: int | Sequence[int],
+    ff_chunk_size: int,
+    ff_sparsity: int,
+    attention_chunk_size: int,
+    n_attention_layers: int = 1,
+    n_feedforward_layers: int = 1,
+    center_layernorm: bool = True,
+    use_bfloat16: bool = False,
+    mode: str = "train",
+) -> list[list[tl.Layer]]:
+    """Causal self-attention and then feed-forward layers. Acts on: vectors, vectors."""
+    sizes = (d_model, n_heads, d_attention_key, d_attention_value)
+    ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
+
+    def attention() -> tl.Layer:
+        layer = ApplyAttentionLayer(
+            attention_type, *sizes, True, False, dropout, dropout, attention_chunk_size, mode
+        )
+        return _attention_half(layer, center_layernorm, "ReversibleHalfResidualDecoderAttn")
+
+    def feed_forward() -> tl.Layer:
+        layers = FeedForwardWithOptions(
+            *ff, ff_use_sru, ff_sparsity, center_layernorm, mode, use_bfloat16
+        )
+        return tl.ReversibleHalfResidual(layers, name="ReversibleHalfResidualDecoderFF")
+
+    makers = [attention] * n_attention_layers + [feed_forward] * n_feedforward_layers
+    return [[make(), tl.ReversibleSwap()] for make in makers]
+
+
+def EncoderBlock(
+    d_model: int,
+    d_ff: int,
+    n_heads: int,
+    attention_type: Callable[..., tl.Layer],
+    dropout: float,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    ff_use_sru: int | Sequence[int] = 0,
+    ff_chunk_size: int = 0,
+    ff_sparsity: int = 0,
+    attention_chunk_size: int = 0,
+    center_layernorm: bool = True,
+    use_bfloat16: bool = False,
+    use_two_swaps_per_block: bool = True,
+    mode: str = "train",
+) -> list[tl.Layer]:
+    """Self-attention and a feed-forward layer. Acts on: vectors, vectors, mask `[batch, length]`.
+
+    Without `use_two_swaps_per_block`, the two arrays of vectors come out swapped.
+    """
+    mode = whole_sequence_mode(mode)
+    sizes = (d_model, n_heads, d_model // n_heads, d_model // n_heads)
+    attention = ApplyAttentionLayer(
+        attention_type, *sizes, False, True, dropout, dropout, attention_chunk_size, mode
+    )
+    if attention.n_out == 2:  # `Attention` takes a mask with four axes, and hands it on.
+        with_axes = tl.Parallel([], tl.Fn("InsertAxes12", _with_axes_1_and_2))
+        attention = tl.Serial(with_axes, attention, tl.Select([0], n_in=2))
+    ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
+    feed_forward = FeedForwardWithOptions(
+        *ff, ff_use_sru, ff_sparsity, center_layernorm, mode, use_bfloat16
+    )
+    return [
+        _attention_half(attention, center_layernorm, "ReversibleHalfResidualEncoderAttn"),
+        tl.ReversibleSwap(),
+        tl.ReversibleHalfResidual(feed_forward, name="ReversibleHalfResidualEncoderFF"),
+        *([tl.ReversibleSwap()] if use_two_swaps_per_block else []),
+    ]
+
+
+def EncoderDecoderBlock(
+    d_model: int,
+    d_ff: int,
+    n_heads: int,
+    dropout: float,
+    ff_activation: Callable[[], tl.Layer],
+    ff_dropout: float,
+    mode: str,
+    ff_use_sru: int | Sequence[int] = 0,
+    ff_chunk_size: int = 0,
+    ff_sparsity: int = 0,
+    *,
+    exact_cross_attention: bool | None = None,
+) -> list[tl.Layer]:
+    """Causal self-attention, attention to a source, and a feed-forward layer.
+
+    Acts on: vectors, vectors, encoded source, its mask `[batch, length]`. `exact_cross_attention`
+    is the `exact` of `EncDecAttention`.
+    """
+    # Passing None would override a gin binding.
+    exactness = {} if exact_cross_attention is None else {"exact": exact_cross_attention}
+
+    def attention(kind: Callable[..., tl.Layer], **options: bool) -> tl.Layer:
+        sizes = (n_heads, d_model // n_heads, d_model // n_heads)
+        return _attention_half(
+            kind(*sizes, attention_dropout=dropout, output_dropout=dropout, mode=mode, **options)
+        )
+
+    ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
+    halves = [
+        attention(tl.SelfAttention, causal=True),
+        attention(tl.EncDecAttention, **exactness),
+        tl.ReversibleHalfResidual(FeedForwardWithOptions(*ff, ff_use_sru, ff_sparsity, True, mode)),
+    ]
+    return [layer for half in halves for layer in (half, tl.ReversibleSwap())]
+
+
+def _attention_half(attention: tl.Layer, center: bool = True, name: str | None = None) -> tl.Layer:
+    norm = tl.LayerNorm(center=center)
+    return tl.ReversibleHalfResidual(norm, attention_layer=attention, name=name)
+
+
+def _with_axes_1_and_2(mask: Array) -> Array:
+    return mask[:, None, None, :]
