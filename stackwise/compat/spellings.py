@@ -8,7 +8,6 @@ from typing import Any
 
 # Trax's module: ours. Where ours is a whole package, that has all the module's names.
 MODULES = {
-    "data.debug_data_pipeline": "data",
     "data.tf_inputs": "data.inputs",
     "history": "supervised.history",
     "layers.base": "base",
@@ -45,7 +44,14 @@ MODULES = {
 
 # Our module: the others whose public names Trax has in it too.
 BORROWED_NAMES = {
-    "data.inputs": ["data"],
+    "data.inputs": [
+        "data",
+        "data.bucketing",
+        "data.counting",
+        "data.datasets",
+        "data.preprocessing",
+        "data.synthetic",
+    ],
     "fastmath.ops": ["fastmath"],
 }
 

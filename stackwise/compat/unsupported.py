@@ -23,10 +23,11 @@ NAMES = {
         CorpusToRandomChunks CreateBertInputs bair_robot_pushing_hparams
         bair_robot_pushing_preprocess c4_bare_preprocess_fn c4_preprocess
         cifar10_augmentation_flatten_preprocess cifar10_augmentation_preprocess
-        cifar10_no_augmentation_preprocess download_and_prepare
+        cifar10_no_augmentation_preprocess
         downsampled_imagenet_flatten_bare_preprocess generic_text_dataset_preprocess_fn
         lm1b_preprocess mask_random_tokens t2t_problems wmt_concat_preprocess wmt_preprocess
         """,
+    "data.text_encoder": "ImageEncoder",
     "layers": """
         AttentionResampling AveragePooling BlockSparseFF CausalFavor CausalFavorAttention
         ConvCausalAttention CreateAttentionMaskLayer EfficientAttentionBase EinsumDense

@@ -1,5 +1,6 @@
 """Input pipelines, on NumPy."""
 
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
 from stackwise.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
 from stackwise.data.bucketing import batcher
@@ -123,3 +124,5 @@ __all__ = [
     "truncate_dataset_on_len",
     "vocab_size",
 ]
+
+_serve_old_names(__name__)

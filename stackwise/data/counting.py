@@ -4,9 +4,9 @@ import os
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NoReturn
 
 from stackwise.checkpoints.files import CheckpointError, replacing
+from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import configurable
 from stackwise.data.streams import Example, Stage, Stream
 
@@ -38,9 +38,7 @@ def get_data_counters() -> dict[str, int]:
 
 def set_data_counters(counters: Mapping[str, int]) -> None:
     """Replaces all the counts."""
-    if not isinstance(counters, Mapping) or not all(isinstance(n, int) for n in counters.values()):
-        raise ValueError(f"Data counters must map names to integers; got {counters!r}.")
-    counters = dict(counters)  # They may be `data_counters` itself.
+    counters = _checked(counters)  # A copy, since they may be `data_counters` itself.
     data_counters.clear()
     data_counters.update(counters)
 
@@ -53,23 +51,29 @@ def save_data_counters(output_dir: str | os.PathLike[str], host_id: int | None =
 
 def load_data_counters(output_dir: str | os.PathLike[str], host_id: int | None = None) -> None:
     """Replaces the counts with the saved ones, if there are any. Reading them runs no code."""
+    if _file(output_dir, host_id).exists():
+        set_data_counters(read_data_counters(output_dir, host_id))
+
+
+def read_data_counters(
+    output_dir: str | os.PathLike[str], host_id: int | None = None
+) -> dict[str, int]:
+    """Returns the saved counts, or none if there is no file."""
     path = _file(output_dir, host_id)
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        try:
-            set_data_counters(_PlainUnpickler(file).load())
-        except Exception as error:  # A damaged pickle can raise nearly anything.
-            raise CheckpointError(
-                f"{path} does not hold data counters ({error}). Restore it from a copy, or delete "
-                "it to read the data from its start."
-            ) from error
+    try:
+        return _checked(load_pickle(path.read_bytes(), path)) if path.exists() else {}
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise CheckpointError(
+            f"{path} does not hold data counters ({error}). Restore it from a copy, or delete it "
+            "to read the data from its start."
+        ) from error
+
+
+def _checked(counters: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(counters, Mapping) or not all(isinstance(n, int) for n in counters.values()):
+        raise ValueError(f"Data counters must map names to integers; got {counters!r}.")
+    return dict(counters)
 
 
 def _file(output_dir: str | os.PathLike[str], host_id: int | None) -> Path:
     return Path(output_dir).expanduser() / f"data_counters{host_id or 0}.pkl"
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which could run code")

@@ -14,6 +14,7 @@ from stackwise.checkpoints import CheckpointError
 from stackwise.checkpoints.formats import read_checkpoint, write_checkpoint
 from stackwise.checkpoints.record import Record
 from stackwise.checkpoints.trax_format import FlatCheckpoint
+from stackwise.data import counting
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.supervised.history import History
 from stackwise.supervised.learner import Diverged, Learner
@@ -52,6 +53,7 @@ class RunState:
             seed=position.seed,
             history=position.history.to_dict(),
             tasks=tasks,
+            data_counters=counting.get_data_counters(),
             config=config,
         )
         write_checkpoint(path, record)
@@ -83,8 +85,10 @@ class RunState:
         for learner, slots, task in zip(self._learners, all_slots, header["tasks"], strict=True):
             learner.trainer.slots = slots
             moved.append(learner.task._seek(task["data"]))
+        if counters := header["data_counters"]:
+            counting.set_data_counters(counters)
         position = Position(header["step"], header["seed"], History.from_dict(header["history"]))
-        return position, all(moved), header["config"]
+        return position, all(moved) or bool(counters), header["config"]
 
     def _record_from_trax(self, saved: FlatCheckpoint, seed: int) -> Record:
         """Returns what `save` would have written, with what Trax leaves out as it is now."""
@@ -111,6 +115,7 @@ class RunState:
             record.trees.update(self._loss_trees(i))
         history = History.from_dict(saved.history).to_dict()
         record.header.update(step=saved.step, seed=seed, history=history, tasks=tasks, config=None)
+        record.header["data_counters"] = counting.read_data_counters(saved.path.parent)
         return record
 
     def _loss_trees(self, i: int) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The parts of `Loop` that code written for Trax leans on."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from stackwise import data, models, optimizers
 from stackwise import layers as tl
-from stackwise import models, optimizers
 from stackwise.supervised import EvalTask, Loop, TrainTask
 
 IDS = np.array([[1, 2, 3, 4]] * 2, np.int32)
@@ -52,3 +53,15 @@ def test_a_checkpoint_is_loaded_by_its_name_with_or_without_the_suffix(tmp_path)
         assert loop.step == step
     with pytest.raises(FileNotFoundError, match="model_4"):
         loop.load_checkpoint(filename="model_4")
+
+
+def test_counted_data_resumes_where_it_stopped(tmp_path, monkeypatch):
+    def run(n_steps):
+        monkeypatch.setattr(data.counting, "data_counters", {})  # As in a new process.
+        stream = data.CountAndSkip("numbers")((np.float32([[i]]),) for i in itertools.count())
+        model = tl.Serial(tl.SummaryScalar("number"), tl.Dense(1))
+        loop = Loop(model, TrainTask(stream, tl.Sum(), optimizers.SGD()), output_dir=tmp_path)
+        loop.run(n_steps)
+        return loop.metrics["train/summary_number"]
+
+    assert [run(3), run(1)] == [3, 4]
