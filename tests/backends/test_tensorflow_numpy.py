@@ -27,10 +27,11 @@ ARRAYS = {
 EXPRESSIONS = """
 x * (x > 0); b * 2; b * b; b + b; b * 0.5; 1 - b; i * 0.5; i + x[..., 0]; 2.0**i; x**2; u + 1; ~b
 h * 2.0; h + v; h * i[0, 0]; i // 2; i % 2; i << 2; i > 0.5; i == 1.0; b & (v > 0); +x; abs(i)
-x * numpy.float64(2); numpy.ones(4) * x; u - numpy.full(4, 9); x / i[0, 0]; v / b.sum(); u / 255
+x * numpy.float64(2); numpy.ones(4) * x; u - numpy.full(4, 9); x / i[0, 0]; v / b.sum(); u / 256; b / 2
 x @ m; v @ m; m @ v; v @ v; numpy.ones((2, 4)) @ m; i @ x; h @ m
 x[0]; x[:, None, -1]; x[..., ::-2]; x[i[0, 1]]; m[i]; m[:, i]; x[0, :, i]; x[:, i, i]; i[i + 9]
 x[..., None, i]; x[i[1], :, i[0]]; m[numpy.array([3, 0]), 1:]; x[:, [0, 2]]; x[:, numpy.eye(3, 4) > 0]
+v[numpy.arange(4) > 1]; x[..., numpy.arange(4) > 1, None]; x.repeat(2, 1); np.nan_to_num(np.where(b, v, np.nan))
 m.at[1].set(0.0); m.at[i].add(1.0); m.at[:, 1:3].max(v[:2]); m.at[i + 3, 0].add(v[1]); b.at[1].set(True)
 x.sum(); x.mean(axis=(0, 1), keepdims=True); x.max(-1); x.std(1); x.argmax(-1); b.any(); x.T
 x.reshape(6, -1); x.reshape((-1,)); x.transpose(1, 0, 2); x.transpose(); x.swapaxes(0, -1); x.flatten()

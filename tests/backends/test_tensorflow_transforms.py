@@ -226,6 +226,7 @@ def test_a_tensor_does_not_change_with_the_array_that_it_came_from(on_tensorflow
         (lambda: fastmath.map(sum, (X, X.T)), ValueError, "one common length"),
         (lambda: fastmath.dynamic_slice(X, (0, 0), (4, 4)), ValueError, "does not fit"),
         (lambda: fastmath.jit(lambda x: x[:, x[0] > 0])(X), IndexError, "use `where`"),
+        (lambda: np.ones(4)[X[:, 0] > 0], IndexError, r"mask of shape \(3,\) does not fit"),
         (lambda: random.normal(7), TypeError, "get_prng"),
         (lambda: np.unique, AttributeError, "'tensorflow-numpy' backend has no `numpy.unique`"),
         (lambda: fastmath.pmap(abs), NotImplementedError, "no pmap. Use the 'jax'"),

@@ -20,10 +20,10 @@ _SCATTERS = {
 
 
 def needs_gather(index: Any) -> bool:
-    """Tells whether `index` has arrays in it that TensorFlow's own indexing does not take."""
+    """Tells whether `index` has arrays in it; TensorFlow itself takes a lone boolean tensor."""
     if isinstance(index, tuple):
         return any(isinstance(item, list) or _has_axes(item) for item in index)
-    return _has_axes(index) and index.dtype != np.bool_
+    return _has_axes(index) and not (tf.is_tensor(index) and index.dtype.is_bool)
 
 
 def _has_axes(item: Any) -> bool:
@@ -32,7 +32,7 @@ def _has_axes(item: Any) -> bool:
 
 def gather(x: Array, index: Any, fill: Any = None) -> Array:
     """Returns `x[index]`. An index out of range gives `fill`, or else the nearest element."""
-    items = _one_item_per_axis(index, x.ndim)
+    items = _one_item_per_axis(index, x.shape)
     axes = [i for i, item in enumerate(items) if tf.is_tensor(item)]
     x = x[tuple(slice(None) if i in axes else item for i, item in enumerate(items))]
     if not axes:
@@ -57,26 +57,40 @@ def gather(x: Array, index: Any, fill: Any = None) -> Array:
     return tf.transpose(result, order)
 
 
-def _one_item_per_axis(index: Any, rank: int) -> list[Any]:
+def _one_item_per_axis(index: Any, shape: Sequence[int]) -> list[Any]:
     """Returns slices, Nones and int32 tensors, with masks and the ellipsis spelled out."""
+    given = [
+        item if item is None or item is Ellipsis or isinstance(item, slice) else as_tensor(item)
+        for item in (index if isinstance(index, tuple) else (index,))
+    ]
     items: list[Any] = []
-    for item in index if isinstance(index, tuple) else (index,):
-        if item is None or item is Ellipsis or isinstance(item, slice):
-            items.append(item)
-        elif (tensor := as_tensor(item)).dtype.is_integer:
-            items.append(tf.cast(tensor, tf.int32))
-        elif tensor.dtype.is_bool and (mask := tf.get_static_value(tensor)) is not None:
-            items.extend(map(as_tensor, np.nonzero(mask)))
-        else:
-            raise IndexError(
-                f"An index holds integers, or booleans that are not traced; got {tensor.dtype!r}. "
-                "To select by a traced mask, use `where`."
-            )
-    n_left = rank - sum(item is not None and item is not Ellipsis for item in items)
-    for i, item in enumerate(items):
+    for item in given:
         if item is Ellipsis:
-            return [*items[:i], *[slice(None)] * n_left, *items[i + 1 :]]
+            items.extend([slice(None)] * (len(shape) - sum(map(_n_axes_used, given))))
+        elif not tf.is_tensor(item):
+            items.append(item)
+        elif item.dtype.is_integer:
+            items.append(tf.cast(item, tf.int32))
+        else:
+            items.extend(_true_places(item, shape[sum(map(_n_axes_used, items)) :]))
     return items
+
+
+def _n_axes_used(item: Any) -> int:
+    if tf.is_tensor(item) and item.dtype.is_bool:
+        return int(item.ndim)
+    return int(item is not None and item is not Ellipsis)
+
+
+def _true_places(mask: Array, sizes: Sequence[int]) -> list[Array]:
+    if not mask.dtype.is_bool or (known := tf.get_static_value(mask)) is None:
+        raise IndexError(
+            f"An index holds integers, or booleans that are not traced; got {mask.dtype.name}. To "
+            "select by a traced mask, use `where`."
+        )
+    if mask.shape != sizes[: mask.ndim]:
+        raise IndexError(f"A mask of shape {mask.shape} does not fit axes of sizes {sizes}.")
+    return [as_tensor(places) for places in np.nonzero(known)]
 
 
 def index_apply(operation: IndexOperation, x: Array, index: Any, y: Array) -> Array:

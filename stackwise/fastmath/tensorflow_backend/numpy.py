@@ -146,6 +146,13 @@ def logaddexp(x1: Any, x2: Any) -> Array:
     return larger + tf.math.log1p(tf.exp(gap))
 
 
+def nan_to_num(x: Any, nan: float = 0.0) -> Array:
+    x = as_tensor(x)
+    if not x.dtype.is_floating:
+        return x
+    return tf.clip_by_value(tf.where(x != x, as_tensor(nan, x.dtype), x), x.dtype.min, x.dtype.max)
+
+
 # Searching, sorting and summing
 
 
@@ -171,6 +178,10 @@ def cumsum(a: Any, axis: int | None = None, dtype: DType = None) -> Array:
 
 
 # Rearranging
+
+
+def reshape(a: Any, shape: Any) -> Array:
+    return tf.reshape(as_tensor(a), shape if numpy.iterable(shape) else [shape])
 
 
 def concatenate(arrays: Any, axis: int | None = 0) -> Array:

@@ -39,6 +39,7 @@ def extend_tensors() -> None:
     for name in _ARITHMETIC + _COMPARISONS:
         for method in [f"__{name}__"] + [f"__r{name}__"] * (name in _ARITHMETIC):
             setattr(tensor, method, _promoting(getattr(tensor, method), _ON_BOOLEANS.get(name)))
+    tensor.__truediv__ = _dividing(tensor.__truediv__)
     tensor.__lshift__ = _promoting(tf.bitwise.left_shift)
     tensor.__rshift__ = _promoting(tf.bitwise.right_shift)
     tensor.__matmul__ = _promoting(tf.experimental.numpy.matmul)
@@ -58,6 +59,7 @@ def extend_tensors() -> None:
     )
     tensor.swapaxes = tf.experimental.numpy.swapaxes
     tensor.squeeze = tf.experimental.numpy.squeeze
+    tensor.repeat = tf.experimental.numpy.repeat
     tensor.tolist = lambda x: numpy.asarray(x).tolist()
     tensor.item = lambda x: numpy.asarray(x).item()
     tensor.T = property(tf.transpose)
@@ -82,8 +84,22 @@ def _promoting(operator: Function, on_booleans: Function | None = None) -> Funct
     return apply
 
 
+def _dividing(divide: Function) -> Function:
+    """Converts small integers first, or the 256 in `pixels / 256` would have to fit a uint8."""
+
+    def apply(x: Array, y: Any) -> Array:
+        is_small = x.dtype.is_bool or (x.dtype.is_integer and x.dtype.size < 4)
+        return divide(as_tensor(x, tf.float32) if is_small else x, y)
+
+    return apply
+
+
 def _gathering(getitem: Function) -> Function:
-    return lambda x, index: (indexing.gather if indexing.needs_gather(index) else getitem)(x, index)
+    def apply(x: Array, index: Any) -> Array:
+        is_ours = indexing.needs_gather(index) and x.shape.is_fully_defined()
+        return (indexing.gather if is_ours else getitem)(x, index)
+
+    return apply
 
 
 def _has_length_in_graph(x: Array) -> bool:
