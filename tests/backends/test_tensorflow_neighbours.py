@@ -63,3 +63,22 @@ def test_tensorflow_keeps_its_own_defaults():
     assert tf.experimental.numpy.ones(1).dtype == tf.float64
     assert (tf.ones((1, 1), tf.float64) @ np.full((1, 1), 0.1)).numpy().item() == 0.1
     assert (tf.TensorShape([2]) + (None,)).as_list() == [2, None]  # noqa: RUF005
+
+
+@pytest.mark.slow
+def test_tensorflow_datasets_decodes_examples_as_usual():
+    tfds = pytest.importorskip("tensorflow_datasets")
+    kinds = {
+        "id": np.int64,
+        "text": tfds.features.Text(),
+        "scores": tfds.features.Sequence(np.float64),
+    }
+    features = tfds.features.FeaturesDict(kinds)
+    records = [
+        features.serialize_example({"id": 2**40 + i, "text": text, "scores": [0.5, i]})
+        for i, text in enumerate("ab")
+    ]
+    dataset = tf.data.Dataset.from_tensor_slices(records).map(features.deserialize_example)
+    (example,) = tfds.as_numpy(dataset.filter(lambda example: example["text"] == "b"))
+    assert (example["id"], example["text"]) == (2**40 + 1, b"b")
+    assert_array_equal(example["scores"], np.array([0.5, 1.0]), strict=True)

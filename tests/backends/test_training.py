@@ -1,5 +1,6 @@
 """Trains the same models on JAX and on TensorFlow, and runs them forward on NumPy."""
 
+import functools
 import itertools
 
 import gin
@@ -46,17 +47,9 @@ def skipping_stack():
     return tl.Serial(tl.Embedding(N_CLASSES, 8), stack, tl.Dense(N_CLASSES))
 
 
-def reversible_stack():
-    blocks = [
-        [tl.ReversibleHalfResidual(tl.Dense(8), tl.Dropout(0.1)), tl.ReversibleSwap()] for _ in "ab"
-    ]
-    return tl.Serial(
-        tl.Embedding(N_CLASSES, 8),
-        tl.Dup(),
-        tl.ReversibleSerial(blocks),
-        tl.Add(),
-        tl.Dense(N_CLASSES),
-    )
+def reformer():
+    lsh = functools.partial(tl.LSHSelfAttention, chunk_len=2, n_buckets=2, n_hashes=2)
+    return models.ReformerLM(N_CLASSES, 8, 8, 4, 4, 1, 2, max_len=8, attention_type=lsh)
 
 
 def chunked_gru():
@@ -98,7 +91,7 @@ def slow(*values):
     "make_model",
     [
         mlp,
-        *slow(skipping_stack, convolutional_net, lstm, transformer, reversible_stack, chunked_gru),
+        *slow(skipping_stack, convolutional_net, lstm, transformer, reformer, chunked_gru),
     ],
 )
 def test_losses_match_those_of_jax(make_model, tmp_path):
