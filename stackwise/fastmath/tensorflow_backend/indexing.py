@@ -59,7 +59,7 @@ def gather(x: Array, index: Any, fill: Any = None) -> Array:
 
 def _one_item_per_axis(index: Any, shape: Sequence[int]) -> list[Any]:
     """Returns slices, Nones and int32 tensors, with masks and the ellipsis spelled out."""
-    given = [
+    given: list[Any] = [
         item if item is None or item is Ellipsis or isinstance(item, slice) else as_tensor(item)
         for item in (index if isinstance(index, tuple) else (index,))
     ]
