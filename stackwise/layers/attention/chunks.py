@@ -118,7 +118,7 @@ def attend(
     log_totals = fastmath.logsumexp(dots, axis=-1, keepdims=True)
     weights = _dropout(kernels.softmax(dots), dropout, rng, n_own_axes=2)
     results = np.matmul(weights, windows(v))
-    results = np.where(log_totals > -_FORBIDDEN / 2, results, np.zeros_like(results))
+    results = np.where(log_totals < -_FORBIDDEN / 2, np.zeros_like(results), results)
     return (
         np.reshape(results, (*leading, -1, v.shape[-1]))[..., :n_queries, :],
         np.reshape(log_totals, (*leading, -1))[..., :n_queries],

@@ -35,8 +35,8 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
 
     Predict mode cannot sort by what comes later. There a position sees as many earlier ones as all
     rounds together would show it: first those that share one of its buckets, then the latest. The
-    two ways agree if the sequence fits the memory and each round shows it all, evenly: that is, up
-    to `chunk_len * (1 + n_chunks_before)` positions with one round and no `n_chunks_after`.
+    two ways agree if the sequence fits the memory and each round shows all of it equally often:
+    when it is one chunk, or `1 + n_chunks_before` chunks with one round and no `n_chunks_after`.
 
     `layers.attention.efficient` describes the weights and the other arguments.
 
@@ -121,7 +121,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
             v=_rows_at(values, sorted_positions),
             q_info=sorted_positions,
             kv_info=np.take_along_axis(positions, sorted_positions, 1),
-            **self._window.options(buckets.shape[1]),
+            **self._window.options(length),
         )
 
         def by_round(x: Array) -> Array:

@@ -35,7 +35,7 @@ class Window(NamedTuple):
     def options(self, length: int) -> dict[str, int]:
         """Returns the arguments of `attend` for a sequence of the given length."""
         if self.chunk_len is None or length <= self.chunk_len:
-            return {}
+            return {"q_chunk_len": length}
         return {
             "q_chunk_len": self.chunk_len,
             "n_chunks_before": self.n_chunks_before,
@@ -184,7 +184,8 @@ class SelfAttention(SparseSelfAttention):
         else:
             size = max(chunk_len, predict_mem_len or chunk_len * (1 + n_chunks_before))
             # Dropping whole chunks keeps their borders where the full pass has them.
-            self._memory = Memory(size, chunk_len * max(1, (predict_drop_len or 0) // chunk_len))
+            n_chunks_to_drop = max(1, min(predict_drop_len or 0, size) // chunk_len)
+            self._memory = Memory(size, n_chunks_to_drop * chunk_len)
 
     def _whole_sequence(
         self, queries: Array, keys: Array, values: Array, positions: Array

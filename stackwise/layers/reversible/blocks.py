@@ -1,6 +1,6 @@
 """Reversible combinators. Each sublayer's key is split from their own, so a reverse pass has it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from stackwise import fastmath, shapes
@@ -11,6 +11,8 @@ from stackwise.base.stack import as_items, as_stack, inputs_from_stack, outputs_
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import Layers, apply_on_stack, flatten_layers, init_on_stack
 from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.reversible.choices import recording, replaying
@@ -32,6 +34,26 @@ def _run_in_order(layer: Layer, stack: Tree) -> Tree:
 def _add_gradients(a: Tree, b: Tree) -> Tree:
     """Adds leaf by leaf; the gradients of integers and booleans are mere placeholders."""
     return fastmath.nested_map_multiarg(lambda x, y: x + y if is_differentiable(x) else x, a, b)
+
+
+def _in_one_piece(compute: Callable[[], Tree], like: Tree) -> Tree:
+    """Returns `compute()`, whose float leaves are shaped `like` these; the others come from `like`.
+
+    A compiler is free to interleave the reverse passes of all layers, and then holds all their
+    activations at once. XLA does, and on CPUs it ignores barriers. It cannot move work out of a
+    `cond`, though, if it does not see that the condition always holds.
+    """
+
+    def floats_from(results: Tree) -> Tree:
+        return fastmath.nested_map_multiarg(
+            lambda x, y: y if is_differentiable(x) else x, like, results
+        )
+
+    sample = np.sum(np.reshape(like[0], (-1,))[:1])
+    if not is_traced(sample):
+        return floats_from(compute())
+    always = np.logical_or(sample == sample, np.isnan(sample))
+    return fastmath.cond(always, lambda: floats_from(compute()), lambda: floats_from(like))
 
 
 @configurable("trax.layers")
@@ -164,11 +186,22 @@ class ReversibleHalfResidual(ReversibleLayer):
             with bound(self, weights, state, rng), replaying(self, new_state):
                 return self._residual(context)
 
-        context, weights = tuple(output[1:]), own_unless_given(self.weights, weights)
-        residual, pull_back = fastmath.vjp(residual_of, context, weights)
-        context_grad, weight_grad = pull_back(grad[0])
-        input_grad = (grad[0], *_add_gradients(context_grad, tuple(grad[1:])))
-        return (output[0] - residual, *context), (input_grad, weight_grad)
+        total, context, weights = (
+            output[0],
+            tuple(output[1:]),
+            own_unless_given(self.weights, weights),
+        )
+
+        def step_back() -> Tree:
+            residual, pull_back = fastmath.vjp(residual_of, context, weights)
+            return total - residual, tuple(pull_back(grad[0]))
+
+        total, (context_grad, weight_grad) = _in_one_piece(step_back, (total, (context, weights)))
+        context_grad = fastmath.nested_map_multiarg(
+            lambda x, below, own: below + own if is_differentiable(x) else below,
+            *(context, tuple(grad[1:]), context_grad),
+        )
+        return (total, *context), ((grad[0], *context_grad), weight_grad)
 
     def _residual(self, context: tuple[Tree, ...]) -> Array:
         return as_items(_run_in_order(self, as_stack(context)))[0]
