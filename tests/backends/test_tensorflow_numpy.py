@@ -88,12 +88,8 @@ def values_and_gradients(line, arrays):
     return {expression: differentiate(floats, expression) for expression in line.split("; ")}
 
 
-def as_param(line):
-    marks = [pytest.mark.slow] if line.startswith(("np.", "fastmath.")) else []
-    return pytest.param(line, id=line.partition(";")[0], marks=marks)
-
-
-@pytest.mark.parametrize("line", [as_param(line) for line in EXPRESSIONS])
+@pytest.mark.slow
+@pytest.mark.parametrize("line", EXPRESSIONS, ids=lambda line: line.partition(";")[0])
 def test_values_dtypes_gradients_and_static_shapes(line):
     compute = functools.partial(values_and_gradients, line)
     expected = fastmath.jit(compute)(ARRAYS)

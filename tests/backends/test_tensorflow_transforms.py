@@ -130,6 +130,7 @@ def test_values_and_gradients(f, is_compiled):
     assert_same_as_jax(compute)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("f", [custom_rules, rematerialised])
 def test_a_function_that_was_compiled_first_keeps_its_gradient_rules(f):
     def compute():
