@@ -6,6 +6,8 @@ import gin
 import numpy as np
 import pytest
 
+collect_ignore = ["stackwise/fastmath/tensorflow_backend"]  # It needs an extra.
+
 
 @pytest.fixture(autouse=True)
 def _fresh_globals():

@@ -12,6 +12,7 @@ from stackwise.base.nesting import (
 )
 from stackwise.base.paths import find_layers
 from stackwise.base.pure import Fn, PureLayer, to_list
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 
 __all__ = [
     "EMPTY_STATE",
@@ -27,3 +28,5 @@ __all__ = [
     "to_list",
     "unflatten_weights_and_state",
 ]
+
+_serve_old_names(__name__)

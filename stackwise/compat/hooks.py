@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -14,13 +15,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def serve_old_paths() -> None:
     """Makes Trax's module paths importable under the name `stackwise`."""
-    sys.meta_path.append(lookup.Finder("stackwise"))
+    # First in line, or `models.research.rezero` would be found as a file and be run a second time.
+    sys.meta_path.insert(0, lookup.Finder("stackwise"))
 
 
 def serve_old_names(*packages: str) -> None:
     """Lets imported packages, given by their full names, and their modules answer to old names."""
+    tables = spellings.BORROWED_NAMES, spellings.CONSTANTS, spellings.NAMES, unsupported.NAMES
     parents = {lookup.our_path(old.rpartition(".")[0]) for old in spellings.MODULES}
-    for path in {*parents, *spellings.NAMES, *spellings.BORROWED_NAMES, *unsupported.NAMES}:
+    for path in {*parents, *itertools.chain(*tables)}:
         if f"stackwise.{path.partition('.')[0]}".rstrip(".") in packages:
             members = vars(lookup.module_at(path))
             members["__getattr__"] = functools.partial(_look_up, path, members.get("__getattr__"))

@@ -47,6 +47,8 @@ def attribute(path: str, name: str) -> Any:
     if location := spellings.NAMES.get(path, {}).get(name):
         other, _, new_name = location.rpartition(".")
         return getattr(module_at(other), new_name)
+    if name in spellings.CONSTANTS.get(path, {}):
+        return spellings.CONSTANTS[path][name]
     if name in unsupported.NAMES.get(path, "").split():
         return unsupported.stand_in(name)
     if f"{path}.{name}".lstrip(".") in unsupported.MODULES:
@@ -77,7 +79,7 @@ class Finder(importlib.abc.Loader):
         if root != self.root:
             return None
         ours = f"stackwise.{our_path(rest)}".rstrip(".")
-        if ours == name:  # The usual finders have looked for it already.
+        if ours == name:  # The usual finders are for this.
             return None
         if ours not in sys.modules and importlib.util.find_spec(ours) is None:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)

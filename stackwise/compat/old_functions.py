@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gin
@@ -15,8 +16,6 @@ from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import registry
 from stackwise.fastmath.types import Array, Key
 from stackwise.supervised.seeds import use_seed
-
-N_WEIGHTS_SHARDS = 1
 
 
 def layer_configure(*args: Any, **kwargs: Any) -> Any:
@@ -37,6 +36,16 @@ def opt_configure(*args: Any, **kwargs: Any) -> Any:
 def _configure(module: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with registry.redefining():
         return gin.external_configurable(*args, **{**kwargs, "module": module})
+
+
+def NumpyBackend() -> ModuleType:
+    """Returns `fastmath.numpy`."""
+    return fastmath.numpy
+
+
+def RandomBackend() -> ModuleType:
+    """Returns `fastmath.random`."""
+    return fastmath.random
 
 
 def tie_in(x: Array, y: Array) -> Array:

@@ -27,6 +27,7 @@ MODULES = {
     "layers.shapes": "shapes",
     "layers.sp": "layers",
     "layers.tl": "layers",
+    "layers.trax": "",
     "lr": "supervised.lr_schedules",
     "math": "fastmath",
     "models.atari_cnn": "models",
@@ -55,8 +56,23 @@ BORROWED_NAMES = {
     "fastmath.ops": ["fastmath"],
 }
 
+# Our module: constants that Trax has there. Assigning to them changes nothing.
+CONSTANTS: dict[str, dict[str, Any]] = {
+    "base": {"N_WEIGHTS_SHARDS": 1},
+    "layers": {"N_WEIGHTS_SHARDS": 1},
+    "models.transformer": {
+        "DROPOUT_RATE": 0.1,
+        "DROPOUT_SHARED_AXES": None,
+        "D_FF": 2048,
+        "D_MODEL": 512,
+        "MAX_SEQUENCE_LENGTH": 2048,
+        "MODE": "train",
+        "N_HEADS": 8,
+        "N_LAYERS": 6,
+    },
+}
+
 _IN_BASE = {
-    "N_WEIGHTS_SHARDS": "compat.old_functions.N_WEIGHTS_SHARDS",
     "np_from_file": "checkpoints.array_streams.np_from_file",
     "np_to_file": "checkpoints.array_streams.np_to_file",
 }
@@ -64,7 +80,11 @@ _IN_BASE = {
 # Our module: {Trax's name in it: where that is}.
 NAMES = {
     "base": _IN_BASE,
-    "fastmath": {"device_count": "fastmath.local_device_count"},
+    "fastmath": {
+        "NumpyBackend": "compat.old_functions.NumpyBackend",
+        "RandomBackend": "compat.old_functions.RandomBackend",
+        "device_count": "fastmath.local_device_count",
+    },
     "layers": {
         **_IN_BASE,
         "ReversibleHalfResidualV2": "layers.ReversibleHalfResidual",

@@ -1,5 +1,6 @@
 """One array API over several backends: `jax` (the default), `tensorflow-numpy` and `numpy`."""
 
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.fastmath import numpy, random
 from stackwise.fastmath.backends import (
     Backend,
@@ -115,3 +116,5 @@ __all__ = [
     "vjp",
     "vmap",
 ]
+
+_serve_old_names(__name__)

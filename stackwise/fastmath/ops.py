@@ -121,12 +121,3 @@ def dataset_as_numpy(dataset: Any, batch_size: int | None = None) -> Iterator[Tr
     """Yields the examples of a `tf.data.Dataset` as NumPy arrays; `batch_size` changes nothing."""
     for example in dataset:
         yield nested_map(lambda tensor: tensor.numpy(), example)
-
-
-def __getattr__(name: str) -> Any:
-    """Offers all of fastmath here too, as Trax does: `fastmath.ops.jit`."""
-    from stackwise import fastmath  # It imports this module.
-
-    if name not in fastmath.__all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(fastmath, name)

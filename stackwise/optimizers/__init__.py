@@ -1,5 +1,6 @@
 """Optimizers, and the `Trainer` that takes a step with one."""
 
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.optimizers import adafactor, adam, base, momentum, rms_prop, sm3, trainer
 from stackwise.optimizers.adafactor import Adafactor
 from stackwise.optimizers.adam import Adam, AdamW
@@ -27,3 +28,5 @@ __all__ = [
     "sm3",
     "trainer",
 ]
+
+_serve_old_names(__name__)

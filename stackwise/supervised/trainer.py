@@ -4,7 +4,7 @@ import collections
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -140,6 +140,16 @@ class Trainer:
         """Writes `config.gin`, as every checkpoint does too."""
         if (folder := self._loop._output_dir) is not None:
             saved_config.write_config(folder, saved_config.config_text(self._seed))
+
+    def evaluation_round(
+        self, inputs_stream: Any, weights: Tree, state: Tree, rng: Any
+    ) -> NoReturn:
+        """Is not supported, since its arguments are those of Trax's own compiled function."""
+        raise NotImplementedError("evaluation_round is not supported. Use `evaluate`.")
+
+    def save_computation_graphs(self) -> NoReturn:
+        """Is not supported."""
+        raise NotImplementedError("save_computation_graphs is not supported. Use JAX's `lower`.")
 
     def log_step(self, step_message: str) -> None:
         """Prints a message after the step's number."""
