@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.combinators.serial import Layers, on_whole_sequences
+from stackwise.layers.attention.multi_head import PredictionCache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,7 @@ def whole_sequence_mode(mode: str) -> str:
 def as_encoder(layers: Layers, mode: str) -> tl.Layer:
     """Joins the layers of an encoder. A model built for predict mode runs them only once."""
     encoder = on_whole_sequences(tl.Serial(layers))
-    return tl.Cache(encoder) if mode == "predict" else encoder
+    return PredictionCache(encoder) if mode == "predict" else encoder
 
 
 def classifier_head(n_classes: int) -> Layers:

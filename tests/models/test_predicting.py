@@ -134,6 +134,14 @@ def test_the_first_axis_of_every_cache_starts_with_the_batch(name):
         assert_allclose(model(ids[::-1, 5:], state=swapped), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["Transformer", "ReZeroTransformer", "Reformer"])
+def test_an_eval_view_of_a_predicting_model_remembers_no_source(name):
+    with fastmath.use_backend("numpy"):
+        view = ready(name, "predict").with_mode("eval")
+        view((SOURCE[::-1], IDS))
+        assert_allclose(outputs_of(view, [IDS]), outputs_of(ready(name, "eval"), [IDS]), atol=1e-6)
+
+
 def test_every_model_that_can_predict_is_covered():
     names = {name for name in models.__all__ if name[0].isupper() and "Encoder" not in name}
     assert names - set(MODELS) == {"MLP", "NeuralGPU", "Resnet50", "WideResnet"}

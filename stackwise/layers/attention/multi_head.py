@@ -3,6 +3,7 @@
 from stackwise.base import Layer
 from stackwise.combinators import Branch, Cache, Parallel, Select, Serial
 from stackwise.config import configurable
+from stackwise.fastmath.types import Tree
 from stackwise.layers.assert_shape import AssertFunction
 from stackwise.layers.attention.dot_product import DotProductCausalAttention, PureAttention
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
@@ -10,6 +11,17 @@ from stackwise.layers.convolution import CausalDepthwiseConv
 from stackwise.layers.core import Dense
 
 _AXES = "The axes are b: batch, l: length, d: features; token ids are [batch, length]."
+
+
+class PredictionCache(Cache):
+    """A `Cache` for a decoder's source. A view in another mode gets new sources, and skips it."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+        self._name, self.mode = "Cache", "predict"
+
+    def forward(self, inputs: Tree) -> Tree:
+        return super().forward(inputs) if self.mode == "predict" else self.sublayer(inputs)
 
 
 @configurable("trax.layers", denylist=["mode"])
@@ -54,7 +66,7 @@ def AttentionQKV(
 
     def key_or_value() -> Layer:
         is_cached = cache_KV_in_predict and mode == "predict"
-        return Cache(Dense(d_feature)) if is_cached else Dense(d_feature)
+        return PredictionCache(Dense(d_feature)) if is_cached else Dense(d_feature)
 
     layer = Serial(
         Parallel(projection("q_sparsity", q_sparsity), key_or_value(), key_or_value()),
