@@ -21,6 +21,7 @@ from stackwise.combinators.serial import (
 )
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.backends import active
 from stackwise.fastmath.ops import same_on_all_devices
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Key, Tree
@@ -31,8 +32,18 @@ def _run_either(condition: Array, true: Layer, false: Layer | None, inputs: Tree
     carrier = StateCarrier(true, *([false] if false else []))
 
     def run(layer: Layer | None, inputs: Tree, states: list[Tree]) -> Tree:
-        outputs, states = carrier.call(layer, inputs, states, rng) if layer else (inputs, states)
-        return as_items(outputs), states
+        if layer is None:
+            return as_items(inputs), states
+        outputs, new_states = carrier.call(layer, inputs, states, rng)
+        is_new = (
+            is_empty(old) and not is_empty(new) for old, new in zip(states, new_states, strict=True)
+        )
+        if layer._has_own_caches and active().current_trace() is not None and any(is_new):
+            raise ValueError(
+                "A layer that may be skipped cannot make its caches on its first call. Call `init` "
+                "on the predict view first, which keeps the weights."
+            )
+        return as_items(outputs), new_states
 
     outputs, states = fastmath.cond(
         condition,

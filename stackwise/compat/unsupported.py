@@ -40,8 +40,8 @@ NAMES = {
         RandomLayer RelativeAttention RelativeAttentionLMLayer RelativeAttentionLayer
         RelativeAttentionWrapper ReversibleRandomPermute ReversibleReshapePermute ShiftRightCls
         SparseDenseWithOptions SparseFF SplitLastAxis SwitchSparseFF TimeBinPositionalEncoding
-        calc_funnel_ratio get_rel_att_inputs shard threefry_2x32_prange threefry_2x32_prf unshard
-        unshard_in_pmap
+        calc_funnel_ratio get_rel_att_inputs permute_via_gather permute_via_sort shard
+        threefry_2x32_prange threefry_2x32_prf unshard unshard_in_pmap
         """,
     "models": """
         AddBias AtariCnn AtariCnnBody BERT BERTClassifierHead BERTMLMHead BERTPretrainingHead

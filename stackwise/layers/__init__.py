@@ -42,6 +42,7 @@ from stackwise.combinators import (
     inputs_from_stack,
     outputs_onto_stack,
 )
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.layers import (
     acceleration,
     activation_fns,
@@ -56,7 +57,15 @@ from stackwise.layers import (
     reversible,
     rnn,
 )
-from stackwise.layers.acceleration import Accelerate
+from stackwise.layers.acceleration import (
+    Accelerate,
+    for_n_devices,
+    jit_forward,
+    mean_or_pmean,
+    on_accelerator,
+    on_cpu,
+    reshape_by_device,
+)
 from stackwise.layers.activation_fns import (
     Elu,
     Exp,
@@ -365,9 +374,11 @@ __all__ = [
     "deconvolution",
     "find_layers",
     "flatten_weights_and_state",
+    "for_n_devices",
     "hash_vecs",
     "initializers",
     "inputs_from_stack",
+    "jit_forward",
     "length_normalized",
     "log_gaussian_diag_pdf",
     "log_gaussian_pdf",
@@ -375,15 +386,21 @@ __all__ = [
     "logsoftmax_sample",
     "look_adjacent",
     "mask_self_attention",
+    "mean_or_pmean",
     "metrics",
     "multigaussian_loss",
     "normalization",
+    "on_accelerator",
+    "on_cpu",
     "one_hot",
     "outputs_onto_stack",
     "pooling",
+    "reshape_by_device",
     "reversible",
     "rnn",
     "rotate",
     "to_list",
     "unflatten_weights_and_state",
 ]
+
+_serve_old_names(__name__)

@@ -1,5 +1,6 @@
 """Models: functions that return trees of layers."""
 
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.models import (
     configurable_transformer,
     layerdrop_transformer,
@@ -73,3 +74,5 @@ __all__ = [
     "rnn",
     "transformer",
 ]
+
+_serve_old_names(__name__)

@@ -188,3 +188,15 @@ def test_a_view_pickles():
 def test_a_misspelt_mode_gets_a_warning(mode):
     with pytest.warns(UserWarning, match="Did you mean 'train'"):
         tl.Dropout(0.5, mode=mode)
+
+
+def test_a_predict_view_is_told_to_make_the_caches_under_a_cond():
+    x = np.random.default_rng(0).standard_normal((1, 2, 4), np.float32)
+    always = tl.Fn("Always", lambda x: np.True_)
+    model = tl.Serial(tl.Dup(), tl.Cond(always, tl.CausalAttention(4, mode="eval")))
+    model.init(shapes.signature(x))
+    view = model.with_mode("predict")
+    with pytest.raises(tl.LayerError, match="Call `init` on the predict view"):
+        view(x[:, :1])
+    view.init(shapes.signature(x))
+    assert_allclose(np.concatenate([view(x[:, :1]), view(x[:, 1:])], 1), model(x), atol=1e-6)

@@ -79,7 +79,7 @@ def test_a_name_is_as_in_trax_or_is_known_to_be_missing(paths, text):
         assert_takes_the_same(value, first_line)
     for member in members:
         kind, member_name = re.match(r"(\w+) (\w+)", member).groups()
-        found = getattr(value, member_name)
+        found = getattr(value() if name == "RandomBackend" else value, member_name)
         if kind == "method":
             assert_takes_the_same(found, member)
     registry.register_built_ins()
