@@ -6,9 +6,11 @@ Subpackages are imported on first use, so that `import stackwise` costs nothing.
 import importlib
 from types import ModuleType
 
+from stackwise._process import cache_compilations, tune_allocator
 from stackwise.compat import hooks as _hooks
 
 __all__ = [
+    "cache_compilations",
     "compat",
     "config",
     "data",
@@ -18,6 +20,7 @@ __all__ = [
     "optimizers",
     "shapes",
     "supervised",
+    "tune_allocator",
 ]
 
 

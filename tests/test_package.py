@@ -37,9 +37,11 @@ def test_the_root_is_lazy():
     assert python(code).stdout == "False Dense_2\n"
 
 
-@pytest.mark.parametrize("name", stackwise.__all__)
+@pytest.mark.parametrize(
+    "name", ["", *(n for n in stackwise.__all__ if f"stackwise.{n}" in MODULES)]
+)
 def test_public_names_exist_and_are_documented(name):
-    module = importlib.import_module(f"stackwise.{name}")
+    module = importlib.import_module(f"stackwise.{name}".rstrip("."))
     values = {name: getattr(module, name) for name in module.__all__}
     assert [name for name, value in values.items() if callable(value) and not value.__doc__] == []
 

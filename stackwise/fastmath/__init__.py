@@ -31,6 +31,7 @@ from stackwise.fastmath.ops import (
     sort_key_val,
     top_k,
 )
+from stackwise.fastmath.optimizations import set_optimizations
 from stackwise.fastmath.transforms import (
     abstract_eval,
     cond,
@@ -103,6 +104,7 @@ __all__ = [
     "remat",
     "scan",
     "set_backend",
+    "set_optimizations",
     "sigmoid",
     "sort_key_val",
     "stop_gradient",

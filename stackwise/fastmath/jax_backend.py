@@ -3,6 +3,7 @@
 import functools
 import string
 from collections.abc import Hashable, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 from jax import lax
+from jax.experimental.compilation_cache import compilation_cache
 
 from stackwise import shapes
 from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
@@ -22,6 +24,13 @@ from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, 
 def _fresh(f: Function) -> Function:
     """Hides `f` from JAX's trace cache, which would replay the weights that `f` read last time."""
     return lambda *args, **kwargs: f(*args, **kwargs)
+
+
+def cache_compilations_in(folder: Path) -> None:
+    """Turns on JAX's persistent cache, for programs that are quick to compile too."""
+    compilation_cache.reset_cache()  # JAX decides once whether to use it.
+    compilation_cache.set_cache_dir(str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 class JaxBackend(Operations):
