@@ -113,6 +113,9 @@ class JaxBackend(Operations):
     def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
         return lax.fori_loop(lower, upper, _fresh(body), init)
 
+    def while_loop(self, goes_on: Function, body: Function, init: Tree) -> Tree:
+        return lax.while_loop(_fresh(goes_on), _fresh(body), init)
+
     def jit(self, f: Function, **options: Any) -> Function:
         return jax.jit(f, **options)
 

@@ -105,6 +105,12 @@ class NumpyBackend(Operations):
             value = body(i, value)
         return value
 
+    def while_loop(self, goes_on: Function, body: Function, init: Tree) -> Tree:
+        value = init
+        while goes_on(value):
+            value = body(value)
+        return value
+
     def jit(self, f: Function, **options: Any) -> Function:
         return f
 

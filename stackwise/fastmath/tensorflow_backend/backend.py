@@ -56,6 +56,7 @@ class TensorFlowBackend(Operations):
     cond = staticmethod(control_flow.cond)
     scan = staticmethod(control_flow.scan)
     fori_loop = staticmethod(control_flow.fori_loop)
+    while_loop = staticmethod(control_flow.while_loop)
     vmap = staticmethod(control_flow.vmap)
 
     def jit(self, f: Function, **options: Any) -> Function:

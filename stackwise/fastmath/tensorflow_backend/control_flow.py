@@ -80,6 +80,19 @@ def fori_loop(lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
     return _with_shapes(init, carried)
 
 
+def while_loop(goes_on: Function, body: Function, init: Tree) -> Tree:
+    step, init = _traced_step(lambda value, _: (body(value), None), init, ())
+    test = Graph(goes_on, init)
+
+    def advance(carried: list[Array]) -> Tree:
+        return [tree_leaves(ordered_like(init, step(refilled(init, carried), ())[0]))]
+
+    [carried] = tf.while_loop(
+        lambda carried: test(refilled(init, carried)), _as_body(advance), [tree_leaves(init)]
+    )
+    return _with_shapes(init, carried)
+
+
 def vmap(f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
     """Maps with a loop, since `tf.vectorized_map` cannot batch a custom gradient."""
 
