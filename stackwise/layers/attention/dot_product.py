@@ -15,7 +15,7 @@ from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers._validation import require_dropout_rate
 from stackwise.layers.attention.heads import merge_heads, split_heads
-from stackwise.layers.attention.limits import enforce_limit
+from stackwise.layers.attention.limits import SizedCache, enforce_limit
 
 
 class _DotProduct(Layer):
@@ -70,7 +70,7 @@ class PureAttention(_DotProduct):
 
 
 @configurable("trax.layers", denylist=["mode"])
-class DotProductCausalAttention(_DotProduct):
+class DotProductCausalAttention(_DotProduct, SizedCache):
     """Attention in one head, in which a position sees itself and earlier ones.
 
     It maps `(queries, keys, values)`, each `[batch, length, depth]`, to `[batch, length, depth]`.
@@ -94,6 +94,9 @@ class DotProductCausalAttention(_DotProduct):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         if self.mode == "predict":
             self.state = self._empty_cache(*input_signature[1:])
+
+    def _fit_cache_to(self, n_positions: int) -> None:
+        self._capacity = n_positions
 
     def _continue_sequence(self, queries: Array, new_keys: Array, new_values: Array) -> Array:
         empty = is_empty(self.state)

@@ -88,6 +88,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         self._max_length = max_length_for_buckets
         size = predict_mem_len or DEFAULT_MEMORY_SIZE
         self._memory = Memory(size, predict_drop_len and min(predict_drop_len, size))
+        self._predict_length = size  # Sets the number of buckets, even if the memory is resized.
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         super().init_weights_and_state(input_signature)
@@ -147,7 +148,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         n_to_see = self._n_hashes * self._chunk_len * (1 + self._window.n_chunks_before)
         if n_to_see >= memory.size:
             return lambda position, positions: positions >= 0
-        buckets = np.swapaxes(self._buckets(keys, memory.size), 1, 2)
+        buckets = np.swapaxes(self._buckets(keys, self._predict_length), 1, 2)
 
         def is_among_the_best(position: Array, positions: Array) -> Array:
             own = fastmath.dynamic_slice_in_dim(buckets, position, 1, 1)
@@ -162,7 +163,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         buckets, hash_keys = self._blank_record(batch_size, self._memory.size)
         if keys is not None:
             is_filled = np.arange(self._memory.size) < n_filled
-            by_round = np.where(is_filled, self._buckets(keys, self._memory.size), 0)
+            by_round = np.where(is_filled, self._buckets(keys, self._predict_length), 0)
             buckets = np.reshape(by_round, buckets.shape)
         return buckets, np.broadcast_to(n_filled, buckets.shape[:1]), hash_keys
 

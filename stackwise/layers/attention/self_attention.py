@@ -9,7 +9,7 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
 from stackwise.layers._validation import require_size
 from stackwise.layers.attention.efficient import HeadwiseAttention
-from stackwise.layers.attention.limits import enforce_limit, require_sequences
+from stackwise.layers.attention.limits import SizedCache, enforce_limit, require_sequences
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
 
@@ -43,7 +43,7 @@ class Window(NamedTuple):
         }
 
 
-class SparseSelfAttention(HeadwiseAttention):
+class SparseSelfAttention(HeadwiseAttention, SizedCache):
     """Self-attention in which a query sees only some keys; subclasses say which.
 
     In predict mode the state is `(number of filled positions, remembered inputs, notes)`.
@@ -76,6 +76,10 @@ class SparseSelfAttention(HeadwiseAttention):
     def _notes(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
         """Returns the last item of the state in predict mode, given the remembered keys."""
         return ()
+
+    def _fit_cache_to(self, n_positions: int) -> None:
+        if self._memory.n_to_drop is None or n_positions <= self._memory.size:  # It never slides.
+            self._memory = Memory(n_positions, None)
 
     @property
     def _is_predicting(self) -> bool:
