@@ -1,0 +1,1 @@
+"""Measures Stackwise beside its peers. `python -m benchmarks --help` tells how."""

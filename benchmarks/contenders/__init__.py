@@ -1,0 +1,41 @@
+"""The libraries that are compared. Each has a module, which only its own process imports."""
+
+import importlib
+from types import ModuleType
+from typing import Protocol
+
+from benchmarks.architectures import Weights
+
+CONTENDERS = {
+    "stackwise": "Stackwise",
+    "plain": "Stackwise, plain",
+    "jax": "JAX + optax",
+    "nnx": "Flax NNX",
+    "equinox": "Equinox",
+    "keras": "Keras 3",
+    "torch": "PyTorch",
+}
+STACKWISE = ("stackwise", "plain")
+
+
+class Training(Protocol):
+    """What each module's `Training(workload, batches)` makes: a model, initialised its own way.
+
+    The constructor and the methods return only when the device has finished.
+    """
+
+    def load(self, weights: Weights) -> None:
+        """Replaces the weights, before the first step."""
+
+    def run(self, n_steps: int) -> float:
+        """Trains on the next batches. After a single step, the result is that step's loss."""
+
+
+def import_contender(name: str) -> ModuleType:
+    """Imports a contender and starts its backend, which no measurement counts."""
+    module = importlib.import_module(f"{__name__}.with_{'stackwise' if name == 'plain' else name}")
+    if name != "torch":
+        importlib.import_module("jax").devices()
+    if name == "plain":
+        module.fastmath.set_optimizations(False)
+    return module
