@@ -5,6 +5,7 @@ go to the output folder. The exit status is 1 if a process failed or the contend
 """
 
 import argparse
+import importlib.util
 import shlex
 import subprocess
 import sys
@@ -41,10 +42,7 @@ def main(arguments: list[str]) -> int:
     text = "\n\n".join([*(f"**Failed.** {problem}" for problem in problems), report(results)])
     print(text)
     (options.output / "report.md").write_text(text + "\n")
-    from benchmarks import chart  # Late: a child's peak memory starts from its parent's.
-
-    for suffix in ("svg", "png") if options.png else ("svg",):
-        chart.draw(results, options.output / f"chart.{suffix}")
+    _draw(results, options.output, ("svg", "png") if options.png else ("svg",))
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)
     return 1 if problems else 0
@@ -67,6 +65,16 @@ def _measure(jobs: list[tuple[str, str]], command: str, file: Path) -> tuple[Res
             problems.append(f"{workload}: {contender} ended with status {error.returncode}.")
         results.write(file)
     return results, problems
+
+
+def _draw(results: Results, folder: Path, suffixes: tuple[str, ...]) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        print("There is no chart, as matplotlib is missing. Install `.[bench]`.", file=sys.stderr)
+        return
+    from benchmarks import chart
+
+    for suffix in suffixes:
+        chart.draw(results, folder / f"chart.{suffix}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -25,11 +25,11 @@ _GREY = "#b4b9c0"
 _N_COLUMNS = 2
 
 
-def draw(results: Results, path: Path) -> bool:
-    """Writes the format that the suffix names. Returns whether there was anything to draw."""
+def draw(results: Results, path: Path) -> None:
+    """Writes the format that the suffix names, unless no step or token was timed."""
     panels = [(title, bars) for title, *rest in _PANELS if (bars := _bars(results, *rest))]
     if not panels:
-        return False
+        return
     rows = [panels[i : i + _N_COLUMNS] for i in range(0, len(panels), _N_COLUMNS)]
     n_bars = [max(len(bars) for _, bars in row) for row in rows]
     size = (9, 0.5 + 0.25 * sum(n_bars) + 0.45 * len(rows))
@@ -41,7 +41,6 @@ def draw(results: Results, path: Path) -> bool:
     # With fixed ids and no date, the same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "benchmarks"}):
         figure.savefig(path, dpi=130, metadata={"Date": None})
-    return True
 
 
 def _bars(results: Results, workload: str, name: str, scale: float) -> dict[str, Summary]:

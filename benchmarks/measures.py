@@ -25,6 +25,7 @@ T = TypeVar("T")
 CACHE_VARIABLE = "BENCHMARK_CACHE"  # Names the folder that `cached_start` uses.
 LAYER_COUNTS = (100, 1000)
 _N_STRETCHES = 3
+_MIN_TIMED_SECONDS = 1.0
 _PROMPT_LENGTH = 16
 _GEMM_SIZE = 2048
 
@@ -43,6 +44,8 @@ def training(contender: ModuleType, workload: Workload) -> Values:
         run.run(workload.n_steps)  # Whatever is compiled for a longer stretch is compiled here.
     stretches = [_timed(run.run, workload.n_steps) for _ in range(_N_STRETCHES)]
     last_loss = run.run(1) if workload.n_steps > 1 else stretches[-1][0]
+    while sum(seconds for _, seconds in stretches) < _MIN_TIMED_SECONDS:
+        stretches.append(_timed(run.run, workload.n_steps))
     return {
         "step": statistics.median(seconds for _, seconds in stretches) / workload.n_steps,
         "init": init,

@@ -16,6 +16,7 @@ from benchmarks.results import Sample
 from benchmarks.workloads import WORKLOADS
 
 _ROOT = Path(__file__).parents[1]
+_VARIABLES = {"JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
 _LIBRARIES = ("jax", "optax", "flax", "equinox", "keras", "torch", "numpy")
 
 
@@ -42,9 +43,8 @@ def measure(workload: str, contender: str) -> Sample:
     """Raises `subprocess.CalledProcessError` if the process fails."""
     command = [sys.executable, "-m", "benchmarks.worker", workload, contender]
     with tempfile.TemporaryDirectory() as cache:
-        # All contenders use the CPU, and none finds compilations from before this call.
-        variables = {**os.environ, "JAX_PLATFORMS": "cpu", CACHE_VARIABLE: cache}
-        variables.pop("JAX_COMPILATION_CACHE_DIR", None)
+        variables = {**os.environ, **_VARIABLES, CACHE_VARIABLE: cache}
+        variables.pop("JAX_COMPILATION_CACHE_DIR", None)  # Earlier runs must not help.
         for _ in range(2 if WORKLOADS[workload].measure == "cached_start" else 1):
             process = subprocess.run(
                 command, cwd=_ROOT, env=variables, capture_output=True, text=True, check=True

@@ -65,7 +65,7 @@ _GPT_VOCAB = GPT(d_model=256, length=256, vocab_size=16_384)
 _DISTILGPT2 = GPT(n_layers=6, d_model=768, n_heads=12, length=1024, vocab_size=50_257)
 
 WORKLOADS = {
-    "mlp": Workload("training", _ALL, MLP(), batch_size=32, n_steps=1024, weight_decay=0.0),
+    "mlp": Workload("training", _ALL, MLP(), batch_size=32, n_steps=2048, weight_decay=0.0),
     "gpt": Workload("training", _ALL, n_steps=8),
     "gpt-dropout": Workload("training", _ALL, GPT(dropout=0.1), n_steps=8),
     "gpt-vocab": Workload("training", _ALL, _GPT_VOCAB, batch_size=8),
