@@ -93,9 +93,9 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
-        default=[name for name in CONTENDERS if name != "plain"],
         metavar="NAME",
-        help="any of %(choices)s; by default all but plain, which is Stackwise unoptimised",
+        help="any of %(choices)s; by default all but plain (Stackwise unoptimised), and Keras "
+        "only on mlp and gpt",
     )
     parser.add_argument(
         "-r", "--rounds", type=int, default=3, help="processes per figure; by default %(default)s"

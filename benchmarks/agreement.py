@@ -8,7 +8,8 @@ from benchmarks.results import Sample
 from benchmarks.workloads import WORKLOADS
 
 # The first two losses check the model and one update. The last checks that the timed steps
-# trained; by then rounding errors have grown, and dropout has had different masks.
+# trained; by then rounding errors have grown, and dropout has had different masks. Keras scales
+# Adam's epsilon differently, which moves the second loss of gpt-vocab by 5e-5.
 _RELATIVE_TOLERANCES = {"first_losses": 1e-4, "last_loss": 5e-2, "tokens": 0.0}
 
 

@@ -21,7 +21,7 @@ _LIBRARIES = ("jax", "optax", "flax", "equinox", "keras", "torch", "numpy")
 
 
 def schedule(
-    workloads: Sequence[str], contenders: Sequence[str], n_rounds: int
+    workloads: Sequence[str], contenders: Sequence[str] | None, n_rounds: int
 ) -> Iterator[tuple[str, str]]:
     """Yields each process's workload and contender.
 
@@ -33,7 +33,7 @@ def schedule(
     for turn in range(n_rounds):
         for name in dict.fromkeys(workloads):
             workload = WORKLOADS[name]
-            chosen = [each for each in workload.contenders if each in contenders or name == "gemm"]
+            chosen = workload.choose(None if name == "gemm" else contenders)
             if chosen and (workload.is_repeated or turn == 0):
                 first = turn % len(chosen)
                 yield from ((name, contender) for contender in chosen[first:] + chosen[:first])

@@ -86,7 +86,7 @@ TARGETS = [
     *_speed("mlp", 1, "nnx", "equinox", "keras", "torch"),
     *_large_model("gpt"),
     *_large_model("gpt-vocab"),
-    *_speed("gpt-dropout", 1.7, *_JAX_PEERS, "keras"),
+    *_speed("gpt-dropout", 1.7, *_JAX_PEERS),
     *_speed("gpt-dropout", 1.3, "torch"),
     *_speed("convnet", 1, "jax"),
     *_speed("lstm", 1, "jax"),

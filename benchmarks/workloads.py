@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Workload:
         n_steps: The number of steps, or of new tokens, in one timed stretch.
         weight_decay: That of AdamW, which is Adam when this is 0.
         is_repeated: False if every round would give the same result.
+        on_request: Contenders that no target needs here, and that run only when they are named.
     """
 
     measure: str
@@ -35,6 +36,13 @@ class Workload:
     n_steps: int = 1
     weight_decay: float = 0.01
     is_repeated: bool = True
+    on_request: tuple[str, ...] = ("plain",)
+
+    def choose(self, named: Sequence[str] | None) -> list[str]:
+        """Returns the named contenders that take part; for None, the usual ones."""
+        if named is None:
+            return [each for each in self.contenders if each not in self.on_request]
+        return [each for each in self.contenders if each in named]
 
     @property
     def has_dropout(self) -> bool:
@@ -61,14 +69,15 @@ class Workload:
 
 
 _ALL, _WITH_JAX = tuple(CONTENDERS), (*STACKWISE, "jax")
+_SLOW = ("plain", "keras")
 _GPT_VOCAB = GPT(d_model=256, length=256, vocab_size=16_384)
 _DISTILGPT2 = GPT(n_layers=6, d_model=768, n_heads=12, length=1024, vocab_size=50_257)
 
 WORKLOADS = {
     "mlp": Workload("training", _ALL, MLP(), batch_size=32, n_steps=2048, weight_decay=0.0),
     "gpt": Workload("training", _ALL, n_steps=8),
-    "gpt-dropout": Workload("training", _ALL, GPT(dropout=0.1), n_steps=8),
-    "gpt-vocab": Workload("training", _ALL, _GPT_VOCAB, batch_size=8),
+    "gpt-dropout": Workload("training", _ALL, GPT(dropout=0.1), n_steps=8, on_request=_SLOW),
+    "gpt-vocab": Workload("training", _ALL, _GPT_VOCAB, batch_size=8, on_request=_SLOW),
     "convnet": Workload("training", _WITH_JAX, ConvNet(), batch_size=32, n_steps=32),
     "lstm": Workload("training", _WITH_JAX, LSTM(), n_steps=16),
     "warm-cache": Workload("cached_start"),

@@ -57,9 +57,9 @@ def test_an_upper_bound_is_met_from_below():
     assert "reversible over ordinary blocks | at most 0.25 | 0.260 | **missed** |" in text
 
 
-def test_every_target_names_contenders_of_its_workloads():
-    quantities = [q for t in TARGETS for q in (t.numerator, t.denominator) if q is not None]
-    assert all(contender in WORKLOADS[workload].contenders for workload, contender, _ in quantities)
+def test_the_default_run_measures_every_target():
+    needed = {q[:2] for t in TARGETS for q in (t.numerator, t.denominator) if q is not None}
+    assert needed <= set(runner.schedule(list(WORKLOADS), None, n_rounds=1))
 
 
 def test_the_gemm_share_uses_the_best_rate_of_its_own_invocation():
