@@ -40,9 +40,9 @@ def main(arguments: list[str]) -> int:
     problems += disagreements(results.samples)
 
     text = "\n\n".join([*(f"**Failed.** {problem}" for problem in problems), report(results)])
-    print(text)
     (options.output / "report.md").write_text(text + "\n")
     _draw(results, options.output, ("svg", "png") if options.png else ("svg",))
+    print(text)
     for problem in problems:
         print(f"FAILED: {problem}", file=sys.stderr)
     return 1 if problems else 0

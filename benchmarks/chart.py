@@ -32,10 +32,10 @@ def draw(results: Results, path: Path) -> None:
         return
     rows = [panels[i : i + _N_COLUMNS] for i in range(0, len(panels), _N_COLUMNS)]
     n_bars = [max(len(bars) for _, bars in row) for row in rows]
-    size = (9, 0.5 + 0.25 * sum(n_bars) + 0.45 * len(rows))
+    size = (9, 0.5 + 0.25 * sum(n_bars) + 0.55 * len(rows))
     figure = Figure(figsize=size, layout="constrained")
     figure.suptitle("Shorter is faster. Bars are medians, and lines are ranges.", fontsize=10)
-    grid = figure.add_gridspec(len(rows), _N_COLUMNS, height_ratios=n_bars)
+    grid = figure.add_gridspec(len(rows), _N_COLUMNS, height_ratios=n_bars, hspace=0.08)
     for i, (title, bars) in enumerate(panels):
         _draw_panel(figure.add_subplot(grid[i]), title, bars, n_bars[i // _N_COLUMNS])
     # With fixed ids and no date, the same results give the same file.

@@ -81,7 +81,7 @@ def scaling(contender: ModuleType, workload: Workload) -> Values:
         init, trace = (_timed(stage, model)[1] for stage in (variants.init, variants.trace))
         return {"build": seconds, "init": init, "trace": trace, "total": seconds + init + trace}
 
-    values = {}
+    values: Values = {}
     for shape, build in variants.CHAINS.items():
         stages(build, LAYER_COUNTS[0])  # One-off costs would hide growth in the cost per layer.
         for n in LAYER_COUNTS:

@@ -186,7 +186,7 @@ def _gpt(spec: GPT, params: Tree, tokens: Array, keys: Keys) -> Array:
     return _dense(head, _norm(norm, x))
 
 
-_MODELS = {
+_MODELS: dict[type, tuple[Callable[..., Tree], Callable[..., Array]]] = {
     MLP: (_init_mlp, _mlp),
     ConvNet: (_init_convnet, _convnet),
     LSTM: (_init_lstm, _lstm),
