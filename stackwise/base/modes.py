@@ -45,7 +45,10 @@ def view_in_mode(model: Model, mode: str) -> Model:
     # A `Scan` does not tell: it is in train mode by default, which is the same as eval to it.
     witnesses = [p.layer for p in places if mode == "predict" or not _only_caches(p.layer)]
     keeps_eval_parts = any(_built_mode(layer) == mode for layer in witnesses)
-    view: Model = Viewer(mode, keeps_eval_parts).view_of(model, mode, {})
+    viewer = Viewer(mode, keeps_eval_parts)
+    view: Model = viewer.view_of(model, mode, {})
+    # No layer calls the whole model. Compiled code may hold on to a layer, but then not to this.
+    del viewer._views[model._weights_slot]
     return view
 
 

@@ -1,4 +1,4 @@
-"""Decoding from autoregressive models, one token at a time."""
+"""Decoding from autoregressive models: Trax's functions, step by step, and `generate`."""
 
 import itertools
 import warnings
@@ -12,8 +12,10 @@ from stackwise.base.paths import walk
 from stackwise.base.stack import as_items
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers import logsoftmax_sample
+from stackwise.supervised.compiled import compiled
+from stackwise.supervised.generation import generate
 
-__all__ = ["autoregressive_sample", "autoregressive_sample_stream", "beam_search"]
+__all__ = ["autoregressive_sample", "autoregressive_sample_stream", "beam_search", "generate"]
 
 
 def autoregressive_sample_stream(
@@ -184,7 +186,7 @@ class _Decoder:
         has_prompt = inputs is not None and self._source is None
         self.prompt = np.asarray(inputs if has_prompt else np.zeros((batch_size, 0)), np.int32)
         self._model, self._weights, self._rng = model, model.weights, model.rng
-        self._forward = fastmath.jit(model.pure_fn) if accelerate else model.pure_fn
+        self._forward = compiled(type(model).pure_fn, model) if accelerate else model.pure_fn
 
     def first_ids(self, start_id: int) -> np.ndarray:
         """Returns what a model in predict mode gets first: `start_id`, and then the prompt."""

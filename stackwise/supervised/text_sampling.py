@@ -1,15 +1,21 @@
 """Samples text from a byte-level language model."""
 
 import codecs
+import contextlib
 import re
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
-from stackwise import fastmath, shapes
-from stackwise.base import Layer
+from stackwise import shapes
+from stackwise.base import Layer, LayerError
+from stackwise.supervised.compiled import compiled
+from stackwise.supervised.generation import generate
+from stackwise.supervised.trials import arrays_of, differ, run_check, stepwise_logits, trial_ids
 
 _N_BYTE_VALUES = 256
+_ROUNDING = 1e-3  # Strict, as a model that fails the trial is only sampled more slowly.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These would upset a terminal.
 
 
@@ -18,27 +24,71 @@ def sample_text(
 ) -> Iterator[str]:
     """Returns the pieces of text, as they come, with which a model in eval mode continues `prompt`.
 
-    The model sees a window as long as those it was trained on, so the text can be of any length.
+    The model never sees more positions than it was trained on, so the text can be of any length.
     """
-    window = np.zeros((1, _context_length(model)), np.int32)
-    weights, state, rng = model.weights, model.state, model.rng
-    forward = fastmath.jit(lambda ids, weights, state: model.pure_fn(ids, weights, state, rng)[0])
+    length = _context_length(model)
     generator = np.random.default_rng(seed)
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     ids = list(prompt.encode(errors="surrogateescape"))
+    end = len(ids) + n_bytes
+
+    def fill_window() -> list[int]:
+        """Continues to the window's end. A full one starts again from its last three quarters."""
+        seen = ids if len(ids) < length else ids[len(ids) - length * 3 // 4 :]
+        # Even if fewer are missing, since each number would be compiled.
+        n_new, seed = min(length - len(seen), n_bytes), int(generator.integers(2**31))
+        with _without_mode_warnings():
+            new = generate(model, [seen], max_new_tokens=n_new, temperature=temperature, seed=seed)
+        return list(new[0].tolist())
+
+    def slide_window() -> list[int]:
+        """Draws one id from a whole forward pass, which needs no caches."""
+        logits = _logits_after(model, ids[max(0, len(ids) - length + 1) :], length)
+        if np.isnan(logits).any():
+            raise ValueError("The model gives NaN. Train it again with a lower learning rate.")
+        return [int(np.argmax(logits + temperature * generator.gumbel(size=logits.shape)))]
 
     def pieces() -> Iterator[str]:
-        for i in range(n_bytes):
-            n_seen = min(len(ids), window.shape[1] - 1)  # The next place is the one to predict.
-            window[0, :n_seen] = ids[len(ids) - n_seen :]
-            logits = np.asarray(forward(window, weights, state))[0, n_seen].astype(np.float64)
-            if np.isnan(logits).any():
-                raise ValueError("The model gives NaN. Train it again with a lower learning rate.")
-            ids.append(int(np.argmax(logits + temperature * generator.gumbel(size=logits.shape))))
-            text = decoder.decode(bytes(ids[-1:]), final=i == n_bytes - 1)
+        more_ids = fill_window if length > 1 and _can_predict(model, length) else slide_window
+        while len(ids) < end:
+            new_ids = more_ids()[: end - len(ids)]
+            ids.extend(new_ids)
+            text = decoder.decode(bytes(new_ids), final=len(ids) == end)
             yield _CONTROL_CHARACTER.sub("\ufffd", text)
 
     return pieces()
+
+
+def _logits_after(model: Layer, ids: list[int], length: int) -> np.ndarray:
+    window = np.zeros((1, length), np.int32)
+    window[0, : len(ids)] = ids
+    logits, _ = compiled(type(model).pure_fn, model)(window, *arrays_of(model))
+    return np.array(np.asarray(logits)[0, len(ids)], np.float64)
+
+
+def _can_predict(model: Layer, length: int) -> bool:
+    """Tells whether the model gives the same logits step by step as in a whole forward pass."""
+    ids = trial_ids(1, length)
+
+    def check() -> None:
+        expected = _logits_after(model, ids[0, 1:].tolist(), length)[None]
+        if differ(expected, stepwise_logits(model, None, ids, _ROUNDING), _ROUNDING):
+            raise ValueError("Predict mode and eval mode disagree.")
+
+    try:
+        with _without_mode_warnings():
+            run_check(check, model, length)
+    except (LayerError, ValueError):  # Some layers work only on windows of the one length.
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _without_mode_warnings() -> Iterator[None]:
+    """Hides what `with_mode` suspects, since `_can_predict` finds out."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* cannot switch to predict mode")
+        yield
 
 
 def _context_length(model: Layer) -> int:

@@ -1,0 +1,355 @@
+import gc
+import weakref
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from stackwise import fastmath, models, shapes
+from stackwise import layers as tl
+from stackwise.fastmath import numpy as fnp
+from stackwise.supervised import decoding
+from stackwise.supervised.decoding import generate
+from stackwise.supervised.text_sampling import sample_text
+
+PROMPT = np.array([[3, 1, 4], [2, 6, 0]], np.int32)
+SIZES = {"d_model": 8, "d_ff": 8, "n_heads": 2, "max_len": 8}
+ONE = {"vocab_size": 7, "n_layers": 1, **SIZES}
+PAIR = {"input_vocab_size": 7, "n_encoder_layers": 1, "n_decoder_layers": 1, **SIZES}
+REFORMER = {**ONE, "d_attention_key": 3, "d_attention_value": 2}
+LOCAL = partial(tl.SelfAttention, chunk_len=2, n_chunks_before=1)
+
+
+def convolving(mode):
+    attention = tl.CausalAttention(8, 2, max_inference_length=4, use_dconv=True, mode=mode)
+    mixers = [tl.CausalConv(8, mode=mode), tl.Residual(attention), tl.BatchNorm((0, 1), mode=mode)]
+    return tl.Serial(tl.ShiftRight(mode=mode), tl.Embedding(7, 8), mixers, tl.Dense(7))
+
+
+def sometimes_attending(mode):
+    always = tl.Fn("Always", lambda x: fnp.sum(x * x) >= 0)
+    attention = tl.Cond(always, tl.CausalAttention(8, 2, mode=mode))
+    return tl.Serial(tl.ShiftRight(mode=mode), tl.Embedding(7, 8), tl.Dup(), attention, tl.Dense(7))
+
+
+MODELS = {
+    "TransformerLM": partial(models.TransformerLM, **ONE),
+    "Transformer": partial(models.Transformer, **PAIR),
+    "RNNLM": partial(models.RNNLM, 7, 8),
+    "LSTMSeq2SeqAttn": partial(models.LSTMSeq2SeqAttn, 7, 7, 8, 1, 1),
+    "ReZeroTransformer": partial(models.ReZeroTransformer, **PAIR),
+    "LayerDrop": partial(models.LayerDropTransformerLM, **{**ONE, "n_layers": 2}),
+    "Configurable": partial(
+        models.ConfigurableTransformerLM, **ONE, attention_chunk_size=1, ff_use_sru=(1, 3)
+    ),
+    "ReformerLM": partial(models.ReformerLM, **REFORMER),
+    "ReformerLM in chunks": partial(models.ReformerLM, **REFORMER, attention_type=LOCAL),
+    "ReformerLM with LSH": partial(
+        models.ReformerLM, **REFORMER, attention_type=tl.LSHSelfAttention
+    ),
+    "Reformer": partial(models.Reformer, **PAIR, exact_cross_attention=True),
+    "convolving": convolving,
+    "sometimes attending": sometimes_attending,
+}
+
+
+@pytest.fixture
+def on_numpy():
+    with fastmath.use_backend("numpy"):  # Which compiles nothing.
+        yield
+
+
+def with_random_weights(model, seed=1, ids=PROMPT):
+    with fastmath.use_backend("numpy"):
+        weights, _ = model.init(shapes.signature((ids, ids) if model.n_in == 2 else ids))
+    rng = np.random.default_rng(seed)
+    model.weights = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32), weights)
+    return model
+
+
+def following(logits, *layers, init_on="numpy"):
+    """A model whose logits after id `i` are `logits[i]`."""
+    table = np.float32(logits)
+    embedding = tl.Embedding(*table.shape, kernel_initializer=lambda *_: table)
+    model = tl.Serial(tl.ShiftRight(), embedding, layers)
+    with fastmath.use_backend(init_on):
+        model.init(shapes.ShapeDtype((1, 8), np.int32))
+    return model
+
+
+def counting(calls):
+    return tl.Fn("Count", lambda x: calls.append(fastmath.backend_name()) or x)
+
+
+def running_sum():
+    return tl.Fn("RunningSum", lambda x: fnp.cumsum(x, axis=1))
+
+
+def check_greedy(model, prompt=PROMPT, n=5):
+    ids = generate(model, prompt, max_new_tokens=n, temperature=0)
+    with fastmath.use_backend("numpy"):
+        whole = model.with_mode("eval")
+        if model.n_in == 2:
+            logits = whole((prompt, ids))[0]
+        else:
+            logits = whole(np.concatenate([prompt, ids], axis=1))[:, prompt.shape[1] :]
+    assert (type(ids), ids.dtype, ids.shape) == (np.ndarray, np.int32, (len(prompt), n))
+    assert_array_equal(ids, logits.argmax(-1))
+
+
+@pytest.mark.parametrize("mode", ["train", "predict"])
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_ids_are_those_of_a_whole_forward_pass(name, mode, on_numpy):
+    check_greedy(with_random_weights(MODELS[name](mode=mode)))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["TransformerLM"]
+    + [
+        pytest.param(name, marks=pytest.mark.slow)
+        for name in ("Transformer", "RNNLM", "Reformer", "convolving", "sometimes attending")
+    ],
+)
+def test_so_are_compiled_ones(name):
+    check_greedy(with_random_weights(MODELS[name](mode="train")))
+
+
+@pytest.mark.slow
+def test_so_are_those_on_tensorflow(on_tensorflow):
+    check_greedy(with_random_weights(MODELS["TransformerLM"](mode="eval")))
+
+
+@pytest.mark.parametrize(("length", "n"), [(0, 1), (0, 8), (1, 1)])
+def test_prompts_and_results_may_be_short(length, n, on_numpy):
+    check_greedy(with_random_weights(MODELS["TransformerLM"]()), PROMPT[:, :length], n)
+
+
+def test_a_model_in_mid_sequence_starts_anew_and_stays_as_it_was(on_numpy):
+    model = with_random_weights(MODELS["Transformer"](mode="predict"))
+    model((PROMPT[::-1], PROMPT))
+    before = jax.tree.leaves((model.weights, model.state))
+    check_greedy(model)
+    after = jax.tree.leaves((model.weights, model.state))
+    assert all(old is new for old, new in zip(before, after, strict=True))
+
+
+def test_caches_fit_the_request_and_the_prompt_takes_one_pass(on_numpy):
+    seen = []
+
+    class Watched(tl.DotProductCausalAttention):
+        def forward(self, inputs):
+            outputs = super().forward(inputs)
+            seen.extend([(outputs.shape[1], self.state[0].shape[1])] if self.state else [])
+            return outputs
+
+    model = following(np.eye(7), tl.Select([0, 0, 0]), Watched())
+    generate(model, [[1] * 2100], max_new_tokens=2)
+    assert seen[-3:] == [(2100, 2102), (1, 2102), (1, 2102)]
+
+
+@pytest.mark.parametrize("memory", [6, 64], ids=["sliding", "roomy"])
+def test_hashing_attention_chooses_the_keys_of_its_own_memory(memory, on_numpy):
+    lsh = partial(tl.LSHSelfAttention, chunk_len=2, predict_mem_len=memory, predict_drop_len=2)
+    model = with_random_weights(models.ReformerLM(**REFORMER | {"max_len": 32}, attention_type=lsh))
+    view = model.with_mode("predict")
+    expected = decoding.autoregressive_sample(view, PROMPT, 2, 0.0, eos_id=-1, max_length=24)
+    assert_array_equal(generate(model, PROMPT, max_new_tokens=24, temperature=0), expected)
+
+
+def test_the_encoder_runs_once_however_many_ids_follow(on_numpy):
+    def n_encodings(max_new_tokens):
+        calls.clear()
+        generate(model, PROMPT, max_new_tokens=max_new_tokens)
+        return len(calls)
+
+    calls = []
+    encoder = [tl.Embedding(7, 7), counting(calls), tl.Mean(axis=1, keepdims=True)]
+    model = with_random_weights(tl.Serial(tl.Parallel(encoder, tl.Embedding(7, 7)), tl.Add()))
+    assert n_encodings(3) == n_encodings(9)
+    with fastmath.use_backend("jax"):
+        n_encodings(3)
+    assert calls.count("jax") == 1  # Not traced again for the loop's body.
+
+
+def test_draws_follow_the_tempered_distribution_and_the_seed():
+    p = np.array([0.1, 0.0, 0.3, 0.6])
+    model = following([[np.log(x) if x else -np.inf for x in p]] * 4)
+    draw = partial(generate, model, np.zeros((100, 0)), max_new_tokens=100)
+    for temperature in 1.0, 0.5:
+        ids, expected = draw(seed=1, temperature=temperature), p ** (1 / temperature)
+        for sample in ids, ids[:10], ids[:, :10]:  # Neither rows nor steps share their noise.
+            shares = np.bincount(sample.ravel(), minlength=4) / sample.size
+            assert_allclose(shares, expected / expected.sum(), atol=2 / np.sqrt(sample.size))
+    assert_array_equal(draw(seed=2**32 - 1), draw(seed=2**32 - 1))
+    assert (draw(seed=1) != draw(seed=2)).any()
+    assert (draw() != draw()).any()
+
+
+def test_it_stops_once_every_row_has_ended():
+    count_up = partial(generate, following(np.roll(np.eye(7), 1, axis=1)), temperature=0)
+    ids = count_up([[4], [2]], max_new_tokens=9, eos_id=5)
+    assert ids.tolist() == [[5, 0, 0], [3, 4, 5]]
+    assert count_up([[4], [2]], max_new_tokens=9, eos_id=0).shape == (2, 5)
+    assert count_up([[4], [2]], max_new_tokens=0).shape == (2, 0)
+    with fastmath.use_backend("numpy"):
+        assert count_up([[]], max_new_tokens=2, start_id=3).tolist() == [[4, 5]]
+
+
+def test_other_values_weights_and_views_need_no_compilation():
+    calls = []
+    model = following(np.eye(7), counting(calls))
+    generate(model, PROMPT, max_new_tokens=2, seed=0)
+    n_traced = calls.count("jax")
+    model.weights = jax.tree.map(lambda table: 99 * np.roll(table, 1, axis=1), model.weights)
+    options = {"seed": 1, "temperature": 0.5, "eos_id": 6, "start_id": 2}
+    ids = generate(model.with_mode("eval"), PROMPT[::-1], max_new_tokens=2, **options)
+    assert ids.tolist() == [[1, 2], [5, 6]]
+    assert calls.count("jax") == n_traced > 0
+
+
+def test_new_state_that_is_no_cache_is_used():
+    class Offset(tl.Layer):
+        def __init__(self, mode):
+            super().__init__()
+            self.mode = mode
+
+        def forward(self, x):
+            return x + self.state
+
+    offset = Offset("train")
+    model = tl.Serial(following(np.eye(7)), offset)
+    for favourite in 2, 5:
+        offset.state = 9 * np.eye(7, dtype=np.float32)[favourite]
+        assert generate(model, [[]], max_new_tokens=1, temperature=0) == favourite
+
+
+def test_traxs_sampling_compiles_again_only_for_a_changed_layer():
+    class Rolling(tl.Layer):
+        shift = 0
+
+        def forward(self, x):
+            calls.append(x.shape)
+            return fnp.roll(x, self.shift, axis=-1)
+
+    def sample():
+        view = model.with_mode("predict")
+        return decoding.autoregressive_sample(view, temperature=0, max_length=2).tolist()
+
+    calls, rolling = [], Rolling()
+    model = following(np.eye(7), rolling)
+    calls.clear()
+    assert (sample(), sample(), len(calls)) == ([[0, 0]], [[0, 0]], 1)
+    rolling.shift = 2
+    assert sample() == [[2, 4]]
+
+
+@pytest.mark.parametrize("is_reversible", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_model_is_kept_alive(is_reversible):
+    model = with_random_weights(MODELS["ReformerLM"]()) if is_reversible else following(np.eye(7))
+    generate(model, PROMPT, max_new_tokens=2)
+    decoding.autoregressive_sample(model.with_mode("predict"), max_length=1)
+    references = [weakref.ref(x) for x in (model, *jax.tree.leaves(model.weights))]
+    del model
+    for _ in range(3):  # Each collection may drop a cache entry that holds the next.
+        gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_going_beyond_max_len_is_refused():
+    model = with_random_weights(models.TransformerLM(**ONE | {"max_len": 20}))
+    with pytest.raises(tl.LayerError, match=r"(?s)max_len=20.*21 positions.*max_new_tokens=18"):
+        generate(model, PROMPT, max_new_tokens=18)
+
+
+@pytest.mark.parametrize("row", [[0, np.nan, 0, 0], [0, np.inf, 0, 0], [-np.inf] * 4])
+def test_unusable_logits_are_refused_unless_their_row_has_ended(row, on_numpy):
+    model = following([row, [0, 0, 1, 0], [0, 0, 0, 1], [1, 0, 0, 0]])
+    with pytest.raises(ValueError, match="NaN or infinite logits for new token 2"):
+        generate(model, [[3]], max_new_tokens=9, temperature=0)
+    ids = generate(model, [[3], [1]], max_new_tokens=9, temperature=0, eos_id=0)
+    assert ids.tolist() == [[0, 0, 0], [2, 3, 0]]
+
+
+def test_a_model_without_the_caches_that_it_needs_is_refused(on_numpy):
+    model = following(np.zeros((7, 7)), running_sum())
+    generate(model, PROMPT, max_new_tokens=2)  # With these weights it does no harm.
+    model.weights = ((), np.eye(7, dtype=np.float32), ())
+    with pytest.raises(ValueError, match="cannot predict step by step"):
+        generate(model, PROMPT, max_new_tokens=2)
+
+
+def test_a_layer_that_needs_jax_is_tried_there():
+    model = following(
+        np.eye(7), tl.Fn("FavourFive", lambda x: x.at[..., 5].set(9.0)), init_on="jax"
+    )
+    assert generate(model, [[1]], max_new_tokens=1, temperature=0) == 5
+
+
+def test_a_growing_cache_is_refused(on_numpy):
+    class Growing(tl.Layer):
+        def forward(self, x):
+            self.state = fnp.concatenate([*self.state, x], axis=1)[None]
+            return x
+
+    with pytest.raises(ValueError, match="changes shape"):
+        generate(following(np.eye(7), Growing()), PROMPT, max_new_tokens=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("prompt", [1, 2]),
+        ("prompt", [[1.5]]),
+        ("prompt", [[-1]]),
+        ("max_new_tokens", -1),
+        ("max_new_tokens", 2.0),
+        ("temperature", -1),
+        ("temperature", np.nan),
+        ("seed", 2**32),
+        ("eos_id", [1, 2]),
+        ("start_id", None),
+    ],
+)
+def test_bad_arguments_are_named(name, value):
+    with pytest.raises(ValueError, match=f"{name} must be"):
+        generate(tl.Relu(), **{"prompt": PROMPT, "max_new_tokens": 1, name: value})
+
+
+def test_a_model_must_be_initialised_and_give_logits(on_numpy):
+    with pytest.raises(tl.LayerError, match="not been initialised"):
+        generate(models.TransformerLM(**ONE), PROMPT, max_new_tokens=1)
+    with pytest.raises(ValueError, match="first output must be logits"):
+        generate(following(np.eye(7), tl.Mean(axis=1)), PROMPT, max_new_tokens=1)
+
+
+def ascii_model(*layers):
+    only_letters = tl.Fn("Letters", lambda x: fnp.where(abs(np.arange(256) - 109) < 13, x, -1e9))
+    model = tl.Serial(tl.ShiftRight(), tl.Embedding(256, 8), layers, tl.Dense(256), only_letters)
+    return with_random_weights(model, ids=np.zeros((1, 8), np.int32)).with_mode("eval")
+
+
+def likeliest_after(model, text):
+    window = np.array([list(text.encode().ljust(8))], np.int32)
+    return chr(model(window)[0, len(text)].argmax())
+
+
+@pytest.mark.parametrize("prompt", ["", "ab", "a prompt that is too long"])
+def test_text_stays_within_the_positions_of_training(prompt, on_numpy):
+    model = ascii_model(tl.PositionalEncoding(max_len=99), tl.CausalAttention(8))
+    text = prompt + "".join(sample_text(model, prompt, 21, 0.0, seed=0))
+    start = 0 if len(prompt) < 8 else len(prompt) - 6
+    for i in range(len(prompt), len(prompt) + 21):
+        start = start if i - start < 8 else i - 6
+        assert text[i] == likeliest_after(model, text[start:i])
+    assert len(text) == len(prompt) + 21
+
+
+@pytest.mark.parametrize("mixer", [running_sum, tl.Rotate, partial(tl.LocallyConnected1d, 8, 1)])
+def test_text_from_a_model_that_cannot_predict_comes_from_whole_passes(mixer, on_numpy):
+    model, expected = ascii_model(mixer()), "ab"
+    for _ in range(12):
+        expected += likeliest_after(model, expected[-7:])
+    assert "ab" + "".join(sample_text(model, "ab", 12, 0.0, seed=0)) == expected
