@@ -6,12 +6,19 @@ import gin
 import numpy as np
 import pytest
 
+from stackwise import fastmath
+
 collect_ignore = ["stackwise/fastmath/tensorflow_backend"]  # It needs an extra.
 
 
 @pytest.fixture(autouse=True)
-def _fresh_globals():
+def _fresh_globals(monkeypatch, tmp_path_factory):
+    # The command changes these for its whole process.
+    monkeypatch.setattr("stackwise.tune_allocator", lambda: False)
+    monkeypatch.setattr("stackwise.cache_compilations", lambda: None)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     random.seed(0)
     np.random.seed(0)
     yield
     gin.clear_config()
+    fastmath.set_optimizations(True)

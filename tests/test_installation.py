@@ -4,6 +4,8 @@ import json
 import shutil
 import site
 import subprocess
+import sys
+import tomllib
 import venv
 from pathlib import Path
 
@@ -55,3 +57,25 @@ def test_the_quickstart_runs_after_installing(how, tmp_path):
     lines = (tmp_path / "runs" / "quickstart" / "metrics.jsonl").read_text().splitlines()
     assert json.loads(lines[-1])["eval/loss"] < 2.5
     assert len(result.stdout.partition("A sample from the model:")[2]) > 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["macosx_14_0_arm64", "win_amd64"])
+def test_the_dependencies_have_wheels_for_other_systems(platform, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    options = ["--dry-run", "--ignore-installed", "--only-binary=:all:", "--report=report.json"]
+    target = [f"--platform={platform}", "--target=unused"]
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        *options,
+        *target,
+        *project["dependencies"],
+        cwd=tmp_path,
+    )
+    report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
+    names = [item["metadata"]["name"].lower() for item in report["install"]]
+    assert "jaxlib" in names
+    assert [name for name in names if "tensorflow" in name] == []

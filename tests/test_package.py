@@ -55,6 +55,7 @@ def test_nothing_imports_a_private_module_of_jax():
 def test_layers_are_reachable_by_the_module_paths_of_trax():
     tl = stackwise.layers
     assert tl.combinators.Serial is tl.Serial
+    assert type(tl.Relu()) is tl.Serial
     assert tl.core.Dense is tl.Dense
     assert tl.base.PureLayer is tl.PureLayer
     assert stackwise.optimizers.adam.Adam is stackwise.optimizers.Adam

@@ -8,7 +8,7 @@ share a model. Two uses of a layer have the same slots; that is all that sharing
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,10 +16,11 @@ from stackwise.fastmath import random
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import is_empty, leaves_with_positions
-from stackwise.fastmath.types import Key, Tree
+from stackwise.fastmath.types import Array, Key, Tree
 
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
+    from stackwise.base.likeness import SignatureMemo
     from stackwise.base.modes import Viewer
 
 _innermost: ContextVar[Binding | None] = ContextVar("binding", default=None)
@@ -31,8 +32,31 @@ class Slot:
     """The weights or the state of one layer, without those of its sublayers."""
 
     def __init__(self, value: Tree = (), is_initialised: bool = False) -> None:
-        self.value = value
+        self._value = value
+        self._fetch: Callable[[], None] | None = None
         self.is_initialised = is_initialised
+
+    @property
+    def value(self) -> Tree:
+        if fetch := self._fetch:
+            fetch()
+        return self._value
+
+    @value.setter
+    def value(self, value: Tree) -> None:
+        if fetch := self._fetch:
+            fetch()
+        self._value = value
+
+    def lend(self, fetch: Callable[[], None]) -> None:
+        """Lets a trainer keep the value, until any use of the slot makes `fetch` give it back."""
+        self._fetch, self._value = fetch, ()
+
+    def give_back(self, value: Tree) -> None:
+        self._value, self._fetch = value, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_value": self.value} | vars(self)
 
 
 class ShadowSlot(Slot):
@@ -55,12 +79,24 @@ class Keys:
 
     def __init__(self, root: Layer, root_key: Key | None, outer: Keys | None) -> None:
         self._root, self._root_key, self._outer = root, root_key, outer
-        self._n_calls = 0
+        self._first_number: Array = 0
+        self.n_calls = 0
         self._running: dict[int, int | Key] = {}  # By layer id: the call's number, or a given key.
 
+    @property
+    def position(self) -> Array:
+        """The number of the next call."""
+        return self._first_number + self.n_calls
+
+    def continued(self, position: Array) -> Keys:
+        """Returns keys for the calls from `position` on, which may be traced."""
+        keys = Keys(self._root, self._root_key, self)
+        keys._first_number = position
+        return keys
+
     def start_call(self, layer: Layer) -> None:
-        self._running.setdefault(id(layer), self._n_calls)
-        self._n_calls += 1
+        self._running.setdefault(id(layer), self.n_calls)
+        self.n_calls += 1
 
     def end_call(self, layer: Layer) -> None:
         self._running.pop(id(layer), None)
@@ -77,20 +113,16 @@ class Keys:
             return entry
         key = self._root._resting_rng() if self._root_key is None else self._root_key
         # In JAX, `split(key)[n]` equals `fold_in(key, n)`. Stay clear of the root's own splits.
-        return key if entry == 0 else random.fold_in(key, 2**30 + entry)
+        is_root = entry == 0 and isinstance(self._first_number, int) and self._first_number == 0
+        return key if is_root else random.fold_in(key, self._first_number + (2**30 + entry))
 
 
 class InitProgress:
     """What one outermost `init` has done so far."""
 
-    def __init__(self, keeps_weights: bool) -> None:
-        self.keeps_weights = keeps_weights
+    def __init__(self, keeps_weights: bool, output_signatures: SignatureMemo) -> None:
+        self.keeps_weights, self.output_signatures = keeps_weights, output_signatures
         self.done: set[Slot] = set()
-        self.output_signatures = SignatureMemo()
-
-
-class SignatureMemo(dict["Slot", dict[Any, Tree]]):
-    """Output signatures, by a layer's state slot and then by input signature."""
 
 
 class Binding:

@@ -124,6 +124,8 @@ def wrong_input_count(layer: Layer, n_given: int) -> str:
             f"{problem} If it is a loss or a metric, the batch lacks loss weights: yield "
             "(inputs, targets, weights), or add `data.AddLossWeights()` to the pipeline."
         )
+    if layer.n_in == 1 and n_given > 1:
+        return f"{problem} A list or a tuple is several inputs; wrap numbers in `np.array`."
     return f"{problem} Pass several inputs as one tuple, and check what earlier layers leave."
 
 

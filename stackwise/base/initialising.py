@@ -13,16 +13,17 @@ from stackwise.base.binding import (
     Binding,
     InitProgress,
     ShadowSlot,
-    SignatureMemo,
     Slot,
     current_binding,
     read,
     write,
 )
 from stackwise.base.errors import passing_through
+from stackwise.base.likeness import SignatureMemo, is_built_in
 from stackwise.base.paths import walk
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.trees import is_empty
+from stackwise.fastmath.host import computed_on_host
+from stackwise.fastmath.trees import is_empty, leaves_with_positions
 from stackwise.fastmath.types import Key, Tree
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def initialising(
         yield enclosing
         return
     with Binding(layer, rng) as binding:
-        progress = (enclosing and enclosing.init) or InitProgress(keep_weights)
+        progress = (enclosing and enclosing.init) or InitProgress(keep_weights, SignatureMemo())
         binding.init = progress
         yield binding
     if store and binding.trace == (binding.outer.trace if binding.outer else None):
@@ -78,11 +79,14 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
             return
         kept = _values_to_keep(layer)
 
-    binding.values.update(dict.fromkeys(slots, ()))
-    progress.output_signatures.pop(layer._state_slot, None)
+    # What a user's constructor has assigned stays, unless `init_weights_and_state` replaces it.
+    is_ours = layer.forward.__module__.startswith("stackwise.")
+    if layer._has_own_caches or (is_ours and layer._state_is_a_cache()):
+        binding.values[layer._state_slot] = ()
+    progress.output_signatures.forget(layer)
     binding.keys.start_call(layer)
     try:
-        layer.init_weights_and_state(signature)
+        _run_init(layer, signature)
     except Exception as cause:
         error = passing_through(layer, "init", signature, cause)
         raise error from error.__cause__
@@ -90,6 +94,19 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
         binding.keys.end_call(layer)
     binding.values.update(kept)
     progress.done.update(slots)
+
+
+def _run_init(layer: Layer, signature: shapes.Signature) -> None:
+    if layer.sublayers or not is_built_in(layer):
+        layer.init_weights_and_state(signature)
+        return
+    slots = (layer._weights_slot, layer._state_slot)
+
+    def new_values() -> list[Tree]:
+        layer.init_weights_and_state(signature)
+        return [read(slot) for slot in slots]
+
+    write(dict(zip(slots, computed_on_host(new_values), strict=True)))
 
 
 def _values_to_keep(layer: Layer) -> dict[Slot, Tree]:
@@ -118,7 +135,13 @@ def init_sublayer(layer: Layer, signature: shapes.Signature) -> shapes.Signature
     with initialising(layer) as binding:
         if not is_done(layer, binding):
             initialise(layer, signature, binding)
-        return infer_output_signature(layer, signature)
+        assert binding.init is not None
+        # Even a trace that is answered from these entries takes a millisecond.
+        known = binding.init.output_signatures.of(layer)
+        question = ("init", *leaves_with_positions(signature))
+        if question not in known:
+            known[question] = infer_output_signature(layer, signature)
+        return known[question]
 
 
 def infer_output_signature(layer: Layer, signature: shapes.Signature) -> shapes.Signature:

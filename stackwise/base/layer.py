@@ -14,6 +14,7 @@ from stackwise.base.binding import Slot, current_binding, read, write, write_sta
 from stackwise.base.errors import creation_site
 from stackwise.base.initialising import infer_output_signature, initialise, initialising, is_done
 from stackwise.base.running import run
+from stackwise.compat.hooks import PrivateMode, refuse_ignored_overrides
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Key, Tree
 
@@ -45,6 +46,7 @@ class Layer:
         sublayers_to_print: What `str` shows in place of the sublayers.
     """
 
+    _mode = PrivateMode()
     _is_part_of_paths = True  # False for what the library wraps around a model to train it.
     _is_transparent = False  # If true, its trees and its indices are those of its one sublayer.
     _can_predict = True  # If false, a predict view has this part in eval mode.
@@ -71,6 +73,10 @@ class Layer:
         self._rng_seed = python_random.getrandbits(31)
         self._rng: Key | None = None
         self._made_at = creation_site(self)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        refuse_ignored_overrides(cls)
 
     # What subclasses write
 
@@ -247,8 +253,8 @@ class Layer:
     ) -> None:
         """Writes the weights, the state and the input signature to a file, atomically.
 
-        A name that ends in `.gz`, such as `x.pkl.gz`, gives a file that Trax can load; any other
-        gives safetensors. The signature defaults to that of the last `init`.
+        A name that ends in `.pkl` or `.gz` gives a file that Trax can load; under the `trax` alias,
+        so does any but `.safetensors`. The signature defaults to that of the last `init`.
         """
         saving.save(self, Path(file_name).expanduser(), weights_only, input_signature)
 

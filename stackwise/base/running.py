@@ -27,7 +27,7 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
         layer = outer_viewer.stand_in_for(layer)
     known = question = None
     if binding.signatures is not None and (question := _hashable_signature(inputs)) is not None:
-        known = binding.signatures.setdefault(layer._state_slot, {})
+        known = binding.signatures.of(layer)
         if question in known:
             return fastmath.nested_map(lambda sig: np.zeros(sig.shape, sig.dtype), known[question])
 
@@ -103,7 +103,7 @@ class StateCarrier:
         """Returns the state to pass in."""
         return [read(slot) for slot in self._slots]
 
-    def bind(self, layer: Layer, states: list[Tree], rng: Key) -> Binding:
+    def bind(self, layer: Layer, states: list[Tree], rng: Key | None) -> Binding:
         """Returns a binding for a call of `layer` inside the transformed function."""
         binding = Binding(layer, rng)
         binding.values.update(zip(self._slots, states, strict=True))
@@ -111,7 +111,7 @@ class StateCarrier:
         return binding
 
     def call(
-        self, layer: Layer, inputs: Tree, states: list[Tree], rng: Key
+        self, layer: Layer, inputs: Tree, states: list[Tree], rng: Key | None
     ) -> tuple[Tree, list[Tree]]:
         """Runs `layer` inside the transformed function; returns its outputs and the new state."""
         with self.bind(layer, states, rng):

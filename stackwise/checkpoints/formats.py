@@ -14,8 +14,9 @@ run_suffix = SUFFIXES[0]
 
 
 def write_checkpoint(path: Path, record: Record) -> None:
-    """Writes atomically: in Trax's format if the name ends in `.gz`, and else as safetensors."""
-    write = trax_format.write_trax_checkpoint if path.suffix == ".gz" else write_record
+    """Writes atomically, in the format that the name tells, or else in that of `run_suffix`."""
+    is_for_trax = path.suffix in (".gz", ".pkl") or SUFFIXES[0] not in (path.suffix, run_suffix)
+    write = trax_format.write_trax_checkpoint if is_for_trax else write_record
     write(path, record)
 
 

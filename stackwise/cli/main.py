@@ -1,6 +1,7 @@
 """Parses the command line, and turns mistakes into short messages."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import io
 import math
@@ -10,15 +11,30 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import stackwise
+from stackwise import compat
 from stackwise.cli import commands
 from stackwise.config import ConfigError
 from stackwise.config.reports import explain
+
+_SWITCHES = {
+    "--no-tune-allocator": "leave glibc's allocator as it is: slower, with a lower peak of memory",
+    "--no-compilation-cache": "keep no compiled programs in ~/.cache/stackwise",
+    "--no-optimizations": "turn off those two, and all else that is only there for speed",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command; returns its exit status."""
     parser = _parser()
     arguments = parser.parse_args(argv)
+    if arguments.run is commands.run and (arguments.is_module, arguments.script) == (
+        True,
+        "trax.trainer",
+    ):
+        compat.install()
+        return main(["train", *arguments.arguments])
+    _set_up_the_process(arguments)
     if arguments.run is commands.run:  # A script's errors, warnings and output are its own.
         if not arguments.is_module and not Path(arguments.script).exists():
             parser.error(f"the script {arguments.script} does not exist")
@@ -44,6 +60,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _set_up_the_process(arguments: argparse.Namespace) -> None:
+    if arguments.run is commands.configs:
+        return
+    if arguments.no_optimizations:
+        stackwise.fastmath.set_optimizations(False)
+        return
+    if not arguments.no_tune_allocator:
+        stackwise.tune_allocator()
+    # Importing JAX now would be too early for a script that sets its environment variables.
+    if not arguments.no_compilation_cache and arguments.run is not commands.run:
+        with contextlib.suppress(OSError, RuntimeError):  # There may be no home to write to.
+            stackwise.cache_compilations()
+
+
 def _message(error: Exception) -> str:
     line, message = explain(error)
     if isinstance(error, (AttributeError, LookupError, NameError, ZeroDivisionError)):
@@ -67,6 +97,8 @@ def _parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(run.__name__, help=summary, description=run.__doc__)
         subparser.set_defaults(run=run)
         subparser.add_argument("--traceback", action="store_true", help="show errors in full")
+        for flag, effect in _SWITCHES.items() if run is not commands.configs else ():
+            subparser.add_argument(flag, action="store_true", help=effect)
         return subparser.add_argument
 
     add = command(commands.train, "train a model from a gin file")

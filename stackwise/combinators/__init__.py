@@ -14,7 +14,7 @@ from stackwise.combinators.routing import (
 )
 from stackwise.combinators.scanning import Chunk, Scan
 from stackwise.combinators.serial import Serial
-from stackwise.combinators.wrappers import BatchLeadingAxes, Cache
+from stackwise.combinators.wrappers import BatchLeadingAxes, Cache, Remat
 
 __all__ = [
     "Add",
@@ -31,6 +31,7 @@ __all__ = [
     "Gate",
     "Multiply",
     "Parallel",
+    "Remat",
     "Residual",
     "Scan",
     "Select",

@@ -30,6 +30,9 @@ class Serial(Layer):
     Like every combinator that takes `*layers`, it accepts them as `sublayers=[...]`, for gin.
     """
 
+    # Gets the layer, its inputs and its outputs. A subclass would fail `type(tl.Relu()) is Serial`.
+    _check: Callable[["Serial", Tree, Tree], None] | None = None
+
     def __init__(
         self,
         *layers: Layers,
@@ -42,9 +45,12 @@ class Serial(Layer):
         self._sublayers = flat
 
     def forward(self, xs: Tree) -> Tree:
+        stack = xs
         for layer in self.sublayers:
-            xs = apply_on_stack(layer, xs, layer, "forward")
-        return xs
+            stack = apply_on_stack(layer, stack, layer, "forward")
+        if self._check is not None:
+            self._check(self, xs, stack)
+        return stack
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         stack = input_signature

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.binding import read, write_state
+from stackwise.base.binding import current_binding, read, write_state
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.nesting import check_length
-from stackwise.combinators.serial import require_layer
+from stackwise.base.running import StateCarrier
+from stackwise.combinators.serial import Layers, as_one_layer, require_layer
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
@@ -53,6 +54,38 @@ class Cache(Wrapper):
 
     def _state_is_a_cache(self) -> bool:
         return True
+
+
+@configurable("trax.layers")
+class Remat(Wrapper):
+    """Stores only the inputs of `layer` for gradients, and runs it again to get the rest.
+
+    That trades about a third more time for memory. Weights, state, random draws and checkpoints are
+    those of the layer alone. A list stands for a `Serial`.
+    """
+
+    _is_transparent = True
+
+    def __init__(self, layer: Layers) -> None:
+        super().__init__(as_one_layer(layer))
+
+    def forward(self, inputs: Tree) -> Tree:
+        carrier = StateCarrier(self.sublayer)
+        _discount_this_call()
+        run = fastmath.remat(lambda x, states: carrier.call(self.sublayer, x, states, None))
+        outputs, states = run(inputs, carrier.read())
+        carrier.write(states)
+        return outputs
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        _discount_this_call()
+        init_sublayer(self.sublayer, input_signature)
+
+
+def _discount_this_call() -> None:
+    """Keys are numbered by call, so a wrapper would otherwise shift all those that follow."""
+    if binding := current_binding():
+        binding.keys.n_calls -= 1
 
 
 @configurable("trax.layers")

@@ -1,9 +1,12 @@
 """Makes `import trax` give Stackwise."""
 
+import functools
 import sys
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
-from stackwise.compat import lookup
+from stackwise.compat import lookup, spellings
 
 
 def install() -> None:
@@ -44,8 +47,20 @@ def _load_everything() -> None:
 
     registry.register_built_ins()
     registry.resolve_names_in_plain_gin()
+    members = vars(lookup.module_at("fastmath.numpy"))
+    for name, keywords in spellings.NUMPY_KEYWORDS.items():
+        members[name] = functools.partial(_call_by_position, members["__getattr__"], name, keywords)
     # Python makes a newly imported module an attribute of its parent, where `assert_shape` the
     # module would replace `assert_shape` the function. It leaves alone those that it finds here.
     for name, module in list(sys.modules.items()):
         if name.startswith("stackwise."):
             sys.modules.setdefault("trax" + name.removeprefix("stackwise"), module)
+
+
+def _call_by_position(
+    find: Callable[[str], Any], name: str, keywords: list[str], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Passes the arguments that have old keywords by position, on which the backends agree."""
+    if not kwargs.keys().isdisjoint(keywords):
+        args += tuple(kwargs.pop(keyword, None) for keyword in keywords[len(args) :])
+    return find(name)(*args, **kwargs)

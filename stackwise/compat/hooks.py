@@ -65,6 +65,31 @@ def accepting_old_keywords(function: Function) -> Function:
     return cast(Function, translating)
 
 
+class PrivateMode:
+    """A layer's `_mode`: Trax's name for `mode`, or an ordinary attribute where that is absent."""
+
+    def __get__(self, layer: object, owner: type) -> Any:
+        members = {} if layer is None else vars(layer)
+        if members.keys().isdisjoint(("_mode", "mode")):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute '_mode'")
+        return members.get("_mode", members.get("mode"))
+
+    def __set__(self, layer: object, mode: Any) -> None:
+        members = vars(layer)
+        has_mode = str(members.get("mode")) in ("train", "eval", "predict", "viz")
+        members["mode" if has_mode and "_mode" not in members else "_mode"] = mode
+
+
+def refuse_ignored_overrides(subclass: type) -> None:
+    """Refuses a class that overrides a method which only Trax's base class would call."""
+    for base in subclass.__mro__[1:]:
+        is_ours = base.__module__.startswith("stackwise.")
+        for name in unsupported.METHODS.get(base.__name__, ()) if is_ours else ():
+            if name in vars(subclass):
+                remedy = "Override `forward` and `init_weights_and_state`."
+                raise NotImplementedError(unsupported.message(f"{base.__name__}.{name}", remedy))
+
+
 def unsupported_message(name: str) -> str | None:
     """Returns what to tell of `name` if Trax has it and Stackwise does not."""
     return unsupported.message(name) if unsupported.is_listed(name) else None

@@ -32,14 +32,9 @@ class UnsupportedModuleError(ImportError, NotImplementedError):
     """A module of Trax that Stackwise lacks was imported."""
 
 
-@functools.cache  # So that a stand-in is the same object each time.
 def attribute(path: str, name: str) -> Any:
     """Returns what Trax has as `name` in our module `path`, or raises an `AttributeError`."""
-    children = {
-        old.rpartition(".")[2]: new
-        for old, new in spellings.MODULES.items()
-        if our_path(old.rpartition(".")[0]) == path
-    }
+    children = _old_submodules(path)
     if name in children:
         return module_at(children[name])
     if name == "__path__" and children:  # Python imports submodules only from packages.
@@ -57,6 +52,15 @@ def attribute(path: str, name: str) -> Any:
         if hasattr(module_at(other), name):
             return getattr(module_at(other), name)
     raise AttributeError(f"module {module_at(path).__name__!r} has no attribute {name!r}")
+
+
+@functools.cache
+def _old_submodules(path: str) -> dict[str, str]:
+    return {
+        old.rpartition(".")[2]: new
+        for old, new in spellings.MODULES.items()
+        if our_path(old.rpartition(".")[0]) == path
+    }
 
 
 class _UnsupportedModule(ModuleType):

@@ -3,6 +3,7 @@
 These work under both names, `trax` and `stackwise`, which the paths here leave out.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +60,7 @@ BORROWED_NAMES = {
 # Our module: constants that Trax has there. Assigning to them changes nothing.
 CONSTANTS: dict[str, dict[str, Any]] = {
     "base": {"N_WEIGHTS_SHARDS": 1},
+    "fastmath.numpy": {"NINF": -math.inf, "PINF": math.inf},
     "layers": {"N_WEIGHTS_SHARDS": 1},
     "models.transformer": {
         "DROPOUT_RATE": 0.1,
@@ -72,6 +74,15 @@ CONSTANTS: dict[str, dict[str, Any]] = {
     },
 }
 
+_TREE_FUNCTIONS = [
+    "nested_map",
+    "nested_map_multiarg",
+    "nested_stack",
+    "nested_zip",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_unflatten",
+]
 _IN_BASE = {
     "np_from_file": "checkpoints.array_streams.np_from_file",
     "np_to_file": "checkpoints.array_streams.np_to_file",
@@ -84,6 +95,19 @@ NAMES = {
         "NumpyBackend": "compat.old_functions.NumpyBackend",
         "RandomBackend": "compat.old_functions.RandomBackend",
         "device_count": "fastmath.local_device_count",
+    },
+    "fastmath.numpy": {
+        **{name: f"fastmath.{name}" for name in _TREE_FUNCTIONS},
+        # JAX and NumPy have dropped these.
+        "DeviceArray": "fastmath.numpy.ndarray",
+        "alltrue": "fastmath.numpy.all",
+        "cumproduct": "fastmath.numpy.cumprod",
+        "in1d": "fastmath.numpy.isin",
+        "product": "fastmath.numpy.prod",
+        "round_": "fastmath.numpy.round",
+        "row_stack": "fastmath.numpy.vstack",
+        "sometrue": "fastmath.numpy.any",
+        "trapz": "fastmath.numpy.trapezoid",
     },
     "layers": {
         **_IN_BASE,
@@ -133,3 +157,6 @@ KEYWORDS: dict[str, dict[str, Translation]] = {
     "ReformerLM": _POSITIONS,
     "ShiftRight": {"n_shifts": "n_positions"},
 }
+
+# Functions of `fastmath.numpy`: the old names of their first parameters. Only the alias wraps them.
+NUMPY_KEYWORDS = {"clip": ["a", "a_min", "a_max"], "reshape": ["a", "newshape"]}

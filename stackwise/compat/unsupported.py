@@ -1,5 +1,6 @@
 """What Trax has and Stackwise lacks, so that using it gives a clear error."""
 
+import functools
 from typing import Any, NoReturn
 
 # Importing one of these, or anything in it, fails. Some come with what to use instead.
@@ -59,6 +60,17 @@ NAMES = {
     "supervised.trainer_lib": "load_trainer_state make_trainer_state_dict trainer_state_from_dict",
 }
 
+# Our class: methods that Trax's would call, so that overriding one would silently do nothing.
+METHODS = dict.fromkeys(
+    ["EncDecAttention", "LSHSelfAttention", "SelfAttention"],
+    (
+        "create_state_unbatched",
+        "create_weights_unbatched",
+        "forward_and_or_backward",
+        "forward_unbatched",
+    ),
+)
+
 
 def is_listed(name: str) -> bool:
     """Tells whether some module of Trax has `name`, and Stackwise does not."""
@@ -71,6 +83,7 @@ def message(name: str, remedy: str = "") -> str:
     return f"Trax's {name} is not supported in Stackwise. {remedy}"
 
 
+@functools.cache  # So that it is the same object each time.
 def stand_in(name: str) -> type:
     """Returns a class that can be imported and passed around, and that fails when it is called."""
 

@@ -32,6 +32,7 @@ from stackwise.fastmath.ops import (
     top_k,
 )
 from stackwise.fastmath.optimizations import set_optimizations
+from stackwise.fastmath.precision import use_precision
 from stackwise.fastmath.transforms import (
     abstract_eval,
     cond,
@@ -114,6 +115,7 @@ __all__ = [
     "tree_leaves",
     "tree_unflatten",
     "use_backend",
+    "use_precision",
     "value_and_grad",
     "vjp",
     "vmap",

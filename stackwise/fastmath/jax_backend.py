@@ -1,8 +1,10 @@
 """The `jax` backend."""
 
 import functools
+import math
 import string
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +18,7 @@ from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 
 from stackwise import shapes
+from stackwise.fastmath.jax_kernels import KERNELS
 from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
 from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
@@ -24,6 +27,25 @@ from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, 
 def _fresh(f: Function) -> Function:
     """Hides `f` from JAX's trace cache, which would replay the weights that `f` read last time."""
     return lambda *args, **kwargs: f(*args, **kwargs)
+
+
+_BRIEF_WORK = 2**23  # About a millisecond's, beside which a dispatch no longer counts.
+
+
+def _work(jaxpr: jax.extend.core.Jaxpr) -> float:
+    """Counts the numbers that a program writes, as a rough measure of its time inside a loop."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "conv_general_dilated":  # Inside loops, XLA's are far slower.
+            return math.inf
+        inner = sum(map(_work, jax.extend.core.jaxprs_in_params(equation.params)))
+        own = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
+        total += inner * equation.params.get("length", 1) or own
+    return total
+
+
+def _is_on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def cache_compilations_in(folder: Path) -> None:
@@ -39,6 +61,7 @@ class JaxBackend(Operations):
     name = "jax"
     numpy: ModuleType = jnp
     special: ModuleType = jax.scipy.special
+    kernels = KERNELS
 
     def __init__(self) -> None:
         with jax.core.eval_context():
@@ -159,6 +182,40 @@ class JaxBackend(Operations):
     def current_trace(self) -> object:
         trace = jax.extend.core.get_opaque_trace_state()
         return None if trace == self._no_trace else trace
+
+    def survey(self, jitted: Any, *args: Tree) -> tuple[Tree, bool]:
+        if not hasattr(jitted, "trace"):  # `jit` is disabled.
+            return super().survey(jitted, *args)
+        traced = jitted.trace(*args)
+        is_silent = not traced.jaxpr.effects  # Prints and callbacks would come late.
+        is_brief = _work(traced.jaxpr.jaxpr) < _BRIEF_WORK
+        return shapes.signature(traced.out_info), is_silent and is_brief
+
+    def outside_traces(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = jax.core.eval_context()
+        return context
+
+    def may_use_host(self) -> bool:
+        options = jax.config.values
+        return (
+            self.current_trace() is None
+            and options["jax_default_prng_impl"] == "threefry2x32"
+            and options.get("jax_threefry_partitionable", True)
+            and not options["jax_enable_x64"]
+        )
+
+    def from_host(self, x: Array) -> Array:
+        return jax.device_put(x)  # Unlike `jnp.asarray`, this compiles nothing.
+
+    # On a CPU, NumPy sees the same memory, and needs no program for each shape.
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return self.from_host(np.stack(arrays)) if _is_on_cpu() else jnp.stack(arrays)
+
+    def unstack(self, x: Array) -> Sequence[Array]:
+        slices: Sequence[Array]
+        slices = jax.device_put(list(np.asarray(x))) if _is_on_cpu() else jnp.unstack(x)
+        return slices
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
         mapped: Function = jax.pmap(f, axis_name, **options)

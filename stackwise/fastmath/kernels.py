@@ -1,12 +1,44 @@
-"""The plain definitions of the computations that dominate training."""
+"""The plain definitions of the computations that dominate training.
 
+A backend may have a faster form of one, which is tested against it.
+"""
+
+import functools
 import math
+from typing import Any, TypeVar, cast
+
+import numpy
 
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
+from stackwise.fastmath.backends import active
 from stackwise.fastmath.ops import logsumexp
+from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.precision import in_compute_dtype
 from stackwise.fastmath.transforms import stop_gradient
-from stackwise.fastmath.types import Array, Key
+from stackwise.fastmath.types import Array, Function, Key, Shape
+
+Kernel = TypeVar("Kernel", bound=Function)
+
+
+def _unless_the_backend_is_faster(plain: Kernel) -> Kernel:
+    @functools.wraps(plain)
+    def kernel(*args: Any) -> Array:
+        faster = active().kernels.get(plain.__name__.lstrip("_"))
+        result = faster(*args) if faster and optimizations_are_on() else None
+        return plain(*args) if result is None else result
+
+    return cast(Kernel, kernel)
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """Computes `a @ b`, in the precision that `use_precision` asks for."""
+    return in_compute_dtype(_matmul, a, b)
+
+
+@_unless_the_backend_is_faster
+def _matmul(a: Array, b: Array) -> Array:
+    return np.matmul(a, b)
 
 
 def softmax(x: Array, axis: int = -1) -> Array:
@@ -20,10 +52,28 @@ def dropout(x: Array, rate: float, key: Key, shared_axes: tuple[int, ...] = ()) 
     mask_shape = list(x.shape)
     for axis in shared_axes:
         mask_shape[axis] = 1
-    is_kept = random.bernoulli(key, 1.0 - rate, mask_shape)
+    if optimizations_are_on() and math.prod(mask_shape) < 2**32:
+        is_kept = _hashed_bits(key, tuple(mask_shape)) >= numpy.uint32(int(rate * 2**32))
+    else:
+        is_kept = random.bernoulli(key, 1.0 - rate, mask_shape)
     return np.where(is_kept, x / (1.0 - rate), np.zeros_like(x))
 
 
+def _hashed_bits(key: Key, shape: Shape) -> Array:
+    """Returns random uint32s for a tenth of the default generator's work: enough for masks.
+
+    Each is its own index, mixed by the shifts and multipliers of Chris Wellons's `triple32`. The
+    key's second word enters halfway, or two keys would give the same bits at an offset.
+    """
+    word, (first, second) = numpy.uint32, active().raw_key(key)
+    x = np.arange(math.prod(shape), dtype=word) + first
+    x = (x ^ x >> word(17)) * word(0xED5AD4BB) + second
+    x = (x ^ x >> word(11)) * word(0xAC4C1B51)
+    x = (x ^ x >> word(15)) * word(0x31848BAB)
+    return np.reshape(x, shape)
+
+
+@_unless_the_backend_is_faster
 def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float, center: bool) -> Array:
     """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias` over the last axis.
 
@@ -47,9 +97,20 @@ def attention_weights(queries: Array, keys: Array, mask: Array) -> Array:
     Returns:
         `[..., n_queries, n_keys]`. A query that may see no key gets zeros.
     """
-    scores = np.matmul(queries, np.swapaxes(keys, -1, -2)) / math.sqrt(queries.shape[-1])
+    scores = matmul(queries, np.swapaxes(keys, -1, -2)) / math.sqrt(queries.shape[-1])
     weights = softmax(np.where(mask, scores, -1e9))
     return np.where(np.any(mask, axis=-1, keepdims=True), weights, 0.0)
+
+
+def causal_mask(queries: Array, keys: Array, start: Array) -> Array:
+    """Returns `[n_queries, n_keys]` booleans, for queries whose first position is `start`."""
+    return start + np.arange(queries.shape[-2])[:, None] >= np.arange(keys.shape[-2])
+
+
+@_unless_the_backend_is_faster
+def causal_attention(queries: Array, keys: Array, values: Array) -> Array:
+    """Attends within `[batch, length, depth]`, where a position sees itself and earlier ones."""
+    return matmul(attention_weights(queries, keys, causal_mask(queries, keys, 0)), values)
 
 
 def pick(values: Array, labels: Array) -> Array:

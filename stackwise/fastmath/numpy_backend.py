@@ -1,16 +1,19 @@
 """The `numpy` backend."""
 
+import math
 from collections.abc import Hashable, Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
+import ml_dtypes
 import numpy as np
 import scipy.special
 
 from stackwise import shapes
+from stackwise.fastmath import threefry
 from stackwise.fastmath.mapped_axes import along, common_length
 from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
-from stackwise.fastmath.trees import nested_map, nested_stack
+from stackwise.fastmath.trees import nested_map, stack_leaves
 from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 
@@ -63,27 +66,27 @@ class NumpyBackend(Operations):
         return np.array([0, seed % 2**32], np.uint32)
 
     def split(self, key: Key, num: int) -> Array:
-        return _seeds(key, 0).generate_state(2 * num).reshape(num, 2)
+        return threefry.split(key, num)
 
     def fold_in(self, key: Key, data: Array) -> Key:
-        return _seeds(key, 1, int(data)).generate_state(2)
+        return threefry.fold_in(key, data)
 
     def raw_key(self, key: Key) -> Key:
         return np.asarray(key)
 
     def uniform(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
-        fraction = _generator(key).random(shape, np.float32)
-        return np.asarray(low + (high - low) * fraction, dtype)
+        return threefry.uniform(key, shape, dtype, low, high)
 
     def randint(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
-        return np.asarray(_generator(key).integers(low, high, shape), dtype)
+        return threefry.randint(key, shape, dtype, low, high)
 
     def normal(self, key: Key, shape: Shape, dtype: DType) -> Array:
-        return np.asarray(_generator(key).standard_normal(shape), dtype)
+        above_minus_one = -1.0 + max(float(ml_dtypes.finfo(dtype).epsneg), 2.0**-24)
+        return _from_erf(self.uniform(key, shape, dtype, above_minus_one, 1.0))
 
     def truncated_normal(self, key: Key, low: float, high: float, shape: Shape) -> Array:
-        quantile = _generator(key).uniform(scipy.special.ndtr(low), scipy.special.ndtr(high), shape)
-        return np.asarray(scipy.special.ndtri(quantile), np.float32)
+        ends = (math.erf(end / math.sqrt(2)) for end in (low, high))
+        return np.clip(_from_erf(self.uniform(key, shape, np.float32, *ends)), low, high)
 
     def cond(self, pred: Array, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
         return if_true(*operands) if pred else if_false(*operands)
@@ -97,7 +100,7 @@ class NumpyBackend(Operations):
         for i in range(n_steps)[::direction]:
             carry, y = f(carry, _slice(xs, 0, i))
             ys.append(y)
-        return carry, nested_stack(ys[::direction])
+        return carry, stack_leaves(ys[::direction])
 
     def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
         value = init
@@ -117,7 +120,7 @@ class NumpyBackend(Operations):
     def vmap(self, f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
         def mapped(*args: Tree) -> Tree:
             outputs = [f(*_slice(args, in_axes, i)) for i in range(common_length(args, in_axes))]
-            return along(nested_stack(outputs), out_axes, _move_first_axis)
+            return along(stack_leaves(outputs), out_axes, _move_first_axis)
 
         return mapped
 
@@ -175,12 +178,8 @@ def _unsupported(action: str) -> NoReturn:
     raise NotImplementedError(f"The 'numpy' backend cannot {action}. Use the 'jax' backend.")
 
 
-def _seeds(key: Key, *purpose: int) -> np.random.SeedSequence:
-    return np.random.SeedSequence([int(word) for word in key], spawn_key=purpose)
-
-
-def _generator(key: Key) -> np.random.Generator:
-    return np.random.default_rng(_seeds(key, 2))
+def _from_erf(x: Array) -> Array:
+    return np.asarray(math.sqrt(2) * scipy.special.erfinv(x.astype(np.float64)), x.dtype)
 
 
 def _block(shape: Shape, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:

@@ -1,9 +1,11 @@
 """What a backend provides. The public functions in `ops` and `random` document each operation."""
 
-from collections.abc import Hashable, Sequence
-from types import ModuleType
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType, ModuleType
 from typing import Any, Literal, Protocol
 
+from stackwise import shapes
 from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
 
 IndexOperation = Literal["set", "add", "min", "max"]
@@ -16,6 +18,7 @@ class Operations(Protocol):
     name: str
     numpy: ModuleType
     special: ModuleType  # Like `scipy.special`: `logsumexp`, `expit` and `erf`.
+    kernels: Mapping[str, Function] = MappingProxyType({})  # Faster forms of those in `kernels`.
 
     def __getitem__(self, key: str) -> Any:
         """Looks up 'name', 'np' or a function of fastmath, such as 'grad' or 'random_normal'."""
@@ -89,7 +92,28 @@ class Operations(Protocol):
     def current_trace(self) -> object:
         """Returns a value that differs between transformations, and is None outside them all."""
 
+    def survey(self, jitted: Function, *args: Tree) -> tuple[Tree, bool]:
+        """Returns the signature of a call's results, and whether it would gain from a loop."""
+        return self.abstract_eval(jitted, *shapes.signature(args)), False
+
+    def outside_traces(self) -> AbstractContextManager[None]:
+        """Makes operations compute at once inside a `with` block, whatever is being traced."""
+        return nullcontext()
+
     # Devices
+
+    def may_use_host(self) -> bool:
+        """Tells whether NumPy would now give the same numbers, random ones too, and sooner."""
+        return False
+
+    def from_host(self, x: Array) -> Array:
+        return self.numpy.asarray(x)
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return self.numpy.stack(arrays)
+
+    def unstack(self, x: Array) -> Sequence[Array]:
+        return list(x)
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function: ...
     def psum(self, x: Tree, axis_name: Hashable) -> Tree: ...

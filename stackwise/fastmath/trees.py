@@ -66,13 +66,29 @@ def nested_map_multiarg(f: Function, *objs: Tree, ignore_nones: bool = True) -> 
 
 
 def nested_zip(objs: Sequence[Tree]) -> Tree:
-    """Turns a sequence of trees into one tree whose leaves are tuples."""
-    return nested_map_multiarg(lambda *leaves: leaves, *objs, ignore_nones=False)
+    """Turns a sequence of trees into one tree of lists and dicts, whose leaves are tuples."""
+    return nested_map_multiarg(
+        lambda *leaves: leaves, _with_lists(objs[0]), *objs[1:], ignore_nones=False
+    )
 
 
 def nested_stack(objs: Sequence[Tree], axis: int = 0, np_module: Any = np) -> Tree:
-    """Stacks corresponding leaves of several trees along a new axis."""
-    return nested_map_multiarg(lambda *leaves: np_module.stack(leaves, axis=axis), *objs)
+    """Stacks corresponding leaves along a new axis. As in Trax, tuples become lists."""
+    return stack_leaves(
+        [_with_lists(objs[0]), *objs[1:]], lambda xs: np_module.stack(xs, axis=axis)
+    )
+
+
+def stack_leaves(trees: Sequence[Tree], stack: Function = np.stack) -> Tree:
+    """Stacks corresponding leaves of several trees; the result nests like the first."""
+    return nested_map_multiarg(lambda *leaves: stack(leaves), *trees)
+
+
+def _with_lists(tree: Tree) -> Tree:
+    if not _is_container(tree):
+        return tree
+    children = [_with_lists(tree[key]) for key in _keys(tree)]
+    return _rebuild(tree, children) if isinstance(tree, dict) else children
 
 
 def leaves_with_positions(tree: Tree) -> Iterator[tuple[tuple[Any, ...], Any]]:

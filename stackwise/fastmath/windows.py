@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy
 
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.precision import in_compute_dtype
 from stackwise.fastmath.protocol import Pooling
 from stackwise.fastmath.types import Array, Pairs
 
@@ -45,7 +46,9 @@ def conv(
     sizes, window = dilated(x.shape[1:-1], dilations[0]), dilated(w.shape[:-2], dilations[1])
     pairs = _padding_pairs(padding, sizes, window, window_strides)
     dtype = np.result_type(x, w)
-    y = active().conv(x.astype(dtype), w.astype(dtype), tuple(window_strides), pairs, *dilations)
+    y = in_compute_dtype(
+        active().conv, x.astype(dtype), w.astype(dtype), tuple(window_strides), pairs, *dilations
+    )
     return np.transpose(y, [f"N{spatial}C".index(axis) for axis in output_axes])
 
 

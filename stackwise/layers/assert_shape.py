@@ -47,23 +47,19 @@ class AssertShape(Layer):
         return xs
 
 
-class _CheckedLayer(Serial):
-    """A layer between two `AssertShape`s, which also makes their letters agree."""
+def _checked(specification: str, layer: Layer, message: str | None) -> Serial:
+    """Puts a layer between two `AssertShape`s, and also makes their letters agree."""
+    before, arrow, after = specification.partition("->")
+    if not arrow:
+        raise ValueError(f"The shape spec {specification!r} needs the form 'inputs->outputs'.")
+    checked = Serial(AssertShape(before, message), layer, AssertShape(after, message), name=None)
+    checked._check = functools.partial(_check_both, specification.replace(" ", ""), message)
+    return checked
 
-    def __init__(self, specification: str, layer: Layer, message: str | None) -> None:
-        before, arrow, after = specification.partition("->")
-        if not arrow:
-            raise ValueError(f"The shape spec {specification!r} needs the form 'inputs->outputs'.")
-        layers = [AssertShape(before, message), layer, AssertShape(after, message)]
-        super().__init__(layers, name="Serial")
-        self._spec, self._message = specification.replace(" ", ""), message
 
-    def forward(self, xs: Tree) -> Tree:
-        outputs = super().forward(xs)
-        first, _, last = self.sublayers
-        arrays = as_items(xs)[: first.n_in] + as_items(outputs)[: last.n_in]
-        _check(self, xs, self._spec, arrays, self._message)
-        return outputs
+def _check_both(spec: str, message: str | None, layer: Serial, xs: Tree, outputs: Tree) -> None:
+    first, _, last = layer.sublayers
+    _check(layer, xs, spec, as_items(xs)[: first.n_in] + as_items(outputs)[: last.n_in], message)
 
 
 @configurable("trax.layers")
@@ -72,7 +68,7 @@ def AssertFunction(specification: str, layer: Layer, message: str | None = None)
 
     The result's weights and state are `((), the layer's, ())`.
     """
-    return _CheckedLayer(specification, layer, message)
+    return _checked(specification, layer, message)
 
 
 def assert_shape(
@@ -83,7 +79,7 @@ def assert_shape(
     def decorate(make_layer: Callable[Parameters, Layer]) -> Callable[Parameters, Serial]:
         @functools.wraps(make_layer, updated=())
         def make_checked_layer(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Serial:
-            return _CheckedLayer(specification, make_layer(*args, **kwargs), None)
+            return _checked(specification, make_layer(*args, **kwargs), None)
 
         return make_checked_layer
 

@@ -5,12 +5,14 @@ from typing import Any
 
 import ml_dtypes
 
-from stackwise import fastmath
+from stackwise import fastmath, shapes
+from stackwise.base.binding import Slot
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import ordered_like
-from stackwise.fastmath.types import Array, Tree
+from stackwise.fastmath.types import Array, Function, Tree
 
 __all__ = ["SGD", "Optimizer", "clip_grads", "l2_norm"]
 
@@ -44,7 +46,7 @@ class Optimizer:
         if clip_grad_norm is not None and clip_grad_norm <= 0:
             raise ValueError(f"clip_grad_norm must be positive or None; got {clip_grad_norm}.")
         self._clip_grad_norm = clip_grad_norm
-        self._slots: Tree = None
+        self._kept_slots = Slot(None)
 
     def init(self, weights: Array) -> Tree:
         """Returns the first slots for one array of weights."""
@@ -59,11 +61,11 @@ class Optimizer:
     @property
     def slots(self) -> Tree:
         """A tuple with the slots of each array of weights, in flat order; None at first."""
-        return self._slots
+        return self._kept_slots.value
 
     @slots.setter
     def slots(self, slots: Tree) -> None:
-        self._slots = slots
+        self._kept_slots.value = slots
 
     @property
     def opt_params(self) -> Params:
@@ -76,7 +78,16 @@ class Optimizer:
 
     def tree_init(self, weight_tree: Tree) -> tuple[Tree, Params]:
         """Makes and keeps the slots for a tree of weights; returns them and `opt_params`."""
-        slots = tuple(self.init(_in_full_precision(w)) for w in fastmath.tree_leaves(weight_tree))
+        weights = fastmath.tree_leaves(weight_tree)
+
+        if self.init.__module__.startswith("stackwise."):  # Its slots depend only on the shape.
+            examples = {shapes.signature(w): w for w in weights}
+            made = computed_on_host(
+                lambda: {k: self.init(_in_full_precision(w)) for k, w in examples.items()}
+            )
+            slots = tuple(made[shapes.signature(w)] for w in weights)
+        else:
+            slots = tuple(self.init(_in_full_precision(w)) for w in weights)
         self._keep(slots)
         return slots, self.opt_params
 
@@ -94,6 +105,21 @@ class Optimizer:
         The norms are `gradients_l2`, before clipping, and `weights_l2`, before the step. Weights in
         16 bits are updated in float32 and rounded back. Slots are never stored from under `jit`.
         """
+        weights, slots, norms = self._update_all(step, grad_tree, weight_tree, slots, opt_params)
+        if store_slots:
+            self._keep(slots)
+        return weights, slots, norms
+
+    def _update_all(
+        self,
+        step: Array,
+        grad_tree: Tree,
+        weight_tree: Tree,
+        slots: Sequence[Tree],
+        opt_params: Params,
+        are_stacked: Sequence[bool] | None = None,
+    ) -> tuple[Tree, Tree, dict[str, Array]]:
+        """Is `tree_update`, where weights may be stacked, and then each slice is one of its own."""
         weights = fastmath.tree_leaves(weight_tree)
         grads = fastmath.tree_leaves(ordered_like(weight_tree, grad_tree))
         if slots is None or len(slots) != len(weights):
@@ -102,20 +128,26 @@ class Optimizer:
         if self._clip_grad_norm is not None:
             grads = clip_grads(grads, self._clip_grad_norm)
 
-        new_weights, new_slots = [], []
-        for g, w, s in zip(grads, weights, slots, strict=True):
+        def update(g: Array, w: Array, s: Tree, step: Array, params: Params) -> tuple[Array, Tree]:
             new_w, new_s = self.update(
-                step, _in_full_precision(g), _in_full_precision(w), s, opt_params
+                step, _in_full_precision(g), _in_full_precision(w), s, params
             )
-            new_weights.append(new_w.astype(np.result_type(w)))
-            new_slots.append(new_s)
-        if store_slots:
-            self._keep(tuple(new_slots))
-        return fastmath.tree_unflatten(new_weights, weight_tree, [None])[0], tuple(new_slots), norms
+            return new_w.astype(np.result_type(w)), new_s
+
+        updates: list[Function] = [update] * len(weights)
+        if are_stacked is not None:  # Under `jit`, weights of one shape share one trace.
+            forms = [
+                fastmath.jit(f) for f in (update, fastmath.vmap(update, (0, 0, 0, None, None)))
+            ]
+            updates = [forms[is_stacked] for is_stacked in are_stacked]
+        each = zip(updates, grads, weights, slots, strict=True)
+        new = [f(g, w, s, step, opt_params) for f, g, w, s in each]
+        new_weights = fastmath.tree_unflatten([w for w, _ in new], weight_tree, [None])[0]
+        return new_weights, tuple(s for _, s in new), norms
 
     def _keep(self, slots: Tree) -> None:
         if not is_traced(slots):
-            self._slots = slots
+            self._kept_slots.value = slots
 
 
 @configurable("trax.optimizers")

@@ -1,14 +1,22 @@
-"""One compiled training step."""
+"""Takes compiled training steps, and keeps the model in line with them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.fastmath import numpy as np
-from stackwise.fastmath.trees import leaves_with_positions, ordered_like
+from stackwise.fastmath.host import copied_from_numpy
+from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.precision import checked_precision
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import Accelerate
-from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers import waiting
+from stackwise.optimizers.base import Optimizer
+from stackwise.optimizers.borrowed import Borrowed, Result
+from stackwise.optimizers.step import Batch, Metrics, Step, Variables
 
 __all__ = ["Trainer"]
 
@@ -16,15 +24,15 @@ __all__ = ["Trainer"]
 class Trainer:
     """Trains a layer that maps a batch to its loss, with one compiled function per step.
 
-    A step returns at once, while the device works; reading its results waits for them. Weights and
-    state stay on the model, so they can be read or replaced between steps, and arrays that were
-    read from it stay valid.
+    A step returns at once, while the device works; reading its results waits for them. The model's
+    weights and state can be read or replaced between steps, and arrays that were read stay valid.
 
     Args:
         model_with_loss: An initialised layer whose only output is a scalar.
         optimizer: Its slots are used if it has any, and made otherwise.
         n_devices: None or 1; training runs on one device.
         adasum: Must be false.
+        precision: 'float32' or 'bfloat16'; see `fastmath.use_precision`.
     """
 
     def __init__(
@@ -33,22 +41,32 @@ class Trainer:
         optimizer: Optimizer,
         n_devices: int | None = None,
         adasum: bool = False,
+        *,
+        precision: str = "float32",
     ) -> None:
         if n_devices not in (None, 1):
             raise NotImplementedError(f"Training runs on one device; got n_devices={n_devices}.")
         if adasum:
             raise NotImplementedError("adasum is not supported. Leave it out.")
         self._model_with_loss, self._optimizer = model_with_loss, optimizer
-        weights = model_with_loss.weights
-        # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
-        self._leaf_order = fastmath.nested_map(lambda _: 0, weights)
-        positions = (position for position, _ in leaves_with_positions(weights))
-        self._has_dicts = any(not isinstance(key, int) for keys in positions for key in keys)
-        self._slots = (
-            optimizer.tree_init(weights)[0] if optimizer.slots is None else optimizer.slots
-        )
         self._accelerated = Accelerate(model_with_loss)
-        self._compiled_step = fastmath.jit(self._step)
+        weights = model_with_loss.weights
+        slots = optimizer.tree_init(weights)[0] if optimizer.slots is None else optimizer.slots
+        self._make_step = functools.partial(
+            Step, model_with_loss, optimizer, checked_precision(precision), self._note_trace
+        )
+        self._variables = Borrowed(model_with_loss, optimizer, slots, self._dispatch_waiting)
+        self._step = self._make_step()
+
+        self._may_wait = optimizations_are_on() and fastmath.is_backend("jax")
+        self._waiting: waiting.WaitingSteps | None = None
+        self._forms_that_wait: dict[waiting.Form | None, bool] = {None: False}
+        self._own_rate: tuple[Tree, Tree] = None, None
+        self._traced: str | None = None
+        # For `Loop`: these get the shapes of a batch that is compiled for, and the steps of each
+        # dispatch with their metrics.
+        self._on_compile: Callable[[str], None] = lambda shapes: None
+        self._on_dispatch: Callable[[list[int], Metrics], None] = lambda steps, metrics: None
 
     @property
     def model_with_loss(self) -> Layer:
@@ -68,11 +86,11 @@ class Trainer:
     @property
     def slots(self) -> Tree:
         """The optimizer's slots, one entry per array of weights."""
-        return self._slots
+        return self._variables.slots.value
 
     @slots.setter
     def slots(self, slots: Tree) -> None:
-        self._slots = self._optimizer.slots = slots
+        self._variables.slots.value = self._optimizer.slots = slots
 
     def one_step(
         self, batch: Tree, rng: Key, step: int = 0, learning_rate: Tree = None
@@ -88,53 +106,93 @@ class Trainer:
         Returns:
             The loss, and a dict with `loss`, `gradients_l2` and `weights_l2`.
         """
-        model, params = self._model_with_loss, self._optimizer.opt_params
-        if learning_rate is not None:
-            params = {**params, "learning_rate": fastmath.nested_map(_as_rate, learning_rate)}
-        weights, state, slots, metrics = self._compiled_step(
-            model.weights, model.state, self._slots, numpy.int32(step), params, batch, rng
+        data = copied_from_numpy(batch)
+        arguments = (
+            Batch(data, numpy.int32(step), self._rate(learning_rate)),
+            self._optimizer.opt_params,
+            rng,
         )
-        if self._has_dicts:
-            weights = ordered_like(self._leaf_order, weights)
-        model.weights, model.state, self.slots = weights, state, slots
+        with self._variables.lock:
+            self._dispatch_waiting()
+            metrics = self._run(lambda compiled, variables: compiled.once(variables, *arguments))
+        self._on_dispatch([step], metrics)
         return metrics["loss"], metrics
 
-    def _step(
-        self,
-        weights: Tree,
-        state: Tree,
-        slots: Tree,
-        step: Array,
-        params: Params,
-        batch: Tree,
-        rng: Key,
-    ) -> tuple[Tree, Tree, Tree, dict[str, Array]]:
-        key = fastmath.random.fold_in(rng, step)
+    def lower(self, batch: Tree) -> Any:
+        """Returns JAX's `Lowered` form of the step, which shows its program and its memory."""
+        arguments = Batch(batch, numpy.int32(0), self._rate(None)), self._optimizer.opt_params
+        variables = self._step.packed(self.slots)
+        return self._step.once.lower(variables, *arguments, fastmath.random.get_prng(0))  # type: ignore[attr-defined]
 
-        def loss_and_state(weights: Tree) -> tuple[Array, Tree]:
-            loss, new_state = self._model_with_loss.pure_fn(batch, weights, state, key)
-            return _require_scalar(loss), new_state
+    def _step_soon(self, batch: Tree, rng: Key, step: int, learning_rate: Tree) -> None:
+        """Is `one_step`, but may wait for more steps, until anything looks at the results."""
+        rate, params = self._rate(learning_rate), self._optimizer.opt_params
+        form = waiting.form_of(batch, rate) if self._may_wait else None
+        is_new = form not in self._forms_that_wait
+        with self._variables.lock:
+            if is_new:
+                self._dispatch_waiting()
+                arguments = Batch(tuple(batch), numpy.int32(step), rate), params, rng
+                self._forms_that_wait[form] = self._run(
+                    lambda compiled, values: (
+                        values,
+                        compiled.gains_from_a_loop(values, *arguments),
+                    )
+                )
+            if form is None or not self._forms_that_wait[form]:
+                self.one_step(tuple(batch) if form else batch, rng, step, rate)
+                return
+            if self._waiting is None or not self._waiting.can_take(form, params, rng):
+                self._dispatch_waiting()
+                self._variables.borrow(self._step)
+                self._waiting = waiting.WaitingSteps(form, params, rng)
+            self._waiting.add(batch, step, rate)
+            if is_new or len(self._waiting.steps) == waiting.MAX_STEPS:
+                self._dispatch_waiting()
 
-        weights = ordered_like(self._leaf_order, weights)
-        (loss, state), grads = fastmath.value_and_grad(loss_and_state, has_aux=True)(weights)
-        weights, slots, metrics = self._optimizer.tree_update(
-            step, grads, weights, slots, params, store_slots=False
+    def _dispatch_waiting(self) -> None:
+        with self._variables.lock:
+            if (queue := self._waiting) is not None:
+                self._waiting = None
+                arguments = queue.batches, numpy.int32(len(queue.steps)), queue.params, queue.rng
+                metrics = self._run(lambda step, values: step.several_times(values, *arguments))
+                self._on_dispatch(queue.steps, metrics)
+
+    def _run(self, call: Callable[[Step, Variables], tuple[Variables, Result]]) -> Result:
+        """Runs a compiled function. What fails once rewritten is left to the model as it was."""
+        try:
+            return self._variables.update(self._step, call)
+        except Exception:
+            if not self._step.is_rewritten:
+                raise
+        plain = self._make_step(plainly=True)
+        try:
+            result = self._variables.update(plain, call)
+        except BaseException:
+            self._variables.give_back()
+            raise
+        self._step = plain
+        return result
+
+    def _note_trace(self, batch: Tree) -> None:
+        # One compilation may take several traces, and a change of state makes one for old shapes.
+        if self._traced != (described := shapes.describe(batch)):
+            self._traced = described
+            self._on_compile(described)
+
+    def _rate(self, rate: Tree) -> Tree:
+        """Gives numbers one dtype, so that a schedule's `0` and `0.1` share a compilation."""
+        own = self._optimizer.opt_params["learning_rate"]
+        if rate is None or rate is own:
+            if self._own_rate[0] is not own:  # Reading it from the device each time would be slow.
+                self._own_rate = own, fastmath.nested_map(_on_host, own)
+            return self._own_rate[1]
+        if isinstance(rate, (int, float)):
+            return numpy.float32(rate)
+        return fastmath.nested_map(
+            lambda x: numpy.float32(x) if isinstance(x, (int, float)) else x, rate
         )
-        return weights, state, slots, {**metrics, "loss": loss}
 
 
-def _as_rate(rate: Array) -> Array:
-    """Gives Python numbers one dtype, so that a schedule's `0` and `0.1` share a compilation."""
-    return numpy.float32(rate) if isinstance(rate, (int, float)) else rate
-
-
-def _require_scalar(loss: Tree) -> Array:
-    if isinstance(loss, (tuple, list)):
-        raise ValueError(
-            f"The loss layer must leave only the loss on the stack, but it leaves "
-            f"{shapes.describe(loss)}. The batch has items that nothing takes: use a loss that "
-            "takes them (for loss weights, a weighted one), or leave them out of the batch."
-        )
-    if np.size(loss) != 1:
-        raise ValueError(f"The loss must be one number; got {shapes.describe(loss)}. Average it.")
-    return np.reshape(loss, ())
+def _on_host(rate: Array) -> Array:
+    return numpy.asarray(rate, numpy.float32)[()]

@@ -9,6 +9,7 @@ from stackwise.base import Layer
 from stackwise.base.binding import Slot
 from stackwise.base.paths import walk
 from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.precision import current_precision
 from stackwise.fastmath.types import Function, Tree
 
 # By the slot that a model shares with its views. A function that held its model would keep its own
@@ -24,7 +25,7 @@ def compiled(function: Function, model: Layer, **options: Hashable) -> Function:
     `function` must take them as arguments.
     """
     known = _functions.setdefault(model._weights_slot, {})
-    context = (fastmath.backend_name(), optimizations_are_on())
+    context = (fastmath.backend_name(), optimizations_are_on(), current_precision())
     key = (function, *options.items(), context, _settings(model))
     if key not in known:
         known[key] = _jit(function, options)

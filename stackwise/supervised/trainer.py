@@ -213,6 +213,8 @@ class Trainer:
 class _EpochLoop(Loop):
     """Evaluates at `epoch_end`, on held-out data and then on training data."""
 
+    _step_offset = 1  # Trax's `Trainer` counts from 0.
+
     def __init__(
         self,
         model: Layer,
@@ -237,7 +239,12 @@ class _EpochLoop(Loop):
         )
         self._logs = self._logs if logs else None
         self._on_training_data = Evaluator(
-            self.eval_model, on_training_data, task.loss_layer, "", self.new_rng()
+            self.eval_model,
+            on_training_data,
+            task.loss_layer,
+            "",
+            self.new_rng(),
+            self._display.say,
         )
         self._both_eval_tasks = eval_tasks
 

@@ -83,6 +83,8 @@ def train(
     additional_train_tasks: Sequence[TrainTask] | None = None,
     additional_eval_tasks: Sequence[EvalTask] | None = None,
     additional_eval_streams: Sequence[NamedStream] | None = None,
+    *,
+    precision: str = "float32",
 ) -> Any:
     """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
 
@@ -119,6 +121,7 @@ def train(
         additional_train_tasks: Tasks that take turns with the main one.
         additional_eval_tasks: Further evaluations.
         additional_eval_streams: Further data on which to measure `metrics`.
+        precision: As for `Loop`.
     """
     _warn_about_python_arguments(locals())
     if n_weights_shards != 1:
@@ -131,8 +134,8 @@ def train(
     data, schedule = parts.made("inputs", inputs, Inputs), parts.made_schedule(lr_schedule_fn)
     if not use_loop:
         extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
-        if adasum or callbacks or any(extras):
-            raise ValueError("adasum, callbacks and additional tasks need `use_loop=True`.")
+        if adasum or callbacks or any(extras) or precision != "float32":
+            raise ValueError("adasum, callbacks, precision and more tasks need `use_loop=True`.")
         trainer = trainer_class(
             *(model, loss_fn, optimizer, schedule, data, output_dir, seed, num_devices()),
             checkpoints_at=checkpoints_at,
@@ -180,6 +183,7 @@ def train(
         use_memory_efficient_trainer=use_memory_efficient_trainer,
         adasum=adasum,
         callbacks=callbacks,
+        precision=precision,
     )
     config.warn_about_unused_bindings()
     if lr_schedule_fn is not None:

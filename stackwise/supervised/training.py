@@ -4,6 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.checkpoints import formats
 from stackwise.compat.hooks import accepting_old_keywords
+from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.types import Key, Tree
 from stackwise.supervised import saved_config
 from stackwise.supervised.callbacks import TrainingStepCallback
@@ -63,7 +65,10 @@ class Loop:
         use_memory_efficient_trainer: Must be false.
         adasum: Must be false.
         callbacks: Instances of `TrainingStepCallback`, or functions from this loop to one.
+        precision: With 'bfloat16', training and evaluation multiply matrices in 16 bits.
     """
+
+    _step_offset = 0  # How much lower the steps are that the schedule and the optimizer get.
 
     @accepting_old_keywords
     def __init__(
@@ -85,6 +90,8 @@ class Loop:
         use_memory_efficient_trainer: bool = False,
         adasum: bool = False,
         callbacks: Sequence[Callback] | None = None,
+        *,
+        precision: str = "float32",
     ) -> None:
         if loss_chunk_size or use_memory_efficient_trainer or adasum:
             raise NotImplementedError(
@@ -100,8 +107,17 @@ class Loop:
         self._n_keys_given = 0
         self._display = Display()
 
+        self._precision = precision
+        options = {"n_devices": n_devices, "precision": precision}
         self._learners = [
-            Learner(model, task, _prefix("train", self._tasks, i), self._key(_INIT, i), n_devices)
+            Learner(
+                model,
+                task,
+                _prefix("train", self._tasks, i),
+                self._key(_INIT, i),
+                self._display.say,
+                **options,
+            )
             for i, task in enumerate(self._tasks)
         ]
         self._last_learner = self._learners[0]
@@ -115,6 +131,7 @@ class Loop:
 
         self._evaluators = [self._evaluator(task, i) for i, task in enumerate(self._eval_tasks)]
         self._last_evaluation: dict[str, float] = {}
+        self._unrecorded: dict[str, float] = {}  # Training metrics that await their evaluation.
         by_default = at_first_and_every(self._tasks[0].n_steps_per_checkpoint)
         self._eval_at = eval_at or by_default
         self._retention = Retention(
@@ -153,6 +170,8 @@ class Loop:
                 saved_step = self.step  # These steps must not replace a good checkpoint.
                 raise
             finally:
+                for learner in self._learners:
+                    learner.trainer._dispatch_waiting()
                 self._close_logs()
                 self._sync_eval_model()
                 if self.step != saved_step:
@@ -170,10 +189,12 @@ class Loop:
 
         `summary_writers`, one per evaluation task, also get them, through `scalar(tag, x, step)`.
         """
+        training_metrics, self._unrecorded = self._unrecorded, {}
         try:
-            metrics = self._record(self._evaluate())
+            metrics = self._record({**training_metrics, **self._evaluate()})
         finally:
-            self._close_logs()
+            if not training_metrics:  # Otherwise `run` has called, and will close them.
+                self._close_logs()
         for writer, evaluator in zip(summary_writers or (), self._evaluators, strict=False):
             for name in evaluator.names if writer is not None else ():
                 writer.scalar(history_key(name)[1], metrics[name], self.step)
@@ -343,7 +364,7 @@ class Loop:
             for callback in callbacks:
                 callback.on_step_begin(step)
             learner = self._last_learner = self._learners[self._which_task(step)]
-            learner.take_step(step, rng)
+            learner.take_step(step - self._step_offset, rng)
         except BaseException as error:
             self._position.step = step - 1
             if isinstance(error, OutOfData):
@@ -363,7 +384,11 @@ class Loop:
             metrics = {k: v for each in self._learners for k, v in each.take_averages().items()}
             first_step, start = self._timer
             speed = (self.step - first_step) / (time.perf_counter() - start)
-            metrics = self._record({**metrics, "train/steps_per_second": speed, **self._evaluate()})
+            metrics = self._unrecorded = {**metrics, "train/steps_per_second": speed}
+            self.run_evals([None] * len(self._evaluators))  # Subclasses written for Trax extend it.
+            if self._unrecorded:
+                self._record(self._unrecorded)
+            self._unrecorded, metrics = {}, {**metrics, **self._last_evaluation}
             for callback in self._callbacks:
                 callback.on_evaluation(self.step, metrics)
             self._timer = (self.step, time.perf_counter())
@@ -374,7 +399,9 @@ class Loop:
 
     def _evaluate(self) -> dict[str, float]:
         self._sync_eval_model()
-        self._last_evaluation = {k: v for e in self._evaluators for k, v in e.evaluate().items()}
+        with fastmath.use_precision(self._precision):
+            results = [evaluator.evaluate() for evaluator in self._evaluators]
+        self._last_evaluation = {name: x for result in results for name, x in result.items()}
         return self._last_evaluation
 
     def _record(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -395,7 +422,7 @@ class Loop:
         is_paired = len(self._eval_tasks) == len(self._tasks)
         loss = self._tasks[index if is_paired else 0].loss_layer
         prefix, rng = _prefix("eval", self._eval_tasks, index), self._key(_EVALUATION, index)
-        return Evaluator(self.eval_model, task, loss, prefix, rng)
+        return Evaluator(self.eval_model, task, loss, prefix, rng, self._display.say)
 
     def _sync_eval_model(self) -> None:
         if (eval_model := self._given_eval_model) is not None:
@@ -412,10 +439,8 @@ class Loop:
         return self._key(_TRAINING)
 
     def _key(self, *purpose: int) -> Key:
-        key = fastmath.random.get_prng(self._position.seed)
-        for number in purpose:
-            key = fastmath.random.fold_in(key, number)
-        return key
+        random, seed = fastmath.random, self._position.seed
+        return computed_on_host(lambda: reduce(random.fold_in, purpose, random.get_prng(seed)))
 
 
 def _as_list(items: Any) -> list[Any]:

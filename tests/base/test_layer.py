@@ -456,3 +456,17 @@ def test_a_branch_does_not_repeat_the_draw_of_its_condition():
     model = tl.Cond(tl.Serial(Noise(), tl.Fn("Low", lambda u: u < 0.5)), tl.Serial(Noise()))
     draws = jax.vmap(lambda key: model((jnp.zeros(()),) * 2, rng=key))(jax.random.split(KEY, 100))
     assert draws.max() > 0.5
+
+
+def test_init_keeps_what_a_constructor_assigned():
+    class Preset(tl.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weights, self.state, self.mode = np.float32(2), np.float32(3), "train"
+
+        def forward(self, x):
+            return x * self.weights + self.state
+
+    model = tl.Serial(Preset())
+    assert model.init(shapes.ShapeDtype(())) == ((2,), (3,))
+    assert model(np.float32(1)) == 5

@@ -12,6 +12,7 @@ from numpy.testing import assert_equal
 
 from stackwise import config
 from stackwise.cli import main
+from stackwise.fastmath.optimizations import optimizations_are_on
 
 TINY = """\
 DATA = None
@@ -228,3 +229,23 @@ def test_a_run_does_not_go_on_without_its_data(stackwise):
     stackwise("train", "tiny.gin", "--steps", "1", "--data", "abc.txt", "--output-dir", "run")
     status, _, errors = stackwise("train", "tiny.gin", "--steps", "2", "--output-dir", "run")
     assert (status, "abc.txt. Pass --data" in errors) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ([], ["tune_allocator", "cache_compilations"]),
+        (["--no-tune-allocator"], ["cache_compilations"]),
+        (["--no-compilation-cache"], ["tune_allocator"]),
+        (["--no-optimizations"], []),
+    ],
+)
+def test_the_command_sets_up_its_process_unless_told_not_to(
+    stackwise, monkeypatch, flags, settings
+):
+    made = []
+    for name in ("tune_allocator", "cache_compilations"):
+        monkeypatch.setattr(f"stackwise.{name}", lambda name=name: made.append(name))
+    stackwise("train", "missing.gin", *flags)
+    assert made == settings
+    assert optimizations_are_on() == bool(settings)

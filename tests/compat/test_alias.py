@@ -38,6 +38,7 @@ def test_trax_is_stackwise_and_is_light_and_silent(python):
         assert sys.modules["trax.cli.main"] is sys.modules["stackwise.cli.main"]
         assert not {"jax", "tensorflow"} & set(sys.modules)
         assert trax.fastmath.index_add(np.zeros(3), 1, 2.0).tolist() == [0, 2, 0]
+        assert np.reshape(np.clip(np.arange(3), a_min=1), newshape=(1, 3)).tolist() == [[1, 1, 2]]
     """
     result = python("-c", INSTALL + textwrap.dedent(code))
     assert (result.stdout, result.stderr) == ("", "")
@@ -114,7 +115,11 @@ def test_run_takes_a_module_and_shows_its_errors_in_full(python, tmp_path):
     assert "does not exist" in python("-m", "stackwise", "run", "other.py", status=2).stderr
 
 
-def test_train_takes_the_flags_and_files_of_trax(python, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "checkpoint"),
+    [(["train"], "model.safetensors"), (["run", "-m", "trax.trainer"], "model.pkl.gz")],
+)
+def test_train_takes_the_flags_and_files_of_trax(python, tmp_path, command, checkpoint):
     (tmp_path / "mine.py").write_text(
         "from trax import layers as tl\nActivation = tl.layer_configure(tl.Selu, name='Mine')"
     )
@@ -143,6 +148,7 @@ def test_train_takes_the_flags_and_files_of_trax(python, tmp_path):
     (tmp_path / "copy.gin").write_text(textwrap.dedent(config))
     (tmp_path / "small.gin").write_text("TransformerLM.n_layers = 1\ntrain.steps = 9")
     flags = ["--config_file=copy.gin", "--config_file=small.gin", "--config=train.steps=2"]
-    result = python("-Wignore", "-m", "stackwise", "train", *flags, "--output_dir=out")
+    result = python("-Wignore", "-m", "stackwise", *command, *flags, "--output_dir=out")
+    assert (tmp_path / "out" / checkpoint).is_file()
     assert "step      2" in result.stdout
     assert "n_layers = 1" in (tmp_path / "out" / "config.gin").read_text()

@@ -22,6 +22,7 @@ def test_old_names_are_the_new_objects():
     assert stackwise.supervised.inputs.Inputs is stackwise.data.Inputs
     assert tl.ReversibleHalfResidualV2 is tl.ReversibleHalfResidual
     assert fastmath.device_count() == 4
+    assert fastmath.numpy.product(X[1]) == 60
     assert tl.tie_in(X, 3) == 3
     with pytest.raises(AttributeError, match=r"'stackwise\.layers' has no attribute 'Dence'"):
         tl.Dence  # noqa: B018
@@ -97,6 +98,7 @@ def test_pickled_data_comes_back_and_code_does_not(tmp_path):
         "tl.PureLSHSelfAttention()",
         "from stackwise.layers.research.sparsity import SparseFF; SparseFF(8)",
         "type('Mine', (tl.RelativeAttention,), {})(False)",
+        "type('Mine', (tl.SelfAttention,), {'forward_unbatched': print})",
         "models.ConfigurableTerraformer(8)",
         "stackwise.AsKeras(tl.Relu())",
         "optimizers.trainer.ReversibleSerialTrainer([], None, None)",
@@ -115,3 +117,10 @@ def test_what_is_missing_says_so(code):
 def test_a_config_is_told_what_is_missing(statement):
     with pytest.raises(config.ConfigError, match="is not supported"):
         config.load_config(bindings=[statement])
+
+
+def test_the_private_mode_of_trax_is_the_public_one():
+    layer = tl.Dropout(0.5)
+    assert layer._mode == "train"
+    layer._mode = "eval"
+    assert_array_equal(layer(X), X)

@@ -27,6 +27,7 @@ def test_nested_map_at_a_level_and_on_named_tuples():
 
 def test_several_trees_are_matched_by_key():
     assert fastmath.nested_zip([{"a": 1, "b": 2}, {"b": 4, "a": 3}]) == {"a": (1, 3), "b": (2, 4)}
+    assert fastmath.nested_zip([(1, (2,)), (3, (4,))]) == [(1, 3), [(2, 4)]]
     assert fastmath.nested_stack([(1, 2), (3, 4)])[1].tolist() == [2, 4]
     with pytest.raises(ValueError, match="nest differently"):
         fastmath.nested_map_multiarg(max, (1, 2), (1,))

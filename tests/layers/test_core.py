@@ -163,3 +163,8 @@ def test_assert_shape_relates_outputs_to_inputs():
     assert applied(same_width(6), X).shape == X.shape
     with pytest.raises(tl.LayerError, match=r"'b' should be \[6\], not \[4\]"):
         applied(same_width(4), X)
+
+
+def test_a_seed_samples_the_ids_that_it_does_in_trax():
+    np.random.seed(0)
+    assert tl.logsoftmax_sample(np.zeros((6, 5))).tolist() == [1, 3, 3, 4, 0, 2]

@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from tensorboardX.proto.event_pb2 import Event
 
+from stackwise import fastmath, optimizers, shapes
 from stackwise import layers as tl
-from stackwise import optimizers, shapes
 from stackwise.checkpoints import CheckpointError, formats
 from stackwise.checkpoints.record import read_record
 from stackwise.supervised import EarlyStopping, EvalTask, Loop, TrainTask, callbacks
@@ -72,7 +72,8 @@ def test_a_run_learns_and_fills_its_folder(tmp_path, capsys):
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"config.gin", "eval", "metrics.jsonl", "model.safetensors", "train"}
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[:3] for line in lines] == [
+    assert [line.split()[0] for line in lines[:2]] == ["Compiling"] * 2
+    assert [line.split()[:3] for line in lines[2:]] == [
         ["step", s, "train/loss"] for s in ("1", "20", "40")
     ]
 
@@ -115,20 +116,20 @@ def test_the_training_loss_is_the_mean_since_the_last_log_point():
     assert_allclose(loop.history.get("train", "training/loss"), expected)
 
 
-def test_nothing_is_read_from_the_device_between_log_points(monkeypatch):
+@pytest.mark.parametrize("is_optimized", [False, True])
+def test_nothing_is_read_from_the_device_between_log_points(monkeypatch, is_optimized):
     class Unreadable:
         """Stands in for a result that the device has not finished."""
 
         def is_ready(self):
             return False
 
-    loop, one_step = make_loop(eval_at=lambda step: False), optimizers.Trainer.one_step
-
-    def unfinished_step(*args):
-        _, metrics = one_step(*args)
-        return Unreadable(), dict.fromkeys(metrics, Unreadable())
-
-    monkeypatch.setattr(optimizers.Trainer, "one_step", unfinished_step)
+    fastmath.set_optimizations(is_optimized)
+    loop = make_loop(eval_at=lambda step: False)
+    (learner,) = loop._learners
+    learner.trainer._on_dispatch = lambda steps, metrics: learner._note_dispatch(
+        steps, dict.fromkeys(metrics, Unreadable())
+    )
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     with jax.transfer_guard_device_to_host("disallow"):
         loop.run(1100)

@@ -65,3 +65,18 @@ def test_counted_data_resumes_where_it_stopped(tmp_path, monkeypatch):
         return loop.metrics["train/summary_number"]
 
     assert [run(3), run(1)] == [3, 4]
+
+
+@pytest.mark.parametrize("calls_super", [False, True])
+def test_a_subclass_may_override_run_evals(calls_super):
+    class Mine(Loop):
+        def run_evals(self, summary_writers=None):
+            steps.append(self.step)
+            if calls_super:
+                super().run_evals(summary_writers)
+
+    steps, task = [], TrainTask([BATCH], tl.Accuracy(tl.Mean()), optimizers.SGD(), None, 2)
+    loop = Mine(tl.Embedding(5, 5), task, eval_tasks=EvalTask([BATCH], []))
+    loop.run(4)
+    assert [step for step, _ in loop.history.get("train", "training/loss")] == steps == [1, 2, 4]
+    assert len(loop.history.get("eval", "metrics/loss")) == 3 * calls_super

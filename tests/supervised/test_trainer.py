@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import data, optimizers
 from stackwise import layers as tl
-from stackwise.supervised import Trainer, lr_schedules, train
+from stackwise.supervised import Trainer, train
 
 X = np.random.default_rng(0).standard_normal((16, 4), np.float32)
 BATCH = (X, (X[:, 0] > 0).astype(np.int32), np.ones(16, np.float32))
@@ -24,7 +24,7 @@ def make_trainer(folder=None, model=model, optimizer=optimizers.Adam, **options)
         model=model,
         loss_fn=tl.WeightedCategoryCrossEntropy(),
         optimizer=optimizer,
-        lr_schedule=lr_schedules.constant(0.3),
+        lr_schedule=lambda step: 0.3,
         inputs=INPUTS,
         output_dir=folder,
         **{"random_seed": 1, **options},
@@ -85,3 +85,10 @@ def test_train_without_the_loop_returns_a_trainers_state(tmp_path):
     assert [step for step, _ in state.history.get("eval", "metrics/loss")] == [1, 2, 4, 5]
     with pytest.raises(ValueError, match="use_loop=True"):
         train(tmp_path, model, inputs=INPUTS, use_loop=False, callbacks=[print])
+
+
+def test_the_schedule_counts_from_zero():
+    steps = []
+    loss, schedule = tl.WeightedCategoryCrossEntropy(), lambda step: steps.append(step) or 0.1
+    Trainer(model, loss, optimizers.SGD, schedule, INPUTS).train_epoch(2, 0)
+    assert steps == [0, 1]

@@ -1,8 +1,4 @@
-"""Random numbers with the same bits as JAX's, so that a seed means one run on both backends.
-
-The generator is Threefry-2x32 with 20 rounds (Salmon et al., 2011, "Parallel random numbers: as
-easy as 1, 2, 3"). Element `i` of a draw comes from enciphering the counter `(0, i)` with the key.
-"""
+"""Random numbers with the same bits as JAX's; see `threefry`."""
 
 import functools
 import math
@@ -12,22 +8,13 @@ import tensorflow as tf
 
 from stackwise.fastmath.tensorflow_backend.conversion import as_tensor, narrowed
 from stackwise.fastmath.tensorflow_backend.numpy import finfo
+from stackwise.fastmath.threefry import encipher
 from stackwise.fastmath.types import Array, DType, Function, Key, Shape
-
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = 0x1BD11BDA
 
 
 def _threefry(key: Key, counters: Array) -> Array:
     """Maps `uint32[2]` and `uint32[n]` to `uint32[n, 2]`."""
-    words = [key[0], key[1], key[0] ^ key[1] ^ _PARITY]
-    a, b = words[0], counters + words[1]
-    for i in range(1, 6):
-        for distance in _ROTATIONS[(i - 1) % 2]:
-            a += b
-            b = a ^ (b << distance | b >> (32 - distance))
-        a, b = a + words[i % 3], b + (words[(i + 1) % 3] + i)
-    return tf.stack([a, b], axis=-1)
+    return tf.stack(encipher(key, counters), axis=-1)
 
 
 @functools.cache

@@ -109,7 +109,7 @@ def attend(
     def as_rows(x: Array) -> Array:
         return np.swapaxes(windows(x), -1, -2)
 
-    dots = np.matmul(_in_chunks(q, query_size), as_rows(k / math.sqrt(depth)))
+    dots = kernels.matmul(_in_chunks(q, query_size), as_rows(k / math.sqrt(depth)))
     if mask_fn is not None:
         dots = mask_fn(dots, _in_chunks(q_info[..., None], query_size), as_rows(kv_info[..., None]))
     if n_keys % key_size:
@@ -117,7 +117,7 @@ def attend(
 
     log_totals = fastmath.logsumexp(dots, axis=-1, keepdims=True)
     weights = _dropout(kernels.softmax(dots), dropout, rng, n_own_axes=2)
-    results = np.matmul(weights, windows(v))
+    results = kernels.matmul(weights, windows(v))
     results = np.where(log_totals < -_FORBIDDEN / 2, np.zeros_like(results), results)
     return (
         np.reshape(results, (*leading, -1, v.shape[-1]))[..., :n_queries, :],

@@ -30,7 +30,7 @@ class _DotProduct(Layer):
             weights = kernels.dropout(weights, self._dropout, self.rng)
         if self.mode == "viz":
             self.state = weights
-        return np.matmul(weights, values)
+        return kernels.matmul(weights, values)
 
 
 @configurable("trax.layers")
@@ -89,7 +89,9 @@ class DotProductCausalAttention(_DotProduct, SizedCache):
         queries, keys, values = inputs
         if self.mode == "predict":
             return self._continue_sequence(queries, keys, values)
-        return self._attend(queries, keys, values, _causal_mask(queries, keys, start=0))
+        if self.mode == "viz" or (self.mode == "train" and self._dropout):
+            return self._attend(queries, keys, values, kernels.causal_mask(queries, keys, start=0))
+        return kernels.causal_attention(queries, keys, values)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         if self.mode == "predict":
@@ -116,7 +118,7 @@ class DotProductCausalAttention(_DotProduct, SizedCache):
             values, new_values.astype(values.dtype), start, 1
         )
         self.state = (keys, values, start + length)
-        return self._attend(queries, keys, values, _causal_mask(queries, keys, start))
+        return self._attend(queries, keys, values, kernels.causal_mask(queries, keys, start))
 
     def _empty_cache(self, keys: Array, values: Array) -> Tree:
         caches = [
@@ -124,8 +126,3 @@ class DotProductCausalAttention(_DotProduct, SizedCache):
             for x in (keys, values)
         ]
         return (*caches, np.zeros((), np.int32))
-
-
-def _causal_mask(queries: Array, keys: Array, start: Array) -> Array:
-    """Returns `[n_queries, n_keys]` booleans, for queries whose first position is `start`."""
-    return start + np.arange(queries.shape[-2])[:, None] >= np.arange(keys.shape[-2])

@@ -4,6 +4,7 @@ import dataclasses
 
 from stackwise import fastmath
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.precision import in_compute_dtype
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.layers._validation import require_size
 from stackwise.layers.attention.chunks import length_normalized
@@ -52,7 +53,7 @@ class Heads:
         n_inward = self._n_inward
 
         def projected(vectors: Array, i: int) -> Array:
-            y = np.einsum("bld,hde->bhle", vectors, weights[i])
+            y = _product("bld,hde->bhle", vectors, weights[i])
             y = y + weights[n_inward + 1 + i][:, None, :] if self.bias else y
             return np.reshape(y, (-1, *y.shape[2:]))
 
@@ -62,7 +63,7 @@ class Heads:
     def combine(self, weights: Tree, results: Array) -> Array:
         """Projects the result of each head by `w_o`, and adds up the heads."""
         results = np.reshape(results, (-1, self.n_heads, *results.shape[1:]))
-        return np.einsum("bhle,hed->bld", results, weights[self._n_inward])
+        return _product("bhle,hed->bld", results, weights[self._n_inward])
 
     def key_positions(self, source: Array, mask: Array = None) -> Array:
         """Returns each key's position, or -1 where `mask` is false: `[batch * n_heads, length]`."""
@@ -86,3 +87,7 @@ class Heads:
     @property
     def _n_inward(self) -> int:
         return 2 if self.share_qk else 3
+
+
+def _product(axes: str, x: Array, w: Array) -> Array:
+    return in_compute_dtype(lambda x, w: np.einsum(axes, x, w), x, w)

@@ -25,7 +25,8 @@ def logsoftmax_sample(log_probs: Array, temperature: float = 1.0) -> Array:
     It runs on the host, with NumPy's global generator.
     """
     log_probs = numpy.asarray(log_probs)
-    noise = numpy.random.gumbel(size=log_probs.shape)
+    # Gumbel noise. NumPy's own formula would give a seed other ids than it has in Trax.
+    noise = -numpy.log(-numpy.log(numpy.random.uniform(1e-300, 1.0, log_probs.shape)))
     return numpy.argmax(log_probs + temperature * noise, axis=-1)
 
 

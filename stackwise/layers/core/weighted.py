@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.config import configurable
+from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath import random
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers._validation import require_size
@@ -56,7 +56,7 @@ class Dense(Layer):
                 f"the shape {x.shape}. Initialise the model with inputs like these."
             )
         # Products of matrices, and above all their gradients, are faster than batched ones.
-        y = np.matmul(np.reshape(x, (-1, w.shape[0])), w)
+        y = kernels.matmul(np.reshape(x, (-1, w.shape[0])), w)
         return np.reshape(y if b is None else y + b, (*x.shape[:-1], w.shape[1]))
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:

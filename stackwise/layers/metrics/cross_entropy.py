@@ -4,13 +4,15 @@ For categories, the model gives `[..., n_categories]` and the targets are ids `[
 names no category, such as -1 for padding, is like a one-hot vector of zeros. Give it weight 0.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.likeness import Likeness
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array
+from stackwise.fastmath.types import Array, Function
 from stackwise.layers.core import LogSoftmax
 from stackwise.layers.metrics.weighting import (
     WeightedSum,
@@ -25,7 +27,7 @@ from stackwise.layers.metrics.weighting import (
 def CategoryCrossEntropy(label_smoothing: float | None = None, *, cutoff: float = 0.0) -> PureLayer:
     """Maps `(logits, targets)` to the mean cross-entropy; see `WeightedCategoryCrossEntropy`."""
     options = _checked_options(label_smoothing, cutoff)
-    return Fn("CategoryCrossEntropy", partial(_mean_from_logits, **options))
+    return _FromLogits("CategoryCrossEntropy", _mean, 2, options)
 
 
 @configurable("trax.layers")
@@ -40,7 +42,7 @@ def WeightedCategoryCrossEntropy(
             are good enough already give no gradient.
     """
     options = _checked_options(label_smoothing, cutoff)
-    return Fn("WeightedCategoryCrossEntropy", partial(_weighted_from_logits, **options))
+    return _FromLogits("WeightedCategoryCrossEntropy", weighted_mean, 3, options)
 
 
 def _checked_options(label_smoothing: float | None, cutoff: float) -> dict[str, float]:
@@ -55,14 +57,32 @@ def _from_logits(logits: Array, targets: Array, smoothing: float, cutoff: float)
     return np.maximum(losses, cutoff) - cutoff if cutoff else losses
 
 
-def _mean_from_logits(logits: Array, targets: Array, smoothing: float, cutoff: float) -> Array:
-    return np.mean(_from_logits(logits, targets, smoothing, cutoff))
+class _FromLogits(PureLayer):
+    def __init__(self, name: str, average: Function, n_in: int, options: dict[str, float]) -> None:
+        self.losses = partial(_from_logits, **options)
+        super().__init__(partial(_averaged, self.losses, average), n_in, 1, name)
 
 
-def _weighted_from_logits(
-    logits: Array, targets: Array, weights: Array, smoothing: float, cutoff: float
-) -> Array:
-    return weighted_mean(_from_logits(logits, targets, smoothing, cutoff), weights)
+def _averaged(losses: Function, average: Function, inputs: Sequence[Array]) -> Array:
+    logits, targets, *weights = inputs
+    return average(losses(logits, targets), *weights)
+
+
+def _mean(values: Array) -> Array:
+    return np.mean(values)
+
+
+def position_losses(layers: Sequence[Layer]) -> Function | None:
+    """If stock `layers` average a cross-entropy of logits, returns that function per position."""
+    *before, loss = layers
+    if isinstance(loss, _FromLogits) and not before:
+        return loss.losses
+    likeness = Likeness()
+    kinds = [likeness.kind_of(layer) for layer in layers]
+    for form in ([CrossEntropyLossWithLogSoftmax()], [LogSoftmax(-1), CrossEntropyLoss()]):
+        if kinds == [likeness.kind_of(layer) for layer in form]:
+            return partial(_from_logits, smoothing=0.0, cutoff=0.0)
+    return None
 
 
 @configurable("trax.layers")

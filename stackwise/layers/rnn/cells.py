@@ -7,6 +7,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.combinators import Branch, Dup, Gate, Multiply, Serial
 from stackwise.config import configurable
+from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers._validation import require_size
@@ -49,7 +50,7 @@ class _Cell(Layer):
 
 
 def _dense(x: Array, h: Array, w: Array, b: Array) -> Array:
-    return np.matmul(np.concatenate([x, h], axis=-1), w) + b
+    return kernels.matmul(np.concatenate([x, h], axis=-1), w) + b
 
 
 @configurable("trax.layers")

@@ -1,0 +1,144 @@
+"""The training step, as pure functions of a rewritten model's weights, state and slots."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer
+from stackwise.base.binding import Slot
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.trees import leaves_with_positions, ordered_like
+from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.optimizers.base import Optimizer, Params
+from stackwise.rewriting import Rewritten, stacked, unstacked
+
+Metrics = dict[str, Array]
+_METRICS = ("gradients_l2", "loss", "weights_l2")
+
+
+class Variables(NamedTuple):
+    """What a step changes."""
+
+    weights: Tree
+    state: Tree
+    slots: Tree
+
+
+class Batch(NamedTuple):
+    """What differs from step to step. For several steps, each leaf has a first axis of steps."""
+
+    data: Tree
+    step: Array
+    learning_rate: Tree
+
+
+class Step:
+    """Compiles the step for a model whose output is its loss. `on_trace` gets each new batch."""
+
+    def __init__(
+        self,
+        model: Layer,
+        optimizer: Optimizer,
+        precision: str,
+        on_trace: Callable[[Tree], None],
+        plainly: bool = False,
+    ) -> None:
+        # A user's optimizer may look at the whole tree, or count on a call for each weight.
+        methods = (optimizer.tree_update, optimizer.update)
+        is_built_in = all(method.__module__.startswith("stackwise.") for method in methods)
+        self._model = Rewritten(model, plainly=plainly or not is_built_in)
+        self.is_rewritten = self._model.layer is not model
+        self._optimizer, self._precision, self._on_trace = optimizer, precision, on_trace
+        self._origins = self._model.weight_origins()
+        # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
+        self._leaf_order: Tree = None
+        self.once = fastmath.jit(self._once)
+        self.several_times = fastmath.jit(self._several_times)
+
+    def packed(self, slots: Tree) -> Variables:
+        """Returns the model's weights and state, and its `slots`, as the step takes them."""
+        weights, state = self._model.packed()
+        if self._leaf_order is None:
+            self._leaf_order = fastmath.nested_map(lambda _: 0, weights)
+        if self.is_rewritten:
+            slots = tuple(
+                stacked([slots[i] for i in at]) if at.ndim else slots[at] for at in self._origins
+            )
+        return Variables(weights, state, slots)
+
+    def unpacked(self, variables: Variables) -> tuple[dict[Slot, Tree], Tree]:
+        """Undoes `packed`: returns the values for the model's slots, and the optimizer's slots."""
+        weights, state, slots = variables
+        if self.is_rewritten:
+            by_index: dict[int, Tree] = {}
+            for at, tree in zip(self._origins, slots, strict=True):
+                trees = unstacked(tree, len(at)) if at.ndim else [tree]
+                by_index.update(zip(at.flat, trees, strict=True))
+            slots = tuple(by_index[i] for i in range(len(by_index)))
+        return self._model.unpacked(ordered_like(self._leaf_order, weights), state), slots
+
+    def gains_from_a_loop(self, variables: Variables, *arguments: Tree) -> bool:
+        """Tells whether `several_times` would work and pay, given the arguments of `once`."""
+        (after, metrics), is_brief = active().survey(self.once, variables, *arguments)
+        before = fastmath.abstract_eval(lambda x: x)(variables)
+        keeps_its_layout = dict(leaves_with_positions(after)) == dict(leaves_with_positions(before))
+        return is_brief and keeps_its_layout and sorted(metrics) == list(_METRICS)
+
+    def _once(
+        self, variables: Variables, batch: Batch, params: Params, rng: Key
+    ) -> tuple[Variables, Metrics]:
+        self._on_trace(batch.data)
+        key = fastmath.random.fold_in(rng, batch.step)
+
+        def loss_and_state(weights: Tree) -> tuple[Array, Tree]:
+            loss, new_state = self._model.pure_fn(batch.data, weights, variables.state, key)
+            return _require_scalar(loss), new_state
+
+        weights = ordered_like(self._leaf_order, variables.weights)
+        with fastmath.use_precision(self._precision):
+            (loss, state), grads = fastmath.value_and_grad(loss_and_state, has_aux=True)(weights)
+        arguments = (
+            grads,
+            weights,
+            variables.slots,
+            {**params, "learning_rate": batch.learning_rate},
+        )
+        if self.is_rewritten:
+            are_stacked = [bool(at.ndim) for at in self._origins]
+            weights, slots, norms = self._optimizer._update_all(batch.step, *arguments, are_stacked)
+        else:
+            weights, slots, norms = self._optimizer.tree_update(batch.step, *arguments, False)
+        return Variables(weights, state, slots), {**norms, "loss": loss}
+
+    def _several_times(
+        self, variables: Variables, batches: Batch, n_steps: Array, params: Params, rng: Key
+    ) -> tuple[Variables, Metrics]:
+        """Takes the first `n_steps` steps. That number is traced, so one program serves for all."""
+
+        def take_step(i: Array, carry: Tree) -> Tree:
+            before, rows = carry
+            batch = fastmath.nested_map(lambda x: x[i], batches)
+            after, metrics = self.once(before, batch, params, rng)
+            after = ordered_like(before, after)
+            return after, {
+                k: fastmath.index_update(rows[k], i, metrics[k].astype(np.float32)) for k in rows
+            }
+
+        rows = dict.fromkeys(_METRICS, np.zeros(len(batches.step), np.float32))
+        result: tuple[Variables, Metrics] = fastmath.fori_loop(
+            0, n_steps, take_step, (variables, rows)
+        )
+        return result
+
+
+def _require_scalar(loss: Tree) -> Array:
+    if isinstance(loss, (tuple, list)):
+        raise ValueError(
+            f"The loss layer must leave only the loss on the stack, but it leaves "
+            f"{shapes.describe(loss)}. The batch has items that nothing takes: use a loss that "
+            "takes them (for loss weights, a weighted one), or leave them out of the batch."
+        )
+    if np.size(loss) != 1:
+        raise ValueError(f"The loss must be one number; got {shapes.describe(loss)}. Average it.")
+    return np.reshape(loss, ())

@@ -1,0 +1,5 @@
+"""The one pass that turns a model into one that computes the same, and compiles or runs faster."""
+
+from stackwise.rewriting.rewritten import Rewritten, stacked, unstacked
+
+__all__ = ["Rewritten", "stacked", "unstacked"]

@@ -1,0 +1,182 @@
+"""Training a rewritten model gives what training it as it is gives."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from stackwise import fastmath, optimizers, shapes
+from stackwise import layers as tl
+from stackwise.rewriting import Rewritten, fused_loss, repeats
+from stackwise.supervised import EvalTask, Loop, TrainTask
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((3, 7, 4), np.float32)
+BATCH = (X, RNG.integers(5, size=(3, 7)), RNG.integers(-1, 2, (3, 7)).astype(np.float32) + 0.5)
+
+
+@pytest.fixture(autouse=True)
+def _small_thresholds(monkeypatch):
+    monkeypatch.setattr(repeats, "MIN_BLOCKS", 3)
+    monkeypatch.setattr(fused_loss, "MIN_LOGITS", 1)
+
+
+def block():
+    return [tl.Residual(tl.Dense(4), tl.Dropout(0.3)), tl.BatchNorm((0, 1), momentum=0.5)]
+
+
+def kinds_after_rewriting(model, loss=tl.WeightedCategoryCrossEntropy):
+    joined = tl.Serial(model, loss())
+    joined.init(shapes.signature(BATCH))
+    return [type(layer) for layer in tl.find_layers(Rewritten(joined).layer).values()]
+
+
+def trained(make_model, make_optimizer=optimizers.SGD, loss=tl.WeightedCategoryCrossEntropy):
+    batch = BATCH[: loss().n_in]
+    task = TrainTask([batch], loss(), make_optimizer(0.01))
+    loop = Loop(make_model(), task, eval_tasks=EvalTask([batch], []), random_seed=0)
+    loop.run(3)
+    metrics = {**loop.metrics, **loop.run_evals()}
+    return loop.model.weights, loop.model.state, task.optimizer.slots, metrics
+
+
+def assert_trains_as_written(monkeypatch, *arguments):
+    rewritten = trained(*arguments)
+    monkeypatch.setattr(Rewritten, "_rewrite", lambda self, layer: layer)
+    plain = trained(*arguments)
+    assert jax.tree.structure(rewritten) == jax.tree.structure(plain)
+    for a, b in zip(jax.tree.leaves(rewritten), jax.tree.leaves(plain), strict=True):
+        assert np.shape(a) == np.shape(b)
+        assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture
+def _no_falling_back(monkeypatch):
+    init = Rewritten.__init__
+
+    def only_rewriting(self, model, plainly=False):
+        assert not plainly
+        init(self, model)
+
+    monkeypatch.setattr(Rewritten, "__init__", only_rewriting)
+
+
+@pytest.mark.usefixtures("_no_falling_back")
+@pytest.mark.parametrize("make_optimizer", [optimizers.Momentum, optimizers.Adafactor])
+def test_scanned_blocks_have_the_same_masks_state_and_slots(monkeypatch, make_optimizer):
+    def make_model():
+        # No bias feeds a `BatchNorm`: its gradient would be noise, which Adafactor scales up.
+        blocks = [
+            [
+                tl.Residual(tl.Dense(4), tl.Tanh(), tl.Dropout(0.3)),
+                tl.BatchNorm((0, 1), center=False),
+            ]
+            for _ in range(4)
+        ]
+        return tl.Serial(tl.Dropout(0.2), tl.Serial(blocks), tl.Dropout(0.2), tl.Dense(5))
+
+    assert kinds_after_rewriting(make_model()).count(repeats.Repeated) == 1
+    assert_trains_as_written(monkeypatch, make_model, make_optimizer)
+
+
+@pytest.mark.usefixtures("_no_falling_back")
+@pytest.mark.parametrize(
+    ("last", "loss"),
+    [
+        ([], lambda: tl.WeightedCategoryCrossEntropy(0.1, cutoff=1.2)),
+        ([], tl.CategoryCrossEntropy),
+        ([], tl.CrossEntropyLossWithLogSoftmax),
+        ([tl.LogSoftmax()], tl.CrossEntropyLoss),
+    ],
+)
+def test_a_fused_loss_has_the_same_value_and_gradients(monkeypatch, last, loss):
+    def make_model():
+        return tl.Serial(tl.Dense(6), tl.Dense(5), last)
+
+    assert fused_loss.FusedLoss in kinds_after_rewriting(make_model(), loss)
+    assert_trains_as_written(monkeypatch, make_model, optimizers.SGD, loss)
+
+
+def test_other_losses_and_shared_or_foreign_blocks_are_left_alone():
+    shared = tl.Dense(4)
+    for model in [
+        tl.Serial([shared] * 4, tl.Dense(5), tl.LogSoftmax(axis=1)),
+        tl.Serial([tl.Residual(shared) for _ in range(4)], tl.Dense(5), tl.Relu()),
+        tl.Serial([[tl.Dense(4), tl.Fn("Mine", lambda x: x)] for _ in range(4)]),
+    ]:
+        kinds = kinds_after_rewriting(model, tl.CrossEntropyLoss)
+        assert {repeats.Repeated, fused_loss.FusedLoss}.isdisjoint(kinds)
+
+
+def test_a_layer_that_reads_the_weights_of_a_scanned_block_still_trains_them(monkeypatch):
+    def make_model():
+        blocks = [tl.Dense(4) for _ in range(4)]
+        return tl.Serial(blocks, tl.Fn("Tied", lambda x: x @ blocks[2].weights[0].T), tl.Dense(5))
+
+    assert_trains_as_written(monkeypatch, make_model)
+
+
+def test_an_error_in_a_scanned_block_has_its_own_path():
+    model = tl.Serial([block() for _ in range(4)], tl.Dense(5))
+    loop = Loop(
+        model,
+        TrainTask(
+            [BATCH, (X[..., :3], *BATCH[1:])], tl.CrossEntropyLossWithLogSoftmax(), optimizers.SGD()
+        ),
+    )
+    with pytest.raises(tl.LayerError, match=r"Serial/0\.Serial/0\.Branch/1\.Parallel/.*Dense_4"):
+        loop.run(1)
+    assert model(X).shape == (3, 7, 5)
+
+
+def lowered(model, batch):
+    joined = tl.Serial(model, tl.CategoryCrossEntropy())
+    joined.init(shapes.signature(batch))
+    return optimizers.Trainer(joined, optimizers.Adam()).lower(batch)
+
+
+def test_the_program_does_not_grow_with_the_depth():
+    def size(depth):
+        model = tl.Serial([block() for _ in range(depth)], tl.Dense(5))
+        return len(lowered(model, BATCH[:2]).as_text().splitlines())
+
+    assert size(40) == size(4)
+
+
+def test_fusing_the_loss_saves_most_of_the_memory_of_the_logits():
+    def temporary_bytes():
+        batch = (np.ones((2048, 4), np.float32), np.ones(2048, np.int32))
+        step = lowered(tl.Serial(tl.Relu(), tl.Dense(1024)), batch).compile()
+        return step.memory_analysis().temp_size_in_bytes
+
+    fused = temporary_bytes()
+    fastmath.set_optimizations(False)
+    assert fused < temporary_bytes() / 4
+
+
+def test_remat_changes_nothing_but_what_is_stored():
+    def make_model(wrap):
+        return tl.Serial(wrap(block()), tl.Dropout(0.1), wrap(block()), tl.Dense(5))
+
+    plain, recomputing = (trained(lambda w=wrap: make_model(w)) for wrap in (tl.Serial, tl.Remat))
+    assert jax.tree.structure(plain) == jax.tree.structure(recomputing)
+    for a, b in zip(jax.tree.leaves(plain), jax.tree.leaves(recomputing), strict=True):
+        assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+
+    def n_stored(wrap):
+        layer = wrap([tl.Dense(64), tl.Tanh(), tl.Dense(4)])
+        weights, state = layer.init(shapes.signature(X))
+        _, pull_back = jax.vjp(lambda w: layer.pure_fn(X, w, state, layer.rng)[0], weights)
+        return sum(leaf.size for leaf in jax.tree.leaves(pull_back))
+
+    assert n_stored(tl.Remat) < 21 * 64 < n_stored(tl.Serial)
+
+
+def test_equal_remat_blocks_need_little_temporary_memory(monkeypatch):
+    def temporary_bytes(wrap):
+        blocks = [wrap([tl.Dense(256), tl.Tanh(), tl.Dense(4)]) for _ in range(8)]
+        batch = (np.ones((512, 4), np.float32), np.ones(512, np.int32))
+        return lowered(tl.Serial(blocks), batch).compile().memory_analysis().temp_size_in_bytes
+
+    monkeypatch.setattr(repeats, "MIN_BLOCKS", 16)
+    assert temporary_bytes(tl.Remat) < temporary_bytes(tl.Serial) / 2
