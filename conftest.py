@@ -1,6 +1,7 @@
 """Makes every test, doctests included, start from the same global state."""
 
 import random
+from unittest import mock
 
 import gin
 import numpy as np
@@ -14,8 +15,8 @@ collect_ignore = ["stackwise/fastmath/tensorflow_backend"]  # It needs an extra.
 @pytest.fixture(autouse=True)
 def _fresh_globals(monkeypatch, tmp_path_factory):
     # The command changes these for its whole process.
-    monkeypatch.setattr("stackwise.tune_allocator", lambda: False)
-    monkeypatch.setattr("stackwise.cache_compilations", lambda: None)
+    monkeypatch.setattr("stackwise.tune_allocator", mock.Mock(return_value=False))
+    monkeypatch.setattr("stackwise.cache_compilations", mock.Mock())
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     random.seed(0)
     np.random.seed(0)

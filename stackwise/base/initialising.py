@@ -19,7 +19,7 @@ from stackwise.base.binding import (
     write,
 )
 from stackwise.base.errors import passing_through
-from stackwise.base.likeness import SignatureMemo, is_built_in
+from stackwise.base.likeness import SignatureMemo, is_built_in, is_our_code
 from stackwise.base.paths import walk
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.host import computed_on_host
@@ -80,8 +80,7 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
         kept = _values_to_keep(layer)
 
     # What a user's constructor has assigned stays, unless `init_weights_and_state` replaces it.
-    is_ours = layer.forward.__module__.startswith("stackwise.")
-    if layer._has_own_caches or (is_ours and layer._state_is_a_cache()):
+    if layer._has_own_caches or (is_our_code(layer.forward) and layer._state_is_a_cache()):
         binding.values[layer._state_slot] = ()
     progress.output_signatures.forget(layer)
     binding.keys.start_call(layer)

@@ -62,7 +62,7 @@ class Likeness:
         if isinstance(value, functools.partial):
             return self._describe((value.func, value.args, *value.keywords.items()))
         if isinstance(value, (type, types.FunctionType)):
-            if value.__module__.partition(".")[0] in ("stackwise", "numpy", "ml_dtypes"):
+            if str(value.__module__).partition(".")[0] in ("stackwise", "numpy", "ml_dtypes"):
                 return value
         elif hasattr(value, "_weights_slot") and (kind := self.kind_of(value)) is not None:
             return kind
@@ -85,6 +85,11 @@ class SignatureMemo:
         """Prepares for the layer to get new weights."""
         self._entries.pop(layer._state_slot, None)
         self._likeness._known.pop(id(layer), None)
+
+
+def is_our_code(function: object) -> bool:
+    """Tells whether Stackwise defines a function or a method."""
+    return str(getattr(function, "__module__", None)).startswith("stackwise.")
 
 
 def is_built_in(layer: Layer) -> bool:

@@ -30,10 +30,14 @@ def serve_old_names(*packages: str) -> None:
 
 
 def _look_up(path: str, own_getattr: Callable[[str], Any] | None, name: str) -> Any:
-    if own_getattr is not None:
+    if own_getattr is None:
+        return lookup.attribute(path, name)
+    try:
+        return own_getattr(name)
+    except AttributeError:
         with contextlib.suppress(AttributeError):
-            return own_getattr(name)
-    return lookup.attribute(path, name)
+            return lookup.attribute(path, name)
+        raise  # The module's own error says more.
 
 
 def accepting_old_keywords(function: Function) -> Function:

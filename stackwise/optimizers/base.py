@@ -7,6 +7,7 @@ import ml_dtypes
 
 from stackwise import fastmath, shapes
 from stackwise.base.binding import Slot
+from stackwise.base.likeness import is_our_code
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.host import computed_on_host
@@ -80,7 +81,7 @@ class Optimizer:
         """Makes and keeps the slots for a tree of weights; returns them and `opt_params`."""
         weights = fastmath.tree_leaves(weight_tree)
 
-        if self.init.__module__.startswith("stackwise."):  # Its slots depend only on the shape.
+        if is_our_code(self.init):  # Its slots depend only on the shape.
             examples = {shapes.signature(w): w for w in weights}
             made = computed_on_host(
                 lambda: {k: self.init(_in_full_precision(w)) for k, w in examples.items()}

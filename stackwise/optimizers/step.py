@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import Slot
+from stackwise.base.likeness import is_our_code
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
@@ -45,8 +46,7 @@ class Step:
         plainly: bool = False,
     ) -> None:
         # A user's optimizer may look at the whole tree, or count on a call for each weight.
-        methods = (optimizer.tree_update, optimizer.update)
-        is_built_in = all(method.__module__.startswith("stackwise.") for method in methods)
+        is_built_in = is_our_code(optimizer.tree_update) and is_our_code(optimizer.update)
         self._model = Rewritten(model, plainly=plainly or not is_built_in)
         self.is_rewritten = self._model.layer is not model
         self._optimizer, self._precision, self._on_trace = optimizer, precision, on_trace

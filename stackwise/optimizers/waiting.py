@@ -29,7 +29,7 @@ class WaitingSteps:
 
     def __init__(self, form: Form, params: Params, rng: Key) -> None:
         self.form, self.params, self.rng = form, dict(params), rng
-        data = tuple(np.empty((MAX_STEPS, *shape), dtype) for shape, dtype in form)
+        data = tuple(np.zeros((MAX_STEPS, *shape), dtype) for shape, dtype in form)
         self.batches = Batch(data, np.zeros(MAX_STEPS, np.int32), np.zeros(MAX_STEPS, np.float32))
         self.steps: list[int] = []
 

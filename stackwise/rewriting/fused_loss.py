@@ -55,10 +55,11 @@ def with_fused_loss(model: Layer, loss: Layer) -> list[Layer]:
 
 
 def _in_chunks(array: Array, n_rows: int, n_row_axes: int) -> Array:
-    """Returns `[n_chunks, rows per chunk, ...]`. Rows of zeros, with no weight, fill the last."""
+    """Returns `[n_chunks, rows per chunk, ...]`. Rows of zeros, with no weight, fill them up."""
     rows = np.reshape(array, (n_rows, *array.shape[n_row_axes:]))
     rows = np.pad(rows, [(0, -n_rows % _N_CHUNKS)] + [(0, 0)] * (len(rows.shape) - 1))
-    return np.reshape(rows, (_N_CHUNKS, -1, *rows.shape[1:]))
+    # Rows are dealt out in turn, so that each chunk has some of every device's.
+    return np.swapaxes(np.reshape(rows, (-1, _N_CHUNKS, *rows.shape[1:])), 0, 1)
 
 
 def _summed_over_chunks(f: Function, shared: Tree, *chunks: Array) -> Array:
