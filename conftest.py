@@ -17,6 +17,8 @@ def _fresh_globals(monkeypatch, tmp_path_factory):
     # The command changes these for its whole process.
     monkeypatch.setattr("stackwise.tune_allocator", mock.Mock(return_value=False))
     monkeypatch.setattr("stackwise.cache_compilations", mock.Mock())
+    # The tests have four devices, and those that want a `Loop` to use them say so.
+    monkeypatch.setattr("stackwise.distributed.meshes.default_device_count", lambda: 1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
     random.seed(0)
     np.random.seed(0)

@@ -14,6 +14,7 @@ __all__ = [
     "compat",
     "config",
     "data",
+    "distributed",
     "fastmath",
     "layers",
     "models",

@@ -1,3 +1,4 @@
+import hypothesis
 import jax
 import pytest
 
@@ -7,6 +8,11 @@ from stackwise import fastmath
 jax.config.update("jax_num_cpu_devices", 4)
 # The references are computed in float32 or better, which a GPU does not do by default.
 jax.config.update("jax_default_matmul_precision", "highest")
+# The same examples on every run, however long they take.
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=["too_slow"]
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def _using(name):
@@ -32,3 +38,11 @@ def differentiating_backend(request):
 def on_tensorflow():
     """Runs a test on the `tensorflow-numpy` backend."""
     yield from _using("tensorflow-numpy")
+
+
+@pytest.fixture
+def all_devices(monkeypatch):
+    """Lets a `Loop` use all four devices by default, as it does outside the tests."""
+    if jax.device_count() != 4:
+        pytest.skip("needs the four CPU devices")
+    monkeypatch.setattr("stackwise.distributed.meshes.default_device_count", jax.device_count)

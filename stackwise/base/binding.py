@@ -123,6 +123,8 @@ class InitProgress:
     def __init__(self, keeps_weights: bool, output_signatures: SignatureMemo) -> None:
         self.keeps_weights, self.output_signatures = keeps_weights, output_signatures
         self.done: set[Slot] = set()
+        # Moves one layer's new weights to their devices, so that the model is never whole on one.
+        self.place: Callable[[Slot, Tree], Tree] | None = None
 
 
 class Binding:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stackwise import fastmath, shapes
+from stackwise import shapes
 from stackwise.base.binding import (
     Binding,
     InitProgress,
@@ -22,6 +22,7 @@ from stackwise.base.errors import passing_through
 from stackwise.base.likeness import SignatureMemo, is_built_in, is_our_code
 from stackwise.base.paths import walk
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.collectives import shapes_on_a_device
 from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.trees import is_empty, leaves_with_positions
 from stackwise.fastmath.types import Key, Tree
@@ -85,17 +86,19 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
     progress.output_signatures.forget(layer)
     binding.keys.start_call(layer)
     try:
-        _run_init(layer, signature)
+        _run_init(layer, signature, progress)
     except Exception as cause:
         error = passing_through(layer, "init", signature, cause)
         raise error from error.__cause__
     finally:
         binding.keys.end_call(layer)
     binding.values.update(kept)
+    if progress.place and not is_empty(weights := read(layer._weights_slot)):
+        binding.values[layer._weights_slot] = progress.place(layer._weights_slot, weights)
     progress.done.update(slots)
 
 
-def _run_init(layer: Layer, signature: shapes.Signature) -> None:
+def _run_init(layer: Layer, signature: shapes.Signature, progress: InitProgress) -> None:
     if layer.sublayers or not is_built_in(layer):
         layer.init_weights_and_state(signature)
         return
@@ -105,7 +108,8 @@ def _run_init(layer: Layer, signature: shapes.Signature) -> None:
         layer.init_weights_and_state(signature)
         return [read(slot) for slot in slots]
 
-    write(dict(zip(slots, computed_on_host(new_values), strict=True)))
+    values = computed_on_host(new_values, stays_there=progress.place is not None)
+    write(dict(zip(slots, values, strict=True)))
 
 
 def _values_to_keep(layer: Layer) -> dict[Slot, Tree]:
@@ -163,4 +167,4 @@ def infer_output_signature(layer: Layer, signature: shapes.Signature) -> shapes.
                 binding.signatures = progress.output_signatures if progress else SignatureMemo()
                 return layer(inputs)
 
-    return fastmath.abstract_eval(forward)(signature)
+    return shapes_on_a_device(forward, signature)

@@ -41,6 +41,11 @@ def walk(model: Layer) -> Iterator[Place]:
             ]
 
 
+def matches(pattern: str, path: str) -> bool:
+    """Tells whether a whole path fits a pattern in which `*` matches anything."""
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), path) is not None
+
+
 def find_layers(
     model: Layer, selector: str | type | Callable[[str, Layer], bool] = "*"
 ) -> dict[str, Layer]:
@@ -58,7 +63,7 @@ def find_layers(
 
     def is_selected(path: str, layer: Layer) -> bool:
         if isinstance(selector, str):
-            return re.fullmatch(".*".join(map(re.escape, selector.split("*"))), path) is not None
+            return matches(selector, path)
         return isinstance(layer, selector) if isinstance(selector, type) else selector(path, layer)
 
     return {path: layer for layer, _, path in walk(model) if is_selected(path, layer)}

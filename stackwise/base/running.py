@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -20,6 +23,21 @@ if TYPE_CHECKING:
     from stackwise.base.layer import Layer
 
 
+# Gets a layer and its inputs; returns the inputs to use, and a function that gets the outputs.
+Watcher = Callable[["Layer", Tree], tuple[Tree, Callable[[Tree], None]]]
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextlib.contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Shows `watcher` every call of a layer inside a `with` block."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
 def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = False) -> Tree:
     """Calls `layer.forward` in the open `binding`, and turns any failure into a `LayerError`."""
     outer_viewer = binding.viewer
@@ -34,6 +52,9 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
     binding.keys.start_call(layer)
     binding.viewer = layer._viewer
     try:
+        note_outputs = None
+        if watcher := _watcher.get():
+            inputs, note_outputs = watcher(layer, inputs)
         if layer.has_backward and not plain_forward:
             outputs = _forward_with_custom_backward(layer, inputs)
         elif is_empty(read(layer._state_slot)):
@@ -42,6 +63,8 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
             outputs = _forward_on_a_copy_of_the_state(layer, inputs, binding)
         if binding.stranded_state and binding.trace == active().current_trace():
             _refuse_stranded_state(layer, binding)
+        if note_outputs:
+            note_outputs(outputs)
     except Exception as cause:
         error = passing_through(layer, "forward", inputs, cause)
         raise error from error.__cause__

@@ -11,12 +11,13 @@ from stackwise import shapes
 from stackwise.base.binding import Slot, read, write
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import Place, walk
-from stackwise.checkpoints import CheckpointError
+from stackwise.checkpoints.files import CheckpointError, naming_damage
 from stackwise.checkpoints.formats import find_checkpoint, read_checkpoint, write_checkpoint
 from stackwise.checkpoints.record import Record, signature_in, signature_to_json
 from stackwise.checkpoints.trax_format import SUFFIX, FlatCheckpoint
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import trees
+from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Tree
 
 if TYPE_CHECKING:
@@ -63,7 +64,10 @@ def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
     elif path.name.endswith(SUFFIX) and not path.exists():  # Trax's name for what `Loop` wrote.
         path = find_checkpoint(path.parent, path.name.removesuffix(SUFFIX)) or path
     saved = read_checkpoint(path)
-    saved_signature = signature_in(saved) if isinstance(saved, Record) else saved.input_signature
+    with naming_damage(path):
+        saved_signature = (
+            signature_in(saved) if isinstance(saved, Record) else saved.input_signature
+        )
 
     if signature is None and not model._weights_slot.is_initialised:
         signature = _inputs_for(model, saved_signature, path)
@@ -72,9 +76,10 @@ def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
     with initialising(model) as binding:
         if signature is not None:  # Shows the shapes to expect, and makes state that is not loaded.
             initialise(model, shapes.signature(signature), binding)
-        if isinstance(saved, FlatCheckpoint):
-            saved = named_like(model, saved, weights_only)
-        write(fitted_values(model, saved, path, weights_only))
+        with naming_damage(path):
+            if isinstance(saved, FlatCheckpoint):
+                saved = named_like(model, saved, weights_only)
+            write(fitted_values(model, saved, path, weights_only))
     if signature is not None:
         model._input_signature = shapes.signature(signature)
 
@@ -137,7 +142,7 @@ def nested_like(template: Tree, saved: Tree, cast: bool = False) -> Tree:
     def converted(like: Any, array: Any) -> Any:
         dtype = np.asarray(like).dtype
         are_floats = "float" in str(dtype) and "float" in str(array.dtype)
-        return np.asarray(array, dtype if cast and are_floats else None)
+        return active().placed_like(like, array, dtype if cast and are_floats else None)
 
     if not trees.tree_leaves(template):
         return template

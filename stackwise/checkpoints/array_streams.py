@@ -3,15 +3,14 @@
 import contextlib
 import gzip
 import os
-import pickle
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
-from stackwise.checkpoints.files import CheckpointError, replacing
+from stackwise.checkpoints.files import naming_damage, replacing
+from stackwise.checkpoints.limits import refuse_a_bomb
 from stackwise.fastmath.types import Array
 
 
@@ -31,8 +30,12 @@ def np_from_file(file_path: str | os.PathLike[str], compresslevel: int = 0) -> l
     with naming_damage(Path(file_path)), gzip.open(file_path) as file:
         if Path(file_path).stat().st_size == 0:  # Even no arrays make a gzip header.
             raise EOFError("the file is empty")
-        while file.peek(1):
-            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
+        refuse_a_bomb(Path(file_path))
+        try:
+            while file.peek(1):
+                arrays.append(np.lib.format.read_array(file, allow_pickle=False))
+        except MemoryError as error:
+            raise ValueError("it announces an array too large for this machine") from error
     return arrays
 
 
@@ -45,20 +48,3 @@ def writing_gzip(path: Path, level: int) -> Iterator[gzip.GzipFile]:
         gzip.GzipFile(path.name, "wb", level, raw) as file,
     ):
         yield file
-
-
-@contextlib.contextmanager
-def naming_damage(path: Path) -> Iterator[None]:
-    """Turns the many ways in which reading one of Trax's files can fail into one error."""
-    try:
-        yield
-    except (CheckpointError, FileNotFoundError, PermissionError):
-        raise
-    except (
-        OSError, EOFError, zlib.error, pickle.UnpicklingError, ValueError, LookupError, TypeError,
-        AttributeError,
-    ) as error:  # fmt: skip
-        raise CheckpointError(
-            f"{path} is damaged, or is not a checkpoint ({type(error).__name__}: {error}). "
-            "Restore it from a copy, or delete it to start afresh."
-        ) from error

@@ -20,15 +20,15 @@ def write_checkpoint(path: Path, record: Record) -> None:
     write(path, record)
 
 
-def read_checkpoint(path: Path) -> Record | FlatCheckpoint:
-    """Reads either format, whatever the file is called."""
+def read_checkpoint(path: Path, like: Record | None = None) -> Record | FlatCheckpoint:
+    """Reads either format, whatever the file is called. `like` is as for `read_record`."""
     if not path.is_file():
         other = find_checkpoint(path.parent, path.name.partition(".")[0])
         advice = f" Did you mean {other}?" if other else ""
         raise FileNotFoundError(f"There is no checkpoint file at {path}.{advice}")
     with path.open("rb") as file:
         is_gzip = file.read(2) == _GZIP_MARK
-    return trax_format.read_trax_checkpoint(path) if is_gzip else read_record(path)
+    return trax_format.read_trax_checkpoint(path) if is_gzip else read_record(path, like)
 
 
 def find_checkpoint(folder: Path, basename: str = "model") -> Path | None:

@@ -3,6 +3,7 @@
 import collections
 import io
 import pickle
+import pickletools
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from stackwise.checkpoints.files import CheckpointError
+from stackwise.checkpoints.limits import max_objects, over_the_limit
 from stackwise.shapes import ShapeDtype
 
 
@@ -23,17 +25,32 @@ def _numpy_array_from_jax(reconstruct: Any, args: Any, state: Any, _abstract_val
     return array
 
 
+# The real constructors would copy, or allocate, as much as a file asks for.
+
+
+def _empty_array(*_: Any) -> np.ndarray:
+    return np.empty(0)  # The next instruction gives it its shape, together with its content.
+
+
+def _empty_list() -> list[Any]:
+    return []
+
+
+def _empty_defaultdict(factory: Any = None) -> dict[Any, Any]:
+    return collections.defaultdict(list if factory is _empty_list else factory)
+
+
 _ALLOWED_GLOBALS = {
-    "builtins.list": list,
-    "collections.defaultdict": collections.defaultdict,
+    "builtins.list": _empty_list,
+    "collections.defaultdict": _empty_defaultdict,
     "jax._src.array._reconstruct_array": _numpy_array_from_jax,
     "jax._src.device_array.reconstruct_device_array": _numpy_array_from_jax,
     "ml_dtypes.bfloat16": ml_dtypes.bfloat16,
-    "numpy.core.multiarray._reconstruct": np.empty(0).__reduce__()[0],
+    "numpy.core.multiarray._reconstruct": _empty_array,
     "numpy.core.multiarray.scalar": np.float32().__reduce__()[0],
     "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
     "numpy.dtype": np.dtype,
-    "numpy.ndarray": np.ndarray,
+    "numpy.ndarray": _empty_array,
     "trax.shapes.ShapeDtype": ShapeDtype,
     "trax.supervised.history.History": PickledHistory,
     # A `ShapeDtype` keeps its dtype as it was given, which may be a scalar type.
@@ -44,7 +61,24 @@ _ALLOWED_GLOBALS = {
 
 def load_pickle(content: bytes, path: Path) -> Any:
     """Unpickles the content of the file `path`, and refuses any global that data does not need."""
-    return _Unpickler(io.BytesIO(content), path).load()
+    limit = max_objects(path.stat().st_size)
+    for i, (instruction, argument, _) in enumerate(pickletools.genops(content)):
+        # The unpickler makes room for as many objects as a PUT numbers.
+        if max(i, int(argument or 0) if instruction.name.endswith("PUT") else 0) > limit:
+            raise over_the_limit(path, f"{limit:,} objects")
+    value = _Unpickler(io.BytesIO(content), path).load()
+    if _n_objects(value, {}) > limit:
+        raise over_the_limit(path, f"{limit:,} objects")
+    return value
+
+
+def _n_objects(value: Any, known: dict[int, int]) -> int:
+    """Counts a container as often as it occurs, since whoever walks the tree will meet it so."""
+    value = vars(value) if isinstance(value, PickledHistory) else value
+    if isinstance(value, (list, tuple, dict)) and id(value) not in known:
+        items = value.values() if isinstance(value, dict) else value
+        known[id(value)] = 1 + sum(_n_objects(item, known) for item in items)
+    return known.get(id(value), 1)
 
 
 class _Unpickler(pickle.Unpickler):

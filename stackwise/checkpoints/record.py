@@ -4,7 +4,10 @@
 """
 
 import dataclasses
+import glob
+import hashlib
 import json
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,9 +17,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from stackwise import shapes
-from stackwise.checkpoints.files import CheckpointError, replacing
-from stackwise.fastmath.types import Tree
+from stackwise import fastmath, shapes
+from stackwise.checkpoints.files import CheckpointError, damaged, naming_damage, replacing
+from stackwise.fastmath.types import Array, Tree
 
 FORMAT_VERSION = 1
 
@@ -30,44 +33,58 @@ class Record:
 
 
 def write_record(path: Path, record: Record) -> None:
-    """Writes `record` atomically."""
+    """Writes `record` atomically. If it `is_scattered`, every process must call this."""
     arrays, metadata = encode(record)
+    index = None
+    if scattered := {name: arrays.pop(name) for name in list(arrays) if _has_parts(arrays[name])}:
+        from stackwise.checkpoints.shards import write_shards
+
+        index = write_shards(path, scattered)
+        metadata["shards"] = json.dumps(index)
+        if fastmath.process_index() != 0:
+            return
+    metadata["checksum"] = checksum(metadata, arrays)
     with replacing(path) as partial:
         try:
             safetensors.numpy.save_file(arrays, partial, metadata)
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"Cannot write {path}, which is unchanged: {error}") from error
+    for folder in path.parent.glob(f"{glob.escape(path.name)}.*.shards"):
+        if index is None or folder.name != index["folder"]:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def read_record(path: Path) -> Record:
-    """Reads a file that `write_record` wrote. Nothing in the file is run."""
-    try:
-        with safetensors.safe_open(path, framework="np") as file:
-            return decode(path, file.metadata() or {}, file.get_tensor)
-    except CheckpointError:
-        raise
-    except (safetensors.SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CheckpointError(
-            f"{path} is damaged or is not a checkpoint ({error}). Restore it from a copy, or "
-            "delete it to start afresh."
-        ) from error
+def read_record(path: Path, like: Record | None = None) -> Record:
+    """Reads a file that `write_record` wrote. Nothing in the file is run.
+
+    Arrays that were scattered come sharded like their namesakes in `like`, if it has them.
+    """
+    with naming_damage(path), safetensors.safe_open(path, framework="np") as file:
+        metadata, names = file.metadata() or {}, file.keys()
+        _check_version(path, metadata.get("stackwise_format"))
+        return decode(path, metadata, {name: file.get_tensor(name) for name in names}, like)
 
 
-def encode(record: Record) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+def is_scattered(record: Record) -> bool:
+    """Tells whether this process lacks parts of some array."""
+    return any(map(_has_parts, fastmath.tree_leaves(record.trees)))
+
+
+def _has_parts(x: Array) -> bool:
+    return not getattr(x, "is_fully_addressable", True) and not x.is_fully_replicated
+
+
+def encode(record: Record) -> tuple[dict[str, Array], dict[str, str]]:
     """Returns the record's arrays by name, and the metadata that tells the rest."""
-    arrays: dict[str, np.ndarray] = {}
-
-    def store(array: Any, name: str) -> str:
+    arrays, nesting = _by_name(record)
+    for name, array in arrays.items():
         # safetensors copies raw memory, so it would scramble a transposed or sliced array.
-        arrays[name] = np.asarray(array, order="C")
+        arrays[name] = array if _has_parts(array) else np.asarray(array, order="C")
         if arrays[name].dtype.kind in "OSU":
             raise CheckpointError(
                 f"Cannot save '{name}', a {type(array).__name__}. Weights and state may hold only "
                 "arrays, numbers and None, in tuples, lists and dicts."
             )
-        return name
-
-    nesting = {name: to_json(tree, store, name) for name, tree in record.trees.items()}
     return arrays, {
         "stackwise_format": str(FORMAT_VERSION),
         "nesting": json.dumps(nesting),
@@ -75,12 +92,42 @@ def encode(record: Record) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     }
 
 
-def decode(path: Path, metadata: dict[str, str], array_named: Callable[[str], Any]) -> Record:
-    """Undoes `encode`, for the file at `path`."""
+def _by_name(record: Record) -> tuple[dict[str, Array], dict[str, Any]]:
+    arrays: dict[str, Array] = {}
+
+    def store(array: Array, name: str) -> str:
+        arrays[name] = array
+        return name
+
+    return arrays, {name: to_json(tree, store, name) for name, tree in record.trees.items()}
+
+
+def decode(
+    path: Path, metadata: dict[str, str], arrays: dict[str, Array], like: Record | None = None
+) -> Record:
+    """Undoes `encode`, for the file at `path`, once its checksum holds."""
     _check_version(path, metadata.get("stackwise_format"))
+    if metadata.get("checksum") != checksum(metadata, arrays):
+        raise damaged(path, "its checksum is wrong")
+    if "shards" in metadata:
+        from stackwise.checkpoints.shards import read_shards
+
+        arrays |= read_shards(
+            path, json.loads(metadata["shards"]), _by_name(like)[0] if like else {}
+        )
     nesting = json.loads(metadata["nesting"])
-    trees = {name: from_json(node, array_named) for name, node in nesting.items()}
+    trees = {name: from_json(node, arrays.__getitem__) for name, node in nesting.items()}
     return Record(trees, dict(json.loads(metadata["header"])))
+
+
+def checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
+    """Returns the SHA-256 of all that a file holds, apart from the checksum itself."""
+    entries = sorted(entry for entry in metadata.items() if entry[0] != "checksum")
+    forms = [[name, arrays[name].dtype.name, arrays[name].shape] for name in sorted(arrays)]
+    digest = hashlib.sha256(json.dumps([entries, forms]).encode())
+    for name in sorted(arrays):
+        digest.update(np.ravel(arrays[name]).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def _check_version(path: Path, version: str | None) -> None:

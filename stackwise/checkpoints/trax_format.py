@@ -14,10 +14,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from stackwise.checkpoints.array_streams import naming_damage, np_from_file, writing_gzip
-from stackwise.checkpoints.files import CheckpointError
+from stackwise.checkpoints.array_streams import np_from_file, writing_gzip
+from stackwise.checkpoints.files import CheckpointError, naming_damage
+from stackwise.checkpoints.limits import refuse_a_bomb
 from stackwise.checkpoints.pickles import PickledHistory, dump_pickle, load_pickle
-from stackwise.checkpoints.record import Record, decode, encode, from_json, signature_in
+from stackwise.checkpoints.record import (
+    Record,
+    checksum,
+    decode,
+    encode,
+    from_json,
+    is_scattered,
+    signature_in,
+)
 from stackwise.fastmath.trees import tree_flatten, tree_leaves
 from stackwise.shapes import Signature
 
@@ -50,13 +59,14 @@ class FlatCheckpoint:
 def read_trax_checkpoint(path: Path) -> FlatCheckpoint | Record:
     """Reads a file of Trax's `Loop`, `Trainer` or `save_to_file`, or of `write_trax_checkpoint`."""
     with naming_damage(path):
+        refuse_a_bomb(path)
         content = load_pickle(gzip.decompress(path.read_bytes()), path)
         if _OWN_ENTRY in content:
             own = content[_OWN_ENTRY]
             arrays = dict(own["other_arrays"])
             for kind, names in own["names"].items():
                 arrays.update(zip(names, content[f"flat_{kind}"], strict=True))
-            return decode(path, own["metadata"], arrays.__getitem__)
+            return decode(path, own["metadata"], {k: x for k, x in arrays.items() if k is not None})
 
         weights, history = content["flat_weights"], content.get("history") or {"_values": {}}
         return FlatCheckpoint(
@@ -73,7 +83,13 @@ def read_trax_checkpoint(path: Path) -> FlatCheckpoint | Record:
 
 def write_trax_checkpoint(path: Path, record: Record) -> None:
     """Writes `record` as one file with no side files, so that replacing it is atomic."""
+    if is_scattered(record):
+        raise CheckpointError(
+            f"Cannot write {path}: Trax's format does not take weights that are sharded across "
+            "processes. End the name in .safetensors."
+        )
     arrays, metadata = encode(record)
+    metadata["checksum"] = checksum(metadata, arrays)
     nesting = json.loads(metadata["nesting"])
 
     def trees(prefix: str, leaf: Any) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ _DATA = registry.BindingKey("DATA", registry.MACRO, "value")
 
 def train(arguments: argparse.Namespace) -> None:
     """Trains the model of a gin file. If the run folder holds a checkpoint, it goes on from it."""
+    from stackwise import distributed, fastmath
     from stackwise.supervised import trainer_lib
 
     files = [name for name in (arguments.config, *arguments.config_file) if name]
@@ -44,6 +45,10 @@ def train(arguments: argparse.Namespace) -> None:
     folder = Path(arguments.output_dir or Path("runs", run_name)).expanduser()
     if arguments.data is None:
         _refuse_to_forget_the_data(folder)
+    place = arguments.coordinator, arguments.num_processes, arguments.process_id
+    if arguments.distributed or place != (None, None, None):
+        distributed.initialize(*place, timeout=arguments.peer_timeout)
+        arguments.has_peers = fastmath.process_count() > 1
     trainer_lib.train(folder)
 
 

@@ -55,7 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        print(f"error: {_message(error)}", file=sys.stderr)
+        print(f"error: {_message(error)}", file=sys.stderr, flush=True)
+        if getattr(arguments, "has_peers", False):
+            os._exit(
+                1
+            )  # An orderly exit would wait for the others, which are waiting for this one.
         return 1
     return 0
 
@@ -127,6 +131,17 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         help="override the config, as in 'TransformerLM.n_layers=3'; may be repeated",
+    )
+    add("--coordinator", metavar="HOST:PORT", help="for several processes: process 0's address")
+    add("--num-processes", metavar="N", type=_at_least(1, int), help="how many there are")
+    add("--process-id", metavar="I", type=_at_least(0, int), help="this one's number, from 0")
+    add("--distributed", action="store_true", help="take those three from the cluster, as Slurm's")
+    add(
+        "--peer-timeout",
+        metavar="SECONDS",
+        type=_at_least(1, int),
+        default=60,
+        help="how soon the others end when a process is lost (default: 60)",
     )
 
     add = command(commands.generate, "continue a text with a trained model")

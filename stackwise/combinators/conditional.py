@@ -22,7 +22,7 @@ from stackwise.combinators.serial import (
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.ops import same_on_all_devices
+from stackwise.fastmath.collectives import same_on_all_devices
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Key, Tree
 

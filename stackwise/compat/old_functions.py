@@ -12,6 +12,7 @@ import gin
 
 from stackwise import fastmath
 from stackwise.checkpoints.files import replacing
+from stackwise.checkpoints.limits import refuse_a_bomb
 from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import registry
 from stackwise.fastmath.types import Array, Key
@@ -61,9 +62,10 @@ def init_random_number_generators(seed: int | None = None) -> Key:
 def init_host_and_devices(
     n_devices: int | None = None, random_seed: int | None = None
 ) -> tuple[bool, int, int, Key]:
-    """Seeds the generators; returns `(is_chief, n_hosts, n_devices, key)` for this one process."""
+    """Seeds the generators; returns `(is_chief, n_hosts, n_devices, key)`."""
     n_devices = n_devices or fastmath.local_device_count()
-    return True, 1, n_devices, init_random_number_generators(random_seed)
+    is_chief, n_hosts = fastmath.process_index() == 0, fastmath.process_count()
+    return is_chief, n_hosts, n_devices, init_random_number_generators(random_seed)
 
 
 def log(s: str, stdout: bool = True) -> None:
@@ -82,5 +84,7 @@ def pickle_to_file(obj: Any, file_path: str | os.PathLike[str], gzip: bool = Fal
 
 def unpickle_from_file(file_path: str | os.PathLike[str], gzip: bool = False) -> Any:
     """Unpickles arrays and plain data. A file that could run code is refused."""
+    if gzip:
+        refuse_a_bomb(Path(file_path))
     content = Path(file_path).read_bytes()
     return load_pickle(gzip_module.decompress(content) if gzip else content, Path(file_path))

@@ -35,7 +35,8 @@ from stackwise.data.preprocessing import (
     truncate_dataset_on_len,
 )
 from stackwise.data.sequences import ConcatenateToLMInput, PrefixLM, generate_sequential_chunks
-from stackwise.data.streams import Prefetch, Serial, Shuffle, UniformlySeek, shuffle
+from stackwise.data.sources import FromSequence
+from stackwise.data.streams import Filter, Map, Prefetch, Serial, Shuffle, UniformlySeek, shuffle
 from stackwise.data.synthetic import (
     addition_input_stream,
     addition_inputs,
@@ -68,10 +69,13 @@ __all__ = [
     "ConvertToUnicode",
     "CountAndSkip",
     "Dup",
+    "Filter",
     "FilterByLength",
     "FilterEmptyExamples",
+    "FromSequence",
     "Inputs",
     "Log",
+    "Map",
     "PadToLength",
     "Parallel",
     "Prefetch",

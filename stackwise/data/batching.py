@@ -7,7 +7,8 @@ import numpy as np
 
 from stackwise.config import configurable
 from stackwise.data.filtering import length_function
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Held, Stream, flat_mapped, staged
+from stackwise.data.streams import Stage
 
 
 def pad_to_max_dims(
@@ -54,8 +55,11 @@ def batch(generator: Stream, batch_size: int) -> Iterator[Example]:
     """Stacks every `batch_size` examples, padding them with zeros. Leftovers are dropped."""
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
-    for examples in zip(*[iter(generator)] * batch_size, strict=False):
-        yield _stack(list(examples))
+
+    def run(source: Iterator[Example], _: Held) -> Iterator[Example]:
+        return (_stack(list(examples)) for examples in zip(*[source] * batch_size, strict=False))
+
+    return staged("", generator, run)
 
 
 @configurable("trax.data")
@@ -76,18 +80,23 @@ def bucket_by_length(
     Bucket `i` takes lengths up to `boundaries[i]`, and gives batches of `batch_sizes[i]`, padded
     as in `pad_to_max_dims`. One more batch size serves examples beyond the last boundary.
     """
-    buckets: list[list[Example]] = [[] for _ in batch_sizes]
-    for example in generator:
-        i = bisect.bisect_left(boundaries, length_fn(example))
-        if i >= len(batch_sizes):
-            raise ValueError(
-                f"No bucket takes an example of length {length_fn(example)}. Give one more batch "
-                "size than there are boundaries, or use `FilterByLength` first."
-            )
-        buckets[i].append(example)
-        if len(buckets[i]) == batch_sizes[i]:
-            yield _stack(buckets[i], [*boundaries, None][i], strict_pad_on_len)
-            buckets[i] = []
+
+    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+        buckets = held["buckets"]
+        for example in source:
+            i = bisect.bisect_left(boundaries, length_fn(example))
+            if i >= len(batch_sizes):
+                raise ValueError(
+                    f"No bucket takes an example of length {length_fn(example)}. Give one more "
+                    "batch size than there are boundaries, or use `FilterByLength` first."
+                )
+            buckets[i].append(example)
+            if len(buckets[i]) == batch_sizes[i]:
+                full, buckets[i] = buckets[i], []
+                yield _stack(full, [*boundaries, None][i], strict_pad_on_len)
+
+    kind = f"buckets up to {list(boundaries)} of sizes {list(batch_sizes)}"
+    return staged(kind, generator, run, buckets=[[] for _ in batch_sizes])
 
 
 @configurable("trax.data")
@@ -109,8 +118,7 @@ def BucketByLength(
 def UnBatch() -> Stage:
     """Yields the examples of each batch one by one."""
 
-    def unbatch(stream: Stream) -> Iterator[Example]:
-        for arrays in stream:
-            yield from zip(*arrays, strict=True) if isinstance(arrays, (tuple, list)) else arrays
+    def rows(arrays: Example) -> Stream:
+        return zip(*arrays, strict=True) if isinstance(arrays, (tuple, list)) else arrays
 
-    return unbatch
+    return lambda stream: flat_mapped(rows, stream)

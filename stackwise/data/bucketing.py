@@ -11,7 +11,8 @@ from stackwise.config import configurable
 from stackwise.data.batching import batch, bucket_by_length
 from stackwise.data.editing import add_loss_weights
 from stackwise.data.inputs import Inputs
-from stackwise.data.streams import Example, Stream, shuffle
+from stackwise.data.positions import Example, Stream
+from stackwise.data.streams import shuffle
 
 Buckets: TypeAlias = tuple[Sequence[int], Sequence[int]]
 Sources: TypeAlias = Sequence[Callable[[], Stream]]

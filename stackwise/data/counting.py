@@ -8,7 +8,8 @@ from pathlib import Path
 from stackwise.checkpoints.files import CheckpointError, replacing
 from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import configurable
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Held, Stream, staged
+from stackwise.data.streams import Stage
 
 data_counters: dict[str, int] = {}
 
@@ -19,10 +20,15 @@ def count_and_skip(generator: Stream, name: str) -> Iterator[Example]:
     The count is read anew for each example, so it may be restored after the stream has started.
     Streams with the same name share it.
     """
-    for position, example in enumerate(generator, start=1):
-        if position > data_counters.get(name, 0):
-            data_counters[name] = position
-            yield example
+
+    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+        for example in source:
+            held["n_read"] += 1
+            if held["n_read"] > data_counters.get(name, 0):
+                data_counters[name] = held["n_read"]
+                yield example
+
+    return staged("a count", generator, run, n_read=0)
 
 
 @configurable("trax.data")

@@ -9,8 +9,9 @@ import numpy as np
 
 from stackwise.config import configurable
 from stackwise.data._extras import import_extra
+from stackwise.data.positions import Example
 from stackwise.data.preprocessing import Dataset, no_preprocess
-from stackwise.data.streams import Example, Stage
+from stackwise.data.streams import Stage
 
 Builder: TypeAlias = Any
 Folder: TypeAlias = str | os.PathLike[str] | None

@@ -6,7 +6,8 @@ from typing import Any
 
 from stackwise import fastmath, shapes
 from stackwise.config import configurable
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Held, staged
+from stackwise.data.streams import Stage
 
 __all__ = ["Log", "debug_pipeline"]
 
@@ -17,13 +18,13 @@ def Log(n_steps_per_example: int = 1, only_shapes: bool = True) -> Stage:
     if n_steps_per_example < 1:
         raise ValueError(f"n_steps_per_example must be at least 1; got {n_steps_per_example}.")
 
-    def log(stream: Stream) -> Iterator[Example]:
-        for i, example in enumerate(stream):
+    def log(source: Iterator[Example], _: Held) -> Iterator[Example]:
+        for i, example in enumerate(source):
             if i % n_steps_per_example == 0:
                 print(fastmath.nested_map(_signature, example) if only_shapes else example)
             yield example
 
-    return log
+    return lambda stream: staged("", stream, log)
 
 
 def _signature(item: Any) -> Any:

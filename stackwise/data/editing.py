@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Stream, mapped
+from stackwise.data.streams import Stage
 
 
 def _at_keys(keys: Mapping[int, Any] | Sequence[int], edit: Callable[[int, Any], Any]) -> Stage:
@@ -17,7 +18,7 @@ def _at_keys(keys: Mapping[int, Any] | Sequence[int], edit: Callable[[int, Any],
             return edited((example,))[0]
         return tuple(edit(i, array) if i in keys else array for i, array in enumerate(example))
 
-    return lambda stream: map(edited, stream)
+    return lambda stream: mapped(edited, stream)
 
 
 def add_loss_weights(generator: Stream, id_to_mask: int | None = None) -> Iterator[Example]:
@@ -26,17 +27,19 @@ def add_loss_weights(generator: Stream, id_to_mask: int | None = None) -> Iterat
     The weights are float32 ones, or those that the example has already, with zeros where the
     target is `id_to_mask`.
     """
-    for example in generator:
+
+    def with_weights(example: Example) -> Example:
         if not isinstance(example, (tuple, list)) or len(example) not in (2, 3):
             if id_to_mask is not None:
                 raise ValueError("id_to_mask needs examples of (inputs, targets[, weights]).")
-            yield example
-            continue
+            return example
         inputs, targets, *given = example
         weights = np.asarray(given[0] if given else np.ones(np.shape(targets)), np.float32)
         if id_to_mask is not None:
             weights = weights * np.not_equal(targets, id_to_mask)
-        yield inputs, targets, weights
+        return inputs, targets, weights
+
+    return mapped(with_weights, generator)
 
 
 @configurable("trax.data")
@@ -48,7 +51,7 @@ def AddLossWeights(id_to_mask: int | None = None) -> Stage:
 @configurable("trax.data")
 def Dup() -> Stage:
     """Copies the first array: `(a, b)` becomes `(a, a, b)`."""
-    return lambda stream: ((x[0], *x) if isinstance(x, (tuple, list)) else (x, x) for x in stream)
+    return lambda stream: mapped(lambda x: (_as_tuple(x)[0], *_as_tuple(x)), stream)
 
 
 @configurable("trax.data")
@@ -98,4 +101,8 @@ def TruncateToLength(len_map: Mapping[int, Sequence[int]] | None = None) -> Stag
     """Cuts the array at each key to at most the shape `len_map[key]`. It always yields tuples."""
     shapes = len_map or {}
     truncate = _at_keys(shapes, lambda key, array: array[tuple(map(slice, shapes[key]))])
-    return lambda stream: truncate(x if isinstance(x, (tuple, list)) else (x,) for x in stream)
+    return lambda stream: truncate(mapped(_as_tuple, stream))
+
+
+def _as_tuple(example: Example) -> tuple[Any, ...]:
+    return tuple(example) if isinstance(example, (tuple, list)) else (example,)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.streams import Example, Stage
+from stackwise.data.positions import Example, filtered
+from stackwise.data.streams import Stage
 
 
 def length_function(keys: Sequence[int] | None, axis: int) -> Callable[[Example], int]:
@@ -35,7 +36,7 @@ def FilterByLength(
     the first two.
     """
     length = length_function(length_keys, length_axis)
-    return lambda stream: (x for x in stream if min_length <= length(x) <= max_length)
+    return lambda stream: filtered(lambda x: min_length <= length(x) <= max_length, stream)
 
 
 @configurable("trax.data")
@@ -52,4 +53,4 @@ def FilterEmptyExamples(axes: Sequence[int] | None = None, debug: bool = False) 
             print(f"FilterEmptyExamples drops {example}")
         return not is_empty
 
-    return lambda stream: filter(is_kept, stream)
+    return lambda stream: filtered(is_kept, stream)

@@ -10,7 +10,8 @@ import numpy as np
 from stackwise.config import configurable
 from stackwise.data.batching import pad_to_max_dims
 from stackwise.data.mixing import Parallel
-from stackwise.data.streams import Example, Serial, Stage, Stream
+from stackwise.data.positions import Example, Stream
+from stackwise.data.streams import Serial, Stage
 
 __all__ = [
     "Inputs",

@@ -4,7 +4,8 @@ import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Held, Stream, Tracked, has_position
+from stackwise.data.streams import Stage
 
 
 def Parallel(
@@ -44,13 +45,27 @@ def Parallel(
         raise ValueError(f"Give whole counters, or reweight_by_minimum=True; got {given}.")
     quotas = {i: int(counter / unit) for i, counter in enumerate(given) if counter}
 
+    def run(streams: list[Iterator[Example]], held: Held) -> Iterator[Example]:
+        while True:
+            first = held["first"]
+            order = (
+                _gradual(quotas, use_remainders) if gradually_reweight else _in_turn(quotas, first)
+            )
+            for i in itertools.islice(order, held["n_taken"], None):
+                try:
+                    example = next(streams[i])
+                except StopIteration:
+                    return
+                held.update(n_taken=held["n_taken"] + 1, last=i)
+                yield example
+            held.update(n_taken=0, first=held["last"] + 1)
+
     def mix(stream: Stream | None = None) -> Iterator[Example]:
         streams = [iter(_started(source, stream)) for source in sources]
-        for i in _gradual(quotas, use_remainders) if gradually_reweight else _in_turn(quotas):
-            try:
-                yield next(streams[i])
-            except StopIteration:
-                return
+        held = {"first": 0, "n_taken": 0, "last": 0}
+        if not all(map(has_position, streams)):
+            return run(streams, held)
+        return Tracked(f"a mix of {quotas}", streams, lambda held: run(streams, held), held)
 
     return mix
 
@@ -69,13 +84,9 @@ def _started(source: Stage, stream: Stream | None) -> Stream:
 # A counter may be the size of a data set, so rounds are generated and never listed.
 
 
-def _in_turn(quotas: dict[int, int]) -> Iterator[int]:
-    remaining = dict(quotas)
-    for i in itertools.cycle(quotas):
-        if remaining[i]:
-            yield i
-            remaining[i] -= 1
-            remaining = remaining if any(remaining.values()) else dict(quotas)
+def _in_turn(quotas: dict[int, int], first: int) -> Iterator[int]:
+    turns = sorted(quotas, key=lambda i: (i < first, i))
+    return (i for n in range(max(quotas.values())) for i in turns if n < quotas[i])
 
 
 def _gradual(quotas: dict[int, int], use_remainders: bool) -> Iterator[int]:
@@ -85,10 +96,9 @@ def _gradual(quotas: dict[int, int], use_remainders: bool) -> Iterator[int]:
             yield from spread(*others)
 
     rarest_first = sorted(quotas, key=quotas.__getitem__)
-    while True:
-        remaining = dict(quotas)
-        for i in spread(*rarest_first):
-            yield i
-            remaining[i] -= 1
-        for i in rarest_first if use_remainders else ():
-            yield from itertools.repeat(i, remaining[i])
+    remaining = dict(quotas)
+    for i in spread(*rarest_first):
+        yield i
+        remaining[i] -= 1
+    for i in rarest_first if use_remainders else ():
+        yield from itertools.repeat(i, remaining[i])

@@ -1,11 +1,13 @@
 """Span corruption: hiding random spans of a sequence, for a model to fill in."""
 
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from stackwise.config import configurable
+from stackwise.data.positions import Example, Held, Stream, generator_for, mapped, staged
 from stackwise.data.sequences import generate_sequential_chunks
 from stackwise.data.streams import Serial, Stage
 
@@ -27,6 +29,17 @@ def random_spans_noise_mask(
     `seed1` fixes the lengths of the noisy spans and `seed2` those of the clean ones. Without seeds
     they come from NumPy's global generator. `example` is ignored.
     """
+    return _noise_mask(length, noise_density, mean_noise_span_length, seed1, seed2, np.random)
+
+
+def _noise_mask(
+    length: int,
+    noise_density: float,
+    mean_noise_span_length: float,
+    seed1: int | None,
+    seed2: int | None,
+    generator: np.random.RandomState | ModuleType,
+) -> np.ndarray:
     if not 0 <= noise_density <= 1 or mean_noise_span_length < 1:
         raise ValueError(
             "noise_density must be from 0 to 1, and mean_noise_span_length at least 1; got "
@@ -36,7 +49,7 @@ def random_spans_noise_mask(
         return np.zeros(length, bool)
     n_noisy = min(max(round(length * noise_density), 1), length - 1)
     n_spans = min(max(round(n_noisy / mean_noise_span_length), 1), length - n_noisy)
-    generator = np.random if seed1 is None else np.random.RandomState(seed1)
+    generator = generator if seed1 is None else np.random.RandomState(seed1)
     noisy_lengths = _random_parts(n_noisy, n_spans, generator)
     generator = generator if seed2 is None else np.random.RandomState(seed2)
     clean_lengths = _random_parts(length - n_noisy, n_spans, generator)
@@ -60,7 +73,15 @@ def generate_random_noise_mask(
 ) -> Stage:
     """Turns `ids` into `(ids, is_noise)`, with a mask from `random_spans_noise_mask`."""
     options = noise_density, mean_noise_span_length, seed1, seed2
-    return lambda stream: ((ids, random_spans_noise_mask(len(ids), *options)) for ids in stream)
+
+    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+        return ((ids, _noise_mask(len(ids), *options, held["generator"])) for ids in source)
+
+    def add_masks(stream: Stream) -> Iterator[Example]:
+        source = iter(stream)
+        return staged("noise masks", source, run, generator=generator_for(source))
+
+    return add_masks
 
 
 @configurable("trax.data")
@@ -77,10 +98,11 @@ def consume_noise_mask(vocab_size: int = 32100) -> Stage:
         kept: np.ndarray = replaced[starts_span | ~is_hidden]
         return kept
 
-    return lambda stream: (
-        (without(ids, np.asarray(noise, bool)), without(ids, ~np.asarray(noise, bool)))
-        for ids, noise in stream
-    )
+    def corrupted(example: Example) -> Example:
+        ids, noise = example
+        return without(ids, np.asarray(noise, bool)), without(ids, ~np.asarray(noise, bool))
+
+    return lambda stream: mapped(corrupted, stream)
 
 
 @configurable("trax.data")

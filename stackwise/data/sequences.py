@@ -1,11 +1,10 @@
 """Stages that turn sequences of ids into examples for language models."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Stream, flat_mapped, mapped
+from stackwise.data.streams import Stage
 
 
 @configurable("trax.data")
@@ -32,7 +31,7 @@ def ConcatenateToLMInput(pad_to_length: int | None = None) -> Stage:
             return ids, ids
         return ids, ids, padded(np.concatenate([np.zeros_like(parts[0]), np.ones_like(parts[1])]))
 
-    return lambda stream: map(concatenate, stream)
+    return lambda stream: mapped(concatenate, stream)
 
 
 @configurable("trax.data")
@@ -43,12 +42,11 @@ def PrefixLM(input_length: int = 128, output_length: int = 512) -> Stage:
     """
     total = input_length + output_length
 
-    def cut(stream: Stream) -> Iterator[Example]:
-        for ids in stream:
-            for start in range(0, len(ids) - input_length, total):
-                yield ids[start : start + input_length], ids[start + input_length : start + total]
+    def pairs(ids: np.ndarray) -> Stream:
+        for start in range(0, len(ids) - input_length, total):
+            yield ids[start : start + input_length], ids[start + input_length : start + total]
 
-    return cut
+    return lambda stream: flat_mapped(pairs, stream)
 
 
 @configurable("trax.data")
@@ -56,8 +54,8 @@ def generate_sequential_chunks(max_length: int | None = None) -> Stage:
     """Cuts each sequence into consecutive chunks of at most `max_length` ids."""
     if not max_length or max_length < 1:
         raise ValueError(f"max_length must be at least 1; got {max_length}.")
-    return lambda stream: (
-        ids[start : start + max_length]
-        for ids in stream
-        for start in range(0, len(ids), max_length)
-    )
+
+    def chunks(ids: np.ndarray) -> Stream:
+        return (ids[start : start + max_length] for start in range(0, len(ids), max_length))
+
+    return lambda stream: flat_mapped(chunks, stream)

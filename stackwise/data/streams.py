@@ -3,19 +3,15 @@
 A stage is a function from a stream of examples to another. An example is a tuple of arrays.
 """
 
-import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeAlias
-
-import numpy as np
 
 from stackwise import fastmath
 from stackwise.config import configurable
+from stackwise.data.positions import Example, Held, Stream, filtered, generator_for, mapped, staged
 
-Example: TypeAlias = Any
-Stream: TypeAlias = Iterable[Example]
 Stage: TypeAlias = Callable[..., Iterator[Example]]
 
 
@@ -35,16 +31,27 @@ def Serial(*fns: Stage | Sequence[Stage]) -> Stage:
 
 
 def shuffle(samples: Stream, queue_size: int) -> Iterator[Example]:
-    """Shuffles within a moving window of `queue_size` examples, with NumPy's global generator."""
+    """Shuffles within a moving window of `queue_size` examples. NumPy's global seed decides how."""
     if queue_size < 1:
         raise ValueError(f"queue_size must be at least 1; got {queue_size}.")
-    samples = iter(samples)
-    queue = list(itertools.islice(samples, queue_size))
-    for sample in samples:
-        i = np.random.randint(queue_size)
-        yield queue[i]
-        queue[i] = sample
-    yield from (queue[i] for i in np.random.permutation(len(queue)))
+
+    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+        queue, generator = held["queue"], held["generator"]
+        for sample in source:
+            queue.append(sample)
+            if len(queue) > queue_size:
+                i = generator.randint(queue_size)
+                queue[i], queue[-1] = queue[-1], queue[i]
+                yield queue.pop()
+        if not held["is_emptying"]:
+            queue[:] = [queue[i] for i in generator.permutation(len(queue))[::-1]]
+            held["is_emptying"] = True
+        while queue:
+            yield queue.pop()
+
+    source = iter(samples)
+    kind = f"a shuffle of {queue_size}"
+    return staged(kind, source, run, queue=[], generator=generator_for(source), is_emptying=False)
 
 
 @configurable("trax.data")
@@ -65,7 +72,15 @@ def UniformlySeek(
     `name` is only a label.
     """
     n_skipped = (dataset_size or 0) // (n_hosts or 1) * (host_id or 0)
-    return lambda stream: itertools.islice(stream, n_skipped, None)
+
+    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+        for example in source:
+            if held["n_skipped"] < n_skipped:
+                held["n_skipped"] += 1
+            else:
+                yield example
+
+    return lambda stream: staged("a seek", stream, run, n_skipped=0)
 
 
 @configurable("trax.data")
@@ -79,16 +94,31 @@ def Prefetch(n_prefetch: int = 2) -> Stage:
         raise ValueError(f"n_prefetch must be at least 1; got {n_prefetch}.")
 
     def prefetch(stream: Stream) -> Iterator[Example]:
-        examples, end = iter(stream), object()
-        worker = ThreadPoolExecutor(max_workers=1)
-        try:
-            pending = collections.deque(
-                worker.submit(next, examples, end) for _ in range(n_prefetch)
-            )
-            while (example := pending.popleft().result()) is not end:
-                pending.append(worker.submit(next, examples, end))
-                yield example
-        finally:
-            worker.shutdown(wait=False, cancel_futures=True)
+        worker = ThreadPoolExecutor(max_workers=1)  # Its thread ends once the stream is dropped.
+
+        def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+            # Each entry is, or will be, a list of the next example; an empty one marks the end.
+            ahead = held["ahead"]
+            while True:
+                while len(ahead) <= n_prefetch:
+                    ahead.append(worker.submit(list, itertools.islice(source, 1)))
+                entry = ahead.pop(0)
+                if not (entry := entry.result() if isinstance(entry, Future) else entry):
+                    return
+                yield entry[0]
+
+        return staged("a prefetch", stream, run, ahead=[])
 
     return prefetch
+
+
+@configurable("trax.data")
+def Map(f: Callable[[Example], Example]) -> Stage:
+    """Replaces each example with `f(example)`. Unlike a generator, it keeps a stream's position."""
+    return lambda stream: mapped(f, stream)
+
+
+@configurable("trax.data")
+def Filter(is_kept: Callable[[Example], bool]) -> Stage:
+    """Keeps the examples for which `is_kept` is true, and the stream's position."""
+    return lambda stream: filtered(is_kept, stream)

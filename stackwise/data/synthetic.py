@@ -11,7 +11,7 @@ import numpy as np
 from stackwise.config import configurable
 from stackwise.data.batching import pad_to_max_dims
 from stackwise.data.inputs import Inputs
-from stackwise.data.streams import Example
+from stackwise.data.positions import Drawn, Example
 
 
 @configurable("trax.data")
@@ -39,7 +39,7 @@ def random_inputs(
         inputs = noise(input_shape, input_dtype, input_range)
         return inputs, noise(output_shape, output_dtype, output_range)
 
-    return Inputs(lambda _: _endless(draw_batch))
+    return Inputs(lambda _: Drawn(draw_batch))
 
 
 @configurable("trax.data")
@@ -106,12 +106,14 @@ def _word_task(
     if not eval_lengths:
         raise ValueError("eval_min_length must not exceed eval_max_length.")
 
-    def batches(lengths: range) -> Iterator[Example]:
-        while True:
-            words = np.random.randint(1, vocab_size - 1, (batch_size, random.choice(lengths)))
-            yield tuple(_padded(rows, pad_to_multiple) for rows in as_batch(words))
+    def draw_batch(lengths: range) -> Example:
+        words = np.random.randint(1, vocab_size - 1, (batch_size, random.choice(lengths)))
+        return tuple(_padded(rows, pad_to_multiple) for rows in as_batch(words))
 
-    return Inputs(lambda _: batches(train_lengths), lambda _: batches(eval_lengths))
+    return Inputs(
+        lambda _: Drawn(lambda: draw_batch(train_lengths)),
+        lambda _: Drawn(lambda: draw_batch(eval_lengths)),
+    )
 
 
 @configurable("trax.data")
@@ -154,7 +156,7 @@ def addition_input_stream(
         examples = [draw_example() for _ in range(batch_size)]
         return tuple(_padded(rows, pad_to_multiple) for rows in zip(*examples, strict=True))
 
-    return _endless(draw_batch)
+    return Drawn(draw_batch)
 
 
 @configurable("trax.data")
@@ -220,12 +222,7 @@ def sine_inputs(
         series = np.sin((np.arange(length) - phases) / np.exp(log_periods))
         return series, np.zeros(series.shape, np.int32), series, np.ones(series.shape)
 
-    return Inputs(lambda _: _endless(draw_batch))
-
-
-def _endless(draw_batch: Callable[[], Example]) -> Iterator[Example]:
-    while True:
-        yield draw_batch()
+    return Inputs(lambda _: Drawn(draw_batch))
 
 
 def _padded(rows: Sequence[np.ndarray], multiple: int) -> np.ndarray:

@@ -9,10 +9,11 @@ from typing import Self
 
 import numpy as np
 
+from stackwise import fastmath
 from stackwise._text_files import decode_text
 from stackwise.config import configurable
 from stackwise.data.inputs import Inputs
-from stackwise.data.streams import Example
+from stackwise.data.positions import Example
 
 
 @configurable("trax.data")
@@ -28,7 +29,8 @@ def text_inputs(
     """Returns batches `(ids, ids, weights)` of `[batch_size, length]`, for a language model.
 
     Training windows start at random places, and the stream can resume where a checkpoint left it.
-    The evaluation stream is a list of evenly spaced windows that cover the held-out text.
+    Of several processes, each takes its own rows. The evaluation stream is a list of evenly spaced
+    windows that cover the held-out text.
 
     Args:
         path: A text file, which is read whole: UTF-8, or UTF-16 or UTF-32 with a byte-order mark.
@@ -92,11 +94,17 @@ def _windows(
             f"of {length} takes {n_needed}. Use a longer text, or shorter windows."
         )
 
+    n_own, remainder = divmod(batch_size, fastmath.process_count())
+    first_row = n_own * fastmath.process_index()
+    share = slice(None) if remainder else slice(first_row, first_row + n_own)
+
     def batch_at(part: np.ndarray, starts: np.ndarray) -> Example:
         return as_batch(part[starts[:, None] + np.arange(length)].astype(np.int32))
 
     def draw(generator: np.random.Generator) -> Example:
-        return batch_at(training, generator.integers(len(training) - length + 1, size=batch_size))
+        return batch_at(
+            training, generator.integers(len(training) - length + 1, size=batch_size)[share]
+        )
 
     n_batches = min(max_eval_batches, math.ceil(len(evaluation) / length / batch_size))
     starts = np.linspace(0, len(evaluation) - length, n_batches * batch_size).astype(np.int64)

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.streams import Example, Stage, Stream
+from stackwise.data.positions import Example, Stream, mapped
+from stackwise.data.streams import Stage
 from stackwise.data.text_encoder import (
     BertEncoder,
     ByteTextEncoder,
@@ -58,7 +59,7 @@ def tokenize(
     def ids(text: str) -> np.ndarray:
         return np.array(vocabulary.encode(text), np.int64) + n_reserved_ids
 
-    return (_converted(example, keys, ids) for example in stream)
+    return mapped(lambda example: _converted(example, keys, ids), stream)
 
 
 @configurable("trax.data")
@@ -132,8 +133,8 @@ def sentencepiece_tokenize(
     `<extra_id_n>` has the n-th id from the end of `extra_ids` more that follow the model's own.
     """
     vocabulary = SentencePieceEncoder(_local_file(spm_path, None, "spm_path"), extra_ids)
-    texts = (example[0] if isinstance(example, tuple) else example for example in stream)
-    return (np.array(vocabulary.encode(text), np.int64) for text in texts)
+    texts = mapped(lambda example: example[0] if isinstance(example, tuple) else example, stream)
+    return mapped(lambda text: np.array(vocabulary.encode(text), np.int64), texts)
 
 
 @configurable("trax.data")
@@ -145,7 +146,7 @@ def SentencePieceTokenize(spm_path: FileName | None = None, extra_ids: int = 0) 
 @configurable("trax.data")
 def ConvertToUnicode(keys: Keys = None) -> Stage:
     """Decodes the UTF-8 bytes at `keys`, by default all. It drops invalid ones, with a warning."""
-    return lambda stream: (_converted(example, keys, native_to_unicode) for example in stream)
+    return lambda stream: mapped(lambda x: _converted(x, keys, native_to_unicode), stream)
 
 
 def _converted(example: Example, keys: Keys, convert: Callable[[Any], Any]) -> Example:

@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
 
 from stackwise import shapes
+from stackwise.fastmath import jax_sharding
 from stackwise.fastmath.jax_kernels import KERNELS
 from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
 from stackwise.fastmath.trees import nested_map
@@ -44,8 +45,14 @@ def _work(jaxpr: jax.extend.core.Jaxpr) -> float:
     return total
 
 
-def _is_on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def _abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(item.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(item.shape, dtype)
+
+
+def _is_on_one_cpu(x: Array) -> bool:
+    is_on_a_mesh = isinstance(getattr(x, "sharding", None), jax.NamedSharding)
+    return jax.default_backend() == "cpu" and not is_on_a_mesh
 
 
 def cache_compilations_in(folder: Path) -> None:
@@ -153,12 +160,12 @@ class JaxBackend(Operations):
         return rematerialised
 
     def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
-        def abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
-            dtype = jax.dtypes.canonicalize_dtype(item.dtype, allow_extended_dtype=True)
-            return jax.ShapeDtypeStruct(item.shape, dtype)
-
-        outputs = jax.eval_shape(_fresh(f), *jax.tree.map(abstract, signatures))
+        outputs = jax.eval_shape(_fresh(f), *jax.tree.map(_abstract, signatures))
         return jax.tree.map(shapes.signature, outputs)
+
+    def abstract_eval_on_axis(self, f: Function, x: Tree, axis_name: Hashable, size: int) -> Tree:
+        trace = jax.make_jaxpr(_fresh(f), axis_env=[(axis_name, size)], return_shape=True)
+        return jax.tree.map(shapes.signature, trace(jax.tree.map(_abstract, x))[1])
 
     def value_and_grad(
         self, f: Function, argnums: int | Sequence[int], has_aux: bool, allow_int: bool
@@ -195,6 +202,12 @@ class JaxBackend(Operations):
         context: AbstractContextManager[None] = jax.core.eval_context()
         return context
 
+    def callback(self, f: Function, *args: Array) -> None:
+        jax.debug.callback(f, *args)
+
+    def wait_for_callbacks(self) -> None:
+        jax.effects_barrier()
+
     def may_use_host(self) -> bool:
         options = jax.config.values
         return (
@@ -210,19 +223,23 @@ class JaxBackend(Operations):
     # On a CPU, NumPy sees the same memory, and needs no program for each shape.
 
     def stack(self, arrays: Sequence[Array]) -> Array:
-        return self.from_host(np.stack(arrays)) if _is_on_cpu() else jnp.stack(arrays)
+        if all(map(_is_on_one_cpu, arrays)):
+            return self.from_host(np.stack(arrays))
+        return jax_sharding.stack(arrays)
 
     def unstack(self, x: Array) -> Sequence[Array]:
         slices: Sequence[Array]
-        slices = jax.device_put(list(np.asarray(x))) if _is_on_cpu() else jnp.unstack(x)
+        slices = (
+            jax.device_put(list(np.asarray(x))) if _is_on_one_cpu(x) else jax_sharding.unstack(x)
+        )
         return slices
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
         mapped: Function = jax.pmap(f, axis_name, **options)
         return mapped
 
-    def psum(self, x: Tree, axis_name: Hashable) -> Tree:
-        return lax.psum(x, axis_name)
+    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+        return getattr(lax, name)(*args, **options)
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:
         try:
@@ -233,6 +250,17 @@ class JaxBackend(Operations):
 
     def device_count(self, local: bool) -> int:
         return jax.local_device_count() if local else jax.device_count()
+
+    def process_count(self) -> int:
+        return int(jax.process_count())
+
+    def process_index(self) -> int:
+        return jax.process_index()
+
+    def placed_like(self, like: Array, x: Array, dtype: DType) -> Array:
+        if jax_sharding.is_spread(like) and like.shape == np.shape(x):
+            return jax_sharding.put(x.astype(dtype) if dtype else x, like.sharding)
+        return jnp.asarray(x, dtype)
 
     def move(self, x: Tree, to_cpu: bool) -> Tree:
         device = jax.local_devices(backend="cpu" if to_cpu else None)[0]

@@ -155,8 +155,8 @@ class NumpyBackend(Operations):
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
         _unsupported("run on several devices (pmap)")
 
-    def psum(self, x: Tree, axis_name: Hashable) -> Tree:
-        _unsupported("sum across devices (psum)")
+    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+        _unsupported(f"work across devices ({name})")
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:
         return False

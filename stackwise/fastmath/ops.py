@@ -1,11 +1,11 @@
 """Array operations that NumPy's API lacks, on the backend in use."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import nested_map
-from stackwise.fastmath.types import Array, Axes, Key, Tree
+from stackwise.fastmath.types import Array, Axes, Tree
 
 
 def logsumexp(a: Array, axis: Axes = None, b: Array = None, keepdims: bool = False) -> Array:
@@ -95,26 +95,6 @@ def _starts(operand: Array, start: Array, axis: int) -> list[Array]:
     starts = [0 * start] * len(operand.shape)  # JAX wants every index in one dtype.
     starts[axis] = start
     return starts
-
-
-def psum(x: Tree, axis_name: Hashable) -> Tree:
-    """Sums `x` across the devices, or the `vmap`, that bind `axis_name`."""
-    return active().psum(x, axis_name)
-
-
-def same_on_all_devices(key: Key) -> Key:
-    """Returns a key on which all devices agree, if they bind the axis 'batch'; else `key`."""
-    return psum(key, "batch") if active().axis_is_bound("batch") else key
-
-
-def global_device_count() -> int:
-    """Returns the number of devices in all processes."""
-    return active().device_count(local=False)
-
-
-def local_device_count() -> int:
-    """Returns the number of devices in this process."""
-    return active().device_count(local=True)
 
 
 def dataset_as_numpy(dataset: Any, batch_size: int | None = None) -> Iterator[Tree]:

@@ -100,6 +100,15 @@ class Operations(Protocol):
         """Makes operations compute at once inside a `with` block, whatever is being traced."""
         return nullcontext()
 
+    def callback(self, f: Function, *args: Array) -> None:
+        """Has compiled code call `f` with the values of `args`, at some time."""
+        message = f"The {self.name!r} backend cannot call back. Use 'jax'."
+        raise NotImplementedError(message)
+
+    def wait_for_callbacks(self) -> None:
+        """Returns when all those calls have been made."""
+        return
+
     # Devices
 
     def may_use_host(self) -> bool:
@@ -116,9 +125,25 @@ class Operations(Protocol):
         return list(x)
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function: ...
-    def psum(self, x: Tree, axis_name: Hashable) -> Tree: ...
+    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+        """Applies the function that has this name in `collectives` and in `jax.lax`."""
+
     def axis_is_bound(self, axis_name: Hashable) -> bool: ...
+    def abstract_eval_on_axis(self, f: Function, x: Tree, axis_name: Hashable, size: int) -> Tree:
+        """Is `abstract_eval` for one of `size` devices that bind the axis."""
+        return self.abstract_eval(f, x)
+
     def device_count(self, local: bool) -> int: ...
+    def process_count(self) -> int:
+        return 1
+
+    def process_index(self) -> int:
+        return 0
+
+    def placed_like(self, like: Array, x: Array, dtype: DType) -> Array:
+        """Converts `x`, and shards it like `like` if that has its shape."""
+        return self.numpy.asarray(x, dtype)
+
     def move(self, x: Tree, to_cpu: bool) -> Tree:
         """Puts arrays in the host's memory, or else on the first accelerator if there is one."""
 

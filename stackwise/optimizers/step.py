@@ -1,5 +1,6 @@
 """The training step, as pure functions of a rewritten model's weights, state and slots."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import Slot
 from stackwise.base.likeness import is_our_code
+from stackwise.distributed.layout import Form, Layout
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
@@ -35,13 +37,18 @@ class Batch(NamedTuple):
 
 
 class Step:
-    """Compiles the step for a model whose output is its loss. `on_trace` gets each new batch."""
+    """Compiles the step for a model whose output is its loss. `on_trace` gets each new batch.
+
+    With `skips`, a step whose loss or gradients are not finite changes nothing.
+    """
 
     def __init__(
         self,
         model: Layer,
         optimizer: Optimizer,
+        layout: Layout,
         precision: str,
+        skips: bool,
         on_trace: Callable[[Tree], None],
         plainly: bool = False,
     ) -> None:
@@ -50,6 +57,8 @@ class Step:
         self._model = Rewritten(model, plainly=plainly or not is_built_in)
         self.is_rewritten = self._model.layer is not model
         self._optimizer, self._precision, self._on_trace = optimizer, precision, on_trace
+        self._layout, self._skips = layout, skips
+        self._forms: list[Form] = []
         self._origins = self._model.weight_origins()
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order: Tree = None
@@ -58,7 +67,12 @@ class Step:
 
     def packed(self, slots: Tree) -> Variables:
         """Returns the model's weights and state, and its `slots`, as the step takes them."""
+        if (layout := self._layout).mesh is not None:
+            layout.place_model(self._model.original)
+            slots = layout.like(layout.forms_of(self._model.original.weights), slots)
         weights, state = self._model.packed()
+        if layout.mesh is not None:
+            self._forms = layout.forms_of(weights)
         if self._leaf_order is None:
             self._leaf_order = fastmath.nested_map(lambda _: 0, weights)
         if self.is_rewritten:
@@ -90,14 +104,11 @@ class Step:
     ) -> tuple[Variables, Metrics]:
         self._on_trace(batch.data)
         key = fastmath.random.fold_in(rng, batch.step)
-
-        def loss_and_state(weights: Tree) -> tuple[Array, Tree]:
-            loss, new_state = self._model.pure_fn(batch.data, weights, variables.state, key)
-            return _require_scalar(loss), new_state
-
-        weights = ordered_like(self._leaf_order, variables.weights)
         with fastmath.use_precision(self._precision):
-            (loss, state), grads = fastmath.value_and_grad(loss_and_state, has_aux=True)(weights)
+            (loss, state), grads = self._layout.call(
+                self._gradients, variables[:2], batch.data, key
+            )
+        weights = ordered_like(self._leaf_order, variables.weights)
         arguments = (
             grads,
             weights,
@@ -109,7 +120,27 @@ class Step:
             weights, slots, norms = self._optimizer._update_all(batch.step, *arguments, are_stacked)
         else:
             weights, slots, norms = self._optimizer.tree_update(batch.step, *arguments, False)
-        return Variables(weights, state, slots), {**norms, "loss": loss}
+        new, metrics = Variables(weights, state, slots), {**norms, "loss": loss}
+        if self._skips:
+            new = _either(np.isfinite(loss) & np.isfinite(norms["gradients_l2"]), new, variables)
+        return (new, metrics) if self._layout.mesh is None else self._laid_out(new, metrics)
+
+    def _gradients(self, model: tuple[Tree, Tree], data: Tree, key: Key) -> Tree:
+        """Returns `(loss, new state), gradients`, given the model's weights and state."""
+
+        def loss_and_state(weights: Tree) -> tuple[Array, Tree]:
+            loss, new_state = self._model.pure_fn(data, weights, model[1], key)
+            return _require_scalar(loss), new_state
+
+        weights = ordered_like(self._leaf_order, model[0])
+        return fastmath.value_and_grad(loss_and_state, has_aux=True)(weights)
+
+    def _laid_out(self, new: Variables, metrics: Metrics) -> tuple[Variables, Metrics]:
+        """Keeps the results sharded as the arguments were; XLA would choose for itself."""
+        like, whole = functools.partial(self._layout.like, self._forms), self._layout.whole
+        leaves = list(like(fastmath.tree_leaves(new.weights)))
+        weights, _ = fastmath.tree_unflatten(leaves, new.weights, [None])
+        return Variables(weights, whole(new.state), like(new.slots)), whole(metrics)
 
     def _several_times(
         self, variables: Variables, batches: Batch, n_steps: Array, params: Params, rng: Key
@@ -130,6 +161,19 @@ class Step:
             0, n_steps, take_step, (variables, rows)
         )
         return result
+
+
+def _either(takes_new: Array, new: Variables, old: Variables) -> Variables:
+    """Chooses leaf by leaf. State that has no counterpart of its shape yet is the new one."""
+    before = dict(leaves_with_positions(old))
+    old_shapes = {at: np.shape(x) for at, x in before.items() if x is not None}
+    leaves = [
+        np.where(takes_new, x, before[at]) if old_shapes.get(at) == np.shape(x) else x
+        for at, x in leaves_with_positions(new)
+        if x is not None
+    ]
+    chosen: Variables = fastmath.tree_unflatten(leaves, new, [None])[0]
+    return chosen
 
 
 def _require_scalar(loss: Tree) -> Array:

@@ -1,21 +1,25 @@
 """Takes compiled training steps, and keeps the model in line with them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer
+from stackwise.base import Layer, LayerError
+from stackwise.distributed.layout import Layout, n_rows
+from stackwise.distributed.meshes import requested_mesh
+from stackwise.fastmath.collectives import lacks_batch_axis
 from stackwise.fastmath.host import copied_from_numpy
 from stackwise.fastmath.optimizations import optimizations_are_on
 from stackwise.fastmath.precision import checked_precision
+from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import Accelerate
 from stackwise.optimizers import waiting
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.borrowed import Borrowed, Result
+from stackwise.optimizers.diagnosis import first_culprit
 from stackwise.optimizers.step import Batch, Metrics, Step, Variables
 
 __all__ = ["Trainer"]
@@ -30,9 +34,10 @@ class Trainer:
     Args:
         model_with_loss: An initialised layer whose only output is a scalar.
         optimizer: Its slots are used if it has any, and made otherwise.
-        n_devices: None or 1; training runs on one device.
+        n_devices: How many devices divide each batch; by default one. `Loop` has more options.
         adasum: Must be false.
         precision: 'float32' or 'bfloat16'; see `fastmath.use_precision`.
+        skip_non_finite: Whether a step whose loss or gradients are not finite changes nothing.
     """
 
     def __init__(
@@ -43,22 +48,26 @@ class Trainer:
         adasum: bool = False,
         *,
         precision: str = "float32",
+        skip_non_finite: bool = False,
+        _layout: Layout | None = None,
     ) -> None:
-        if n_devices not in (None, 1):
-            raise NotImplementedError(f"Training runs on one device; got n_devices={n_devices}.")
         if adasum:
             raise NotImplementedError("adasum is not supported. Leave it out.")
         self._model_with_loss, self._optimizer = model_with_loss, optimizer
         self._accelerated = Accelerate(model_with_loss)
-        weights = model_with_loss.weights
-        slots = optimizer.tree_init(weights)[0] if optimizer.slots is None else optimizer.slots
-        self._make_step = functools.partial(
-            Step, model_with_loss, optimizer, checked_precision(precision), self._note_trace
+        self._layout = _layout or Layout(model_with_loss, requested_mesh(n_devices, None))
+        self._has_own_layout = _layout is None  # Otherwise the caller places the batches.
+        self._step_options = checked_precision(precision), skip_non_finite
+        self._layout.place_model(model_with_loss)
+        if optimizer.slots is None:
+            _make_slots(optimizer, model_with_loss.weights, self._layout)
+        self._variables = Borrowed(
+            model_with_loss, optimizer, optimizer.slots, self._dispatch_waiting
         )
-        self._variables = Borrowed(model_with_loss, optimizer, slots, self._dispatch_waiting)
         self._step = self._make_step()
 
-        self._may_wait = optimizations_are_on() and fastmath.is_backend("jax")
+        is_plain_jax = fastmath.is_backend("jax") and self._layout.mesh is None
+        self._may_wait = optimizations_are_on() and is_plain_jax
         self._waiting: waiting.WaitingSteps | None = None
         self._forms_that_wait: dict[waiting.Form | None, bool] = {None: False}
         self._own_rate: tuple[Tree, Tree] = None, None
@@ -106,6 +115,22 @@ class Trainer:
         Returns:
             The loss, and a dict with `loss`, `gradients_l2` and `weights_l2`.
         """
+        if not self._has_own_layout:
+            return self._one_step(batch, rng, step, learning_rate)
+        self._layout.require_division(n_rows(batch))
+        data = self._layout.placed_batch(copied_from_numpy(batch))
+        try:
+            return self._one_step(data, rng, step, learning_rate)
+        except LayerError as error:
+            if self._layout.is_per_device or not lacks_batch_axis(error):
+                raise
+        self._layout = self._layout.per_device()
+        self._step = self._make_step()
+        return self.one_step(batch, rng, step, learning_rate)
+
+    def _one_step(
+        self, batch: Tree, rng: Key, step: int, learning_rate: Tree
+    ) -> tuple[Array, Metrics]:
         data = copied_from_numpy(batch)
         arguments = (
             Batch(data, numpy.int32(step), self._rate(learning_rate)),
@@ -120,9 +145,21 @@ class Trainer:
 
     def lower(self, batch: Tree) -> Any:
         """Returns JAX's `Lowered` form of the step, which shows its program and its memory."""
-        arguments = Batch(batch, numpy.int32(0), self._rate(None)), self._optimizer.opt_params
+        data = self._layout.placed_batch(batch)
+        arguments = Batch(data, numpy.int32(0), self._rate(None)), self._optimizer.opt_params
         variables = self._step.packed(self.slots)
         return self._step.once.lower(variables, *arguments, fastmath.random.get_prng(0))  # type: ignore[attr-defined]
+
+    def _make_step(self, plainly: bool = False) -> Step:
+        parts = self._model_with_loss, self._optimizer, self._layout
+        return Step(*parts, *self._step_options, self._note_trace, plainly)
+
+    def _culprit(self, batch: Tree, rng: Key, step: int) -> str:
+        """Repeats a step that was skipped, and says where it went wrong."""
+        plain = self._make_step(plainly=True)
+        arguments = Batch(batch, numpy.int32(step), self._rate(None)), self._optimizer.opt_params
+        variables = plain.packed(self.slots)
+        return first_culprit(self._model_with_loss, lambda: plain.once(variables, *arguments, rng))
 
     def _step_soon(self, batch: Tree, rng: Key, step: int, learning_rate: Tree) -> None:
         """Is `one_step`, but may wait for more steps, until anything looks at the results."""
@@ -192,6 +229,18 @@ class Trainer:
         return fastmath.nested_map(
             lambda x: numpy.float32(x) if isinstance(x, (int, float)) else x, rate
         )
+
+
+def _make_slots(optimizer: Optimizer, weights: Tree, layout: Layout) -> None:
+    if layout.mesh is None:
+        optimizer.slots, _ = optimizer.tree_init(weights)
+        return
+    forms = layout.forms_of(weights)
+
+    def sharded_slots(traced: Tree) -> Tree:
+        return layout.like(forms, optimizer.tree_init(ordered_like(weights, traced))[0])
+
+    optimizer.slots = fastmath.jit(sharded_slots)(weights)
 
 
 def _on_host(rate: Array) -> Array:

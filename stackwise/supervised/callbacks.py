@@ -129,4 +129,4 @@ class PrintSample(TrainingStepCallback):
     def on_run_end(self, step: int) -> None:
         model = self.loop.eval_model
         pieces = sample_text(model, self._prompt, self._max_tokens, self._temperature, seed=step)
-        print(f"\nA sample from the model:\n\n{self._prompt}{''.join(pieces)}", flush=True)
+        self.loop._display.say(f"\nA sample from the model:\n\n{self._prompt}{''.join(pieces)}")

@@ -12,6 +12,7 @@ import numpy
 from stackwise import fastmath
 from stackwise.base import Layer, LayerError
 from stackwise.base.binding import Slot
+from stackwise.distributed import to_host
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.loops import while_loop
 from stackwise.fastmath.types import Array, Key, Tree
@@ -86,7 +87,7 @@ def generate(
             f"  request: {n_positions} positions, of which max_new_tokens={max_new_tokens} are new"
         )
         raise
-    ids, n_new, has_failed = (numpy.array(result) for result in results)
+    ids, n_new, has_failed = map(numpy.array, to_host(results))
     if has_failed:
         raise ValueError(
             f"The model gives NaN or infinite logits for new token {n_new}. If its weights hold "

@@ -1,6 +1,6 @@
 """A model joined to its loss or its metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +10,9 @@ from stackwise.base.initialising import initialise, initialising
 from stackwise.base.stack import as_items, inputs_from_stack
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import apply_on_stack, init_on_stack
-from stackwise.fastmath.types import Key, Tree
+from stackwise.distributed.layout import Layout, n_rows
+from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.metrics.weighting import noting_denominators
 
 
 class WithLoss(Serial):
@@ -23,7 +25,11 @@ class WithLoss(Serial):
 
 
 class WithMetrics(Layer):
-    """Maps a batch to a list with each metric's value. A metric may ignore the batch's end."""
+    """Maps a batch to each metric's value and its weight among batches.
+
+    That weight is the denominator of the mean that the metric takes, or else the number of rows. A
+    metric may ignore the batch's end.
+    """
 
     _is_part_of_paths = False
 
@@ -31,23 +37,31 @@ class WithMetrics(Layer):
         super().__init__(name="ModelWithMetrics")
         self._sublayers = [model, *metrics]
 
-    def forward(self, batch: Tree) -> list[Tree]:
-        return self._measure(batch, lambda layer, xs: apply_on_stack(layer, xs, layer, "forward"))
+    def forward(self, batch: Tree) -> list[tuple[Array, Array]]:
+        model, *metrics = self.sublayers
+        stack, results = apply_on_stack(model, batch, model, "forward"), []
+        for metric in metrics:
+            with noting_denominators() as noted:
+                value = as_items(apply_on_stack(metric, stack, metric, "forward"))[0]
+            results.append((value, noted[0] if len(noted) == 1 else n_rows(batch) or 1))
+        return results
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        self._measure(input_signature, init_on_stack)
-
-    def _measure(self, batch: Tree, apply: Callable[[Layer, Tree], Tree]) -> list[Tree]:
         model, *metrics = self.sublayers
-        stack = apply(model, batch)
-        return [as_items(apply(metric, stack))[0] for metric in metrics]
+        stack = init_on_stack(model, input_signature)
+        for metric in metrics:
+            init_on_stack(metric, stack)
 
 
-def init_what_is_missing(joined: WithLoss | WithMetrics, batch: Tree, rng: Key) -> None:
+def init_what_is_missing(
+    joined: WithLoss | WithMetrics, batch: Tree, rng: Key, layout: Layout
+) -> None:
     """Initialises the layers that have no weights yet, and checks that the batch suits them all."""
     signature, model = shapes.signature(batch), joined.sublayers[0]
-    with initialising(joined, rng, keep_weights=True) as binding:
-        initialise(joined, signature, binding)
+    with layout.tracing(batch) as rows, initialising(joined, rng, keep_weights=True) as binding:
+        if layout.has_rules and binding.init:
+            binding.init.place = layout.placed_weights
+        initialise(joined, shapes.signature(rows), binding)
     if model._input_signature is None:
         model._input_signature = inputs_from_stack(signature, model.n_in)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,13 @@ class MetricLogs:
         path = self._folder / "metrics.jsonl"
         if not self._has_written:
             _drop_lines_after(self._start, path)
+        self._has_written = False  # If the disk is full, the next write drops the broken line.
         # JSON has no NaN or infinity.
         values = {name: x if math.isfinite(x) else None for name, x in metrics.items()}
         with path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, **values}) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # No checkpoint may outlast a line from before it.
         for name, value in values.items():
             # Tasks have the same tags in folders of their own, so that they share charts.
             prefix = max(filter(name.startswith, self._subfolders), key=len, default="train/")

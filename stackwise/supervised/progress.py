@@ -12,16 +12,17 @@ _SECONDS_BETWEEN_REDRAWS = 0.2
 
 
 class Display:
-    """Writes to standard output."""
+    """Writes to standard output, unless it `is_silent`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_silent: bool = False) -> None:
+        self._is_silent = is_silent
         self._bar: rich.progress.Progress | None = None
         self._last_redraw = 0.0
 
     @contextlib.contextmanager
     def showing_progress(self, step: int, last_step: int) -> Iterator[None]:
         """Shows the bar inside a `with` block, if the output is a terminal."""
-        if not sys.stdout.isatty() or step >= last_step:
+        if self._is_silent or not sys.stdout.isatty() or step >= last_step:
             yield
             return
         bar = rich.progress.Progress(
@@ -58,7 +59,8 @@ class Display:
 
     def say(self, line: str) -> None:
         """Prints a line, above the bar if there is one."""
-        print(line, flush=True)
+        if not self._is_silent:
+            print(line, flush=True)
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
         """Prints one line for an evaluation."""
@@ -70,4 +72,6 @@ class Display:
 
 
 def _number(value: float) -> str:
+    if isinstance(value, int):
+        return str(value)
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from stackwise.base import Layer
 from stackwise.config import configurable
+from stackwise.data.sources import cycled
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
 from stackwise.supervised.lr_schedules import Schedule
@@ -29,7 +30,7 @@ class _Task:
             raise TypeError("labeled_data must yield batches, but is one batch. Pass `[batch]`.")
         self._labeled_data = labeled_data
         self._can_repeat = not hasattr(labeled_data, "__next__")
-        self._iterator: Any = iter(labeled_data) if self._can_repeat else labeled_data
+        self._iterator: Any = self._started() if self._can_repeat else labeled_data
         self._sample_batch = self.next_batch() if sample_batch is None else sample_batch
         self._export_prefix = export_prefix
 
@@ -52,7 +53,7 @@ class _Task:
         """Returns the next batch. A list, or other data that can be read again, starts over."""
         batch = next(self._iterator, _END)
         if batch is _END and self._can_repeat:
-            self._iterator = iter(self._labeled_data)
+            self._iterator = self._started()
             batch = next(self._iterator, _END)
         if batch is _END:
             raise OutOfData(
@@ -61,6 +62,10 @@ class _Task:
             )
         return batch
 
+    def _started(self) -> Iterator[Tree]:
+        batches = self._labeled_data
+        return cycled(batches) if isinstance(batches, Sequence) else iter(batches)
+
 
 @configurable("trax.supervised.training")
 class TrainTask(_Task):
@@ -68,8 +73,8 @@ class TrainTask(_Task):
 
     Args:
         labeled_data: Batches, each a tuple of the model's inputs and then what the loss takes after
-            the model's outputs: usually `(inputs, targets, weights)`. If its iterator has
-            `get_state` and `set_state`, checkpoints hold its position.
+            the model's outputs: usually `(inputs, targets, weights)`. Checkpoints hold the position
+            in a list, or in an iterator that has `get_state` and `set_state`.
         loss_layer: Maps the model's outputs and the rest of the batch to a scalar.
         optimizer: Updates the weights.
         lr_schedule: Maps the step to a learning rate, in place of the optimizer's own.
@@ -133,16 +138,6 @@ class TrainTask(_Task):
             return self._optimizer.opt_params["learning_rate"]
         return self._lr_schedule(step)
 
-    def _data_position(self) -> Any:
-        return self._iterator.get_state() if hasattr(self._iterator, "get_state") else None
-
-    def _seek(self, position: Any) -> bool:
-        """Moves the data to a saved position; tells whether that was possible."""
-        if position is None or not hasattr(self._iterator, "set_state"):
-            return False
-        self._iterator.set_state(position)
-        return True
-
 
 @configurable("trax.supervised.training")
 class EvalTask(_Task):
@@ -152,7 +147,7 @@ class EvalTask(_Task):
         labeled_data: Batches, as for `TrainTask`.
         metrics: Layers from the model's outputs and the rest of the batch to a scalar.
         metric_names: Their names; by default the layers'.
-        n_eval_batches: The number of batches to average over. Data that can be read again, such as
+        n_eval_batches: The number of batches to measure on. Data that can be read again, such as
             a list, is read from its start each time, and None means all of it.
         sample_batch: Shows the shapes; by default the first batch.
         export_prefix: Sets this task's metrics apart from those of other tasks.

@@ -10,6 +10,7 @@ import numpy as np
 
 from stackwise import shapes
 from stackwise.base import Layer, LayerError
+from stackwise.distributed import to_host
 from stackwise.supervised.compiled import compiled
 from stackwise.supervised.generation import generate
 from stackwise.supervised.trials import arrays_of, differ, run_check, stepwise_logits, trial_ids
@@ -63,7 +64,7 @@ def _logits_after(model: Layer, ids: list[int], length: int) -> np.ndarray:
     window = np.zeros((1, length), np.int32)
     window[0, : len(ids)] = ids
     logits, _ = compiled(type(model).pure_fn, model)(window, *arrays_of(model))
-    return np.array(np.asarray(logits)[0, len(ids)], np.float64)
+    return np.array(to_host(logits)[0, len(ids)], np.float64)
 
 
 def _can_predict(model: Layer, length: int) -> bool:

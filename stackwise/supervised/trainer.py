@@ -11,6 +11,9 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.data import Inputs
+from stackwise.data.positions import has_position
+from stackwise.data.sources import cycled
+from stackwise.distributed.meshes import n_batch_parts
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
 from stackwise.supervised import parts, saved_config
@@ -92,7 +95,8 @@ class Trainer:
     ) -> None:
         """Goes on from the run in `output_dir`, or else starts a new one there."""
         model, loss, optimizer, schedule, metrics = self._makers
-        self._batches = _Batches(self._inputs.train_stream(1))
+        n_parts = n_batch_parts(self._options["n_devices"], None)
+        self._batches = _batches_of(self._inputs.train_stream(n_parts))
         self._task = TrainTask(
             self._batches,
             parts.made("loss_fn", loss, Layer),
@@ -108,7 +112,7 @@ class Trainer:
             self._task,
             parts.separate_eval_model(model),
             [
-                EvalTask(stream(1), list(layers.values()), list(layers), sample_batch=sample)
+                EvalTask(stream(n_parts), list(layers.values()), list(layers), sample_batch=sample)
                 for stream in (self._inputs.eval_stream, self._inputs.train_eval_stream)
             ],
             output_dir=output_dir,
@@ -166,7 +170,7 @@ class Trainer:
 
     def close(self) -> None:
         """Closes the logs, which also happens after every evaluation."""
-        self._loop._close_logs()
+        self._loop._summaries.close_logs()
 
     @property
     def step(self) -> int:
@@ -237,13 +241,15 @@ class _EpochLoop(Loop):
             eval_at=lambda step: step == self.epoch_end,
             **options,
         )
-        self._logs = self._logs if logs else None
+        if not logs:
+            self._summaries.logs = None
         self._on_training_data = Evaluator(
             self.eval_model,
             on_training_data,
             task.loss_layer,
             "",
             self.new_rng(),
+            self._layout,
             self._display.say,
         )
         self._both_eval_tasks = eval_tasks
@@ -268,12 +274,27 @@ class _EpochLoop(Loop):
 class _Batches:
     """A stream, before which single batches can be put."""
 
-    def __init__(self, stream: Iterable[Tree]) -> None:
+    def __init__(self, rest: Any) -> None:
         self.first: collections.deque[Tree] = collections.deque()
-        self._rest = iter(stream) if isinstance(stream, Iterator) else itertools.cycle(stream)
+        self._rest = rest
 
     def __iter__(self) -> Iterator[Tree]:
         return self
 
     def __next__(self) -> Tree:
         return self.first.popleft() if self.first else next(self._rest)
+
+
+class _ResumableBatches(_Batches):
+    def get_state(self) -> dict[str, Any]:
+        return {"first": list(self.first), "rest": self._rest.get_state()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._rest.set_state(state["rest"])
+        self.first = collections.deque(state["first"])
+
+
+def _batches_of(stream: Iterable[Tree]) -> _Batches:
+    if not isinstance(stream, Iterator):
+        stream = cycled(stream) if isinstance(stream, Sequence) else itertools.cycle(stream)
+    return _ResumableBatches(stream) if has_position(stream) else _Batches(stream)

@@ -15,6 +15,8 @@ from stackwise import config, fastmath
 from stackwise import layers as tl
 from stackwise.config import registry
 from stackwise.data import Inputs, batcher
+from stackwise.distributed import meshes
+from stackwise.distributed.layout import Sharding
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
 from stackwise.supervised import parts, saved_config
@@ -85,6 +87,10 @@ def train(
     additional_eval_streams: Sequence[NamedStream] | None = None,
     *,
     precision: str = "float32",
+    mesh: meshes.MeshOrSizes | None = None,
+    sharding: Sharding = None,
+    parallelism: str = "auto",
+    on_non_finite: str = "stop",
 ) -> Any:
     """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
 
@@ -122,10 +128,14 @@ def train(
         additional_eval_tasks: Further evaluations.
         additional_eval_streams: Further data on which to measure `metrics`.
         precision: As for `Loop`.
+        mesh: As for `Loop`.
+        sharding: As for `Loop`.
+        parallelism: As for `Loop`.
+        on_non_finite: As for `Loop`.
     """
     _warn_about_python_arguments(locals())
     if n_weights_shards != 1:
-        raise NotImplementedError("n_weights_shards is not supported. Leave it out.")
+        raise NotImplementedError("n_weights_shards is not supported. Use `sharding=FullyShard()`.")
     for name, count in {"steps": steps, "eval_frequency": eval_frequency}.items():
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"{name} must be a whole number, such as 1000; got {count!r}.")
@@ -134,8 +144,12 @@ def train(
     data, schedule = parts.made("inputs", inputs, Inputs), parts.made_schedule(lr_schedule_fn)
     if not use_loop:
         extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
-        if adasum or callbacks or any(extras) or precision != "float32":
-            raise ValueError("adasum, callbacks, precision and more tasks need `use_loop=True`.")
+        are_usual = (precision, parallelism, on_non_finite) == ("float32", "auto", "stop")
+        if adasum or callbacks or any(extras) or mesh or sharding or not are_usual:
+            raise ValueError(
+                "adasum, callbacks, more tasks and the options from `precision` on need "
+                "`use_loop=True`."
+            )
         trainer = trainer_class(
             *(model, loss_fn, optimizer, schedule, data, output_dir, seed, num_devices()),
             checkpoints_at=checkpoints_at,
@@ -150,17 +164,21 @@ def train(
             trainer.train_epoch(n_steps, eval_steps)
         return trainer.state
 
+    n_parts = meshes.n_batch_parts(num_devices(), mesh)
     task = TrainTask(
-        data.train_stream(1),
+        data.train_stream(n_parts),
         parts.made("loss_fn", loss_fn, tl.Layer),
         parts.made("optimizer", optimizer, Optimizer),
         schedule,
         n_steps_per_checkpoint=eval_frequency,
         n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
     )
-    train_model = parts.initial_model(model, task.sample_batch, init_checkpoint)
+    # A sharded model takes its first weights once it is on its devices.
+    train_model = parts.initial_model(
+        model, task.sample_batch, None if sharding else init_checkpoint
+    )
     layers = parts.metric_layers(metrics, train_model, task.sample_batch)
-    streams = [NamedStream("", data.eval_stream(1)), *(additional_eval_streams or ())]
+    streams = [NamedStream("", data.eval_stream(n_parts)), *(additional_eval_streams or ())]
     eval_tasks = [
         EvalTask(stream, list(layers.values()), list(layers), eval_steps, export_prefix=name)
         for name, stream in streams
@@ -184,17 +202,25 @@ def train(
         adasum=adasum,
         callbacks=callbacks,
         precision=precision,
+        mesh=mesh,
+        sharding=sharding,
+        parallelism=parallelism,
+        on_non_finite=on_non_finite,
     )
+    if sharding and init_checkpoint is not None and loop.step == 0:
+        train_model.init_from_file(init_checkpoint, weights_only=True)
     config.warn_about_unused_bindings()
     if lr_schedule_fn is not None:
         _warn_about_a_bound_learning_rate(task.optimizer)
     if loop.step < steps:
         n_weights = sum(np.size(w) for w in fastmath.tree_leaves(train_model.weights))
         place = "" if output_dir is None else f", saving in {output_dir}"
-        print(f"Training {n_weights:,} weights up to step {steps}{place}.", flush=True)
+        loop._display.say(f"Training {n_weights:,} weights up to step {steps}{place}.")
         loop.run(steps - loop.step)
     else:
-        print(f"Step {steps} is reached already. Ask for more steps, or use another folder.")
+        loop._display.say(
+            f"Step {steps} is reached already. Ask for more steps, or use another folder."
+        )
         loop._announce_end()
     return loop
 

@@ -4,16 +4,18 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.checkpoints import formats
+from stackwise.checkpoints import CheckpointError, formats
 from stackwise.compat.hooks import accepting_old_keywords
+from stackwise.distributed import processes
+from stackwise.distributed.layout import Sharding
+from stackwise.distributed.meshes import MeshOrSizes
 from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.types import Key, Tree
 from stackwise.supervised import saved_config
@@ -22,11 +24,13 @@ from stackwise.supervised.evaluation import Evaluator
 from stackwise.supervised.history import History, history_key
 from stackwise.supervised.interrupts import deferring_interrupts
 from stackwise.supervised.learner import Diverged, Learner
-from stackwise.supervised.logs import MetricLogs
+from stackwise.supervised.placement import place_on_devices
 from stackwise.supervised.progress import Display
 from stackwise.supervised.retention import Retention, StepPredicate, at_first_and_every
+from stackwise.supervised.run_folder import FolderLock
 from stackwise.supervised.run_state import Position, RunState
 from stackwise.supervised.seeds import use_seed
+from stackwise.supervised.summaries import Summaries, add_summary, metric_prefix
 from stackwise.supervised.tasks import EvalTask, OutOfData, TrainTask
 
 __all__ = ["EvalTask", "Loop", "TrainTask"]
@@ -58,7 +62,7 @@ class Loop:
         permanent_checkpoint_at: Tells by step when to write `model_<step>.safetensors`.
         eval_at: Tells by step when to evaluate and log; by default as for checkpoints.
         which_task: Gives the index of the task for a step; by default they take turns.
-        n_devices: None or 1; training runs on one device.
+        n_devices: How many devices divide each batch. By default all, or as many as divide it.
         random_seed: Decides the initial weights and every random key, and also seeds Python's and
             NumPy's global generators. By default it is drawn from Python's.
         loss_chunk_size: Must be 0.
@@ -66,6 +70,12 @@ class Loop:
         adasum: Must be false.
         callbacks: Instances of `TrainingStepCallback`, or functions from this loop to one.
         precision: With 'bfloat16', training and evaluation multiply matrices in 16 bits.
+        mesh: In place of `n_devices`, a mesh or the sizes of its axes, such as `{'model': 2}`.
+        sharding: Rules from `distributed` that divide weights and slots along the mesh's axes.
+        parallelism: 'global' gives the results of one device. With 'per_device', each runs the
+            model on its own rows, and binds the axis 'batch' for collectives. 'auto' chooses.
+        on_non_finite: What a loss or gradients that are not finite do: 'stop' the run, 'skip' the
+            step, or 'debug', which waits for every step, and stops with the name of the layer.
     """
 
     _step_offset = 0  # How much lower the steps are that the schedule and the optimizer get.
@@ -92,6 +102,10 @@ class Loop:
         callbacks: Sequence[Callback] | None = None,
         *,
         precision: str = "float32",
+        mesh: MeshOrSizes | None = None,
+        sharding: Sharding = None,
+        parallelism: str = "auto",
+        on_non_finite: str = "stop",
     ) -> None:
         if loss_chunk_size or use_memory_efficient_trainer or adasum:
             raise NotImplementedError(
@@ -105,25 +119,27 @@ class Loop:
         self._output_dir = None if output_dir is None else Path(output_dir).expanduser()
         self._position = Position(0, use_seed(random_seed), History())
         self._n_keys_given = 0
-        self._display = Display()
+        self._display = Display(is_silent=not self.is_chief)
+        self._summaries = Summaries(self._tasks, self._eval_tasks, self._display)
+        self._lock = FolderLock(self._output_dir) if self._output_dir and self.is_chief else None
 
+        say, keys = self._display.say, [self._key(_INIT, i) for i in range(len(self._tasks))]
+        self._layout = layout = place_on_devices(
+            model, self._tasks, keys, n_devices, mesh, sharding, parallelism, say
+        )
         self._precision = precision
-        options = {"n_devices": n_devices, "precision": precision}
         self._learners = [
             Learner(
-                model,
-                task,
-                _prefix("train", self._tasks, i),
-                self._key(_INIT, i),
-                self._display.say,
-                **options,
+                *(model, task, metric_prefix("train", self._tasks, i), layout, say),
+                chose_devices=bool(n_devices or mesh),
+                precision=precision,
+                on_non_finite=on_non_finite,
             )
             for i, task in enumerate(self._tasks)
         ]
         self._last_learner = self._learners[0]
         self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
-        self._run_state = RunState(model, self._learners)
-        self._logs: MetricLogs | None = None
+        self._run_state = RunState(model, self._learners, self._eval_tasks)
         self._given_eval_model = eval_model
         self._eval_view: Layer | None = None
         if self._output_dir is not None:
@@ -148,33 +164,35 @@ class Loop:
     def run(self, n_steps: int = 1) -> None:
         """Takes `n_steps` more steps, or fewer if `stop` is called.
 
-        However it ends, also by Ctrl-C or an exception, the finished steps are saved. The
-        exception is a loss that is not finite: that raises a `FloatingPointError` at the next
-        evaluation or checkpoint, and leaves the last checkpoint as it is.
+        However it ends, also by Ctrl-C or an exception, the finished steps are saved. A loss that
+        is not finite raises a `FloatingPointError` at the next evaluation or checkpoint instead,
+        and leaves the last checkpoint as it is; so does any exception in one of several processes.
         """
         self._is_stopping = False
         saved_step, last_step = self.step, self.step + n_steps
-        rng = self._training_key()
+        rng, may_save = self._training_key(), True
         self._timer = (self.step, time.perf_counter())
-        with deferring_interrupts() as raise_if_interrupted:
+        with deferring_interrupts() as is_interrupted, self._writing():
             try:
                 with self._display.showing_progress(self.step, last_step):
                     while self.step < last_step and not self._is_stopping:
                         self._take_step(rng)
                         if "model" in self._evaluate_and_save():
                             saved_step = self.step
-                        raise_if_interrupted()
+                        if is_interrupted():
+                            break
                 if n_steps < 1:  # The weights may have been replaced since the last checkpoint.
                     self.save_checkpoint("model")
-            except Diverged:
-                saved_step = self.step  # These steps must not replace a good checkpoint.
+            except BaseException as error:
+                # Such steps must not replace a good checkpoint, and other processes would not help.
+                may_save = not (isinstance(error, Diverged) or self._layout.spans_processes)
                 raise
             finally:
                 for learner in self._learners:
                     learner.trainer._dispatch_waiting()
-                self._close_logs()
+                self._summaries.close_logs()
                 self._sync_eval_model()
-                if self.step != saved_step:
+                if may_save and self.step != saved_step:
                     self.save_checkpoint("model")
         self._announce_end()
 
@@ -194,7 +212,7 @@ class Loop:
             metrics = self._record({**training_metrics, **self._evaluate()})
         finally:
             if not training_metrics:  # Otherwise `run` has called, and will close them.
-                self._close_logs()
+                self._summaries.close_logs()
         for writer, evaluator in zip(summary_writers or (), self._evaluators, strict=False):
             for name in evaluator.names if writer is not None else ():
                 writer.scalar(history_key(name)[1], metrics[name], self.step)
@@ -213,12 +231,9 @@ class Loop:
         Their names there start with `value_prefix`. A `summary_writer` other than None gets them
         through `scalar(tag, x, step)`, and the other values through `image`.
         """
-        scalars = {name: float(x) for name, x in values.items() if np.ndim(x) == 0}
-        for name, value in scalars.items():
-            self.history.append(log_prefix, value_prefix + name, self.step, value)
-        for name, value in values.items() if summary_writer is not None else ():
-            write = summary_writer.scalar if name in scalars else summary_writer.image
-            write(value_prefix + name, value, self.step)
+        scalars = add_summary(
+            self.history, self.step, values, summary_writer, value_prefix, log_prefix
+        )
         if stdout and scalars:
             self._display.report(self.step, {f"{log_prefix}/{k}": x for k, x in scalars.items()})
 
@@ -228,8 +243,11 @@ class Loop:
             self._raise_if_diverged()
             config = saved_config.config_text(self._position.seed)
             path = self._output_dir / (basename + formats.run_suffix)
-            self._run_state.save(path, self._position, config)
-            saved_config.write_config(self._output_dir, config)
+            with self._writing():
+                self._run_state.save(path, self._position, config)
+                if self.is_chief:
+                    saved_config.write_config(self._output_dir, config)
+            processes.all_agree("saved")  # Makes the others wait until the file is there.
 
     def load_checkpoint(
         self, directory: str | os.PathLike[str] | None = None, filename: str | None = None
@@ -245,7 +263,8 @@ class Loop:
         if path is None and filename is None and folder == self._output_dir:
             warnings.warn(f"{folder} has no checkpoint yet, so nothing was loaded.", stacklevel=2)
         else:
-            self._resume(path or folder / (filename or f"model{formats.run_suffix}"))
+            with self._reading():
+                self._resume(path or folder / (filename or f"model{formats.run_suffix}"))
 
     def update_weights_and_state(self, weights: Tree = None, state: Tree = None) -> None:
         """Replaces the model's weights, its state, or both."""
@@ -310,17 +329,19 @@ class Loop:
 
     @property
     def n_devices(self) -> int:
-        """The number of devices in use."""
-        return 1
+        """The number of devices in use, in all processes."""
+        return self._layout.n_devices
 
     @property
     def is_chief(self) -> bool:
         """Whether this process writes the logs."""
-        return True
+        return processes.is_chief()
 
-    def _close_logs(self) -> None:
-        if self._logs is not None:
-            self._logs.close()
+    def _reading(self) -> AbstractContextManager[None]:
+        return self._lock.reading() if self._lock else nullcontext()
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return self._lock.writing() if self._lock else nullcontext()
 
     def _raise_if_diverged(self) -> None:
         for learner in self._learners:
@@ -334,25 +355,27 @@ class Loop:
         folder.mkdir(parents=True, exist_ok=True)
         saved_config.warn_about_unsaved_bindings()
         self._start_logs()
-        if path := formats.find_checkpoint(folder):
-            self._resume(path)
+        with self._reading():
+            path = formats.find_checkpoint(folder)
+            if not processes.all_agree(path and (path.name, path.stat().st_size)):
+                raise CheckpointError(
+                    f"The processes see different checkpoints in {folder}. Use a folder that all "
+                    "machines share."
+                )
+            if path is not None:
+                self._resume(path)
 
     def _start_logs(self) -> None:
-        if self._output_dir is not None:
-            folders = _event_folders("train", self._tasks) | _event_folders(
-                "eval", self._eval_tasks
-            )
-            self._logs = MetricLogs(self._output_dir, self.step, folders)
+        if self._output_dir is not None and self.is_chief:
+            self._summaries.start_logs(self._output_dir, self.step)
 
     def _resume(self, path: Path) -> None:
-        self._position, has_data_position, config = self._run_state.restore(
-            path, self._position.seed
-        )
+        self._position, failures, config = self._run_state.restore(path, self._position.seed)
         self._start_logs()
         self._display.say(f"Resuming from step {self.step} of {path}.")
-        if not has_data_position:
+        for failure in failures:
             self._display.say(
-                "The data's position cannot be restored; it goes on from where it is."
+                f"The data's position cannot be restored ({failure}); it goes on from where it is."
             )
         if config is not None:
             saved_config.warn_about_changes(config, saved_config.config_text(self._position.seed))
@@ -405,24 +428,14 @@ class Loop:
         return self._last_evaluation
 
     def _record(self, metrics: dict[str, float]) -> dict[str, float]:
-        for name, value in metrics.items():
-            self.history.append(*history_key(name), self.step, value)
-        for learner in self._learners:
-            loss = metrics.get(f"{learner.prefix}loss")
-            if loss is not None:
-                self.history.append(
-                    *history_key(learner.prefix + learner.task.loss_name), self.step, loss
-                )
-        self._display.report(self.step, metrics)
-        if self._logs is not None:
-            self._logs.write(self.step, metrics)
+        self._summaries.add(self.history, self.step, metrics)
         return dict(metrics)
 
     def _evaluator(self, task: EvalTask, index: int) -> Evaluator:
         is_paired = len(self._eval_tasks) == len(self._tasks)
         loss = self._tasks[index if is_paired else 0].loss_layer
-        prefix, rng = _prefix("eval", self._eval_tasks, index), self._key(_EVALUATION, index)
-        return Evaluator(self.eval_model, task, loss, prefix, rng, self._display.say)
+        prefix, rng = metric_prefix("eval", self._eval_tasks, index), self._key(_EVALUATION, index)
+        return Evaluator(self.eval_model, task, loss, prefix, rng, self._layout, self._display.say)
 
     def _sync_eval_model(self) -> None:
         if (eval_model := self._given_eval_model) is not None:
@@ -445,17 +458,3 @@ class Loop:
 
 def _as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, (list, tuple)) else [] if items is None else [items]
-
-
-def _prefix(mode: str, tasks: Sequence[TrainTask | EvalTask], index: int) -> str:
-    """Returns what the names of a task's metrics start with, such as `eval/` or `eval/1/`."""
-    label = tasks[index].export_prefix or index
-    return f"{mode}/{label}/" if label and len(tasks) > 1 else f"{mode}/"
-
-
-def _event_folders(mode: str, tasks: Sequence[TrainTask | EvalTask]) -> dict[str, str]:
-    """Returns the folder for each task's TensorBoard events, by its prefix."""
-    return {
-        _prefix(mode, tasks, i): f"{task.export_prefix or i}/{mode}" if len(tasks) > 1 else mode
-        for i, task in enumerate(tasks)
-    }

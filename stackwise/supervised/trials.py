@@ -11,6 +11,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
+from stackwise.distributed import to_host
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.supervised.compiled import compiled
@@ -58,7 +59,7 @@ def stepwise_logits(model: Layer, source: Array, ids: Array, tolerance: float) -
     """
     view = model.with_mode("predict")
     results = compiled(_both_ways, view)(*arrays_of(view), source, ids)
-    at_once, apart, keeps_shapes = (numpy.asarray(result) for result in results)
+    at_once, apart, keeps_shapes = to_host(results)
     if not keeps_shapes:
         raise ValueError(
             "The model's state changes shape from step to step, so the loop cannot be compiled. "
@@ -71,7 +72,7 @@ def stepwise_logits(model: Layer, source: Array, ids: Array, tolerance: float) -
             "`mode`, and a cache in predict mode. Or decode an eval view with "
             "`autoregressive_sample(..., eval_mode=True)`."
         )
-    return apart
+    return np.asarray(apart)
 
 
 def _both_ways(

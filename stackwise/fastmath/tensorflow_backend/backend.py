@@ -77,8 +77,8 @@ class TensorFlowBackend(Operations):
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
         _needs_devices("pmap")
 
-    def psum(self, x: Tree, axis_name: Hashable) -> Tree:
-        _needs_devices("psum")
+    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+        _needs_devices(name)
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:
         return False

@@ -10,7 +10,7 @@ from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.ops import same_on_all_devices
+from stackwise.fastmath.collectives import same_on_all_devices
 from stackwise.fastmath.types import Array, DType, Tree
 from stackwise.layers._validation import require_dropout_rate
 

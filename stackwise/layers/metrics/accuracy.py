@@ -10,6 +10,7 @@ from stackwise.layers.core import ArgMax, one_hot
 from stackwise.layers.metrics.weighting import (
     aligned,
     aligned_weights,
+    mean,
     metric,
     ratio,
     weighted_mean,
@@ -32,7 +33,7 @@ def CategoryAccuracy() -> PureLayer:
 
 
 def _category_accuracy(scores: Array, targets: Array) -> Array:
-    return np.mean(_argmax_matches(scores, targets))
+    return mean(_argmax_matches(scores, targets))
 
 
 @configurable("trax.layers")
@@ -68,13 +69,13 @@ def Accuracy(classifier: Layer | None = None) -> Layer:
 @configurable("trax.layers")
 def SequenceAccuracy(classifier: Layer | None = None) -> Layer:
     """Like `Accuracy`, but the mean over sequences of `1 - min(1, weight of its mistakes)`."""
-    mean = Fn("_WeightedSequenceMean", _sequence_mean)
-    return metric("SequenceAccuracy", classifier or ArgMax(-1), Fn("_Accuracy", _matches), mean)
+    average = Fn("_WeightedSequenceMean", _sequence_mean)
+    return metric("SequenceAccuracy", classifier or ArgMax(-1), Fn("_Accuracy", _matches), average)
 
 
 def _sequence_mean(matches: Array, weights: Array) -> Array:
     mistakes = (1.0 - matches) * aligned_weights(weights, matches.shape)
-    return np.mean(1.0 - np.minimum(1.0, np.sum(mistakes, axis=-1)))
+    return mean(1.0 - np.minimum(1.0, np.sum(mistakes, axis=-1)))
 
 
 @configurable("trax.layers")

@@ -17,6 +17,7 @@ from stackwise.layers.core import LogSoftmax
 from stackwise.layers.metrics.weighting import (
     WeightedSum,
     aligned,
+    mean,
     metric,
     weighted_mean,
     weighted_mean_layer,
@@ -27,7 +28,7 @@ from stackwise.layers.metrics.weighting import (
 def CategoryCrossEntropy(label_smoothing: float | None = None, *, cutoff: float = 0.0) -> PureLayer:
     """Maps `(logits, targets)` to the mean cross-entropy; see `WeightedCategoryCrossEntropy`."""
     options = _checked_options(label_smoothing, cutoff)
-    return _FromLogits("CategoryCrossEntropy", _mean, 2, options)
+    return _FromLogits("CategoryCrossEntropy", mean, 2, options)
 
 
 @configurable("trax.layers")
@@ -66,10 +67,6 @@ class _FromLogits(PureLayer):
 def _averaged(losses: Function, average: Function, inputs: Sequence[Array]) -> Array:
     logits, targets, *weights = inputs
     return average(losses(logits, targets), *weights)
-
-
-def _mean(values: Array) -> Array:
-    return np.mean(values)
 
 
 def position_losses(layers: Sequence[Layer]) -> Function | None:
@@ -126,7 +123,7 @@ def BinaryCrossEntropy() -> PureLayer:
 
 def _binary_from_logits(logits: Array, targets: Array) -> Array:
     t = aligned(targets, logits.shape).astype(np.float32)
-    return np.mean(t * np.logaddexp(0.0, -logits) + (1.0 - t) * np.logaddexp(0.0, logits))
+    return mean(t * np.logaddexp(0.0, -logits) + (1.0 - t) * np.logaddexp(0.0, logits))
 
 
 @configurable("trax.layers")

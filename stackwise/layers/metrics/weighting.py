@@ -4,11 +4,40 @@ NumPy's broadcasting would turn `[batch, 1]` against `[batch]` into a square, an
 wrong number. So shapes must agree here, apart from last axes of size 1.
 """
 
+import contextlib
+import math
+from collections.abc import Iterator
+from contextvars import ContextVar
+
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.combinators import Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Shape
+
+_denominators: ContextVar[tuple[object, list[Array]] | None] = ContextVar("totals", default=None)
+
+
+@contextlib.contextmanager
+def noting_denominators() -> Iterator[list[Array]]:
+    """Yields a list that gets the total weight of each mean that a metric takes in the block.
+
+    With it, the means of several batches combine into the mean of them all.
+    """
+    noted: list[Array] = []
+    token = _denominators.set((active().current_trace(), noted))
+    try:
+        yield noted
+    finally:
+        _denominators.reset(token)
+
+
+def _noted(denominator: Array) -> Array:
+    # One from inside a transformation could not get out.
+    if (collector := _denominators.get()) and collector[0] == active().current_trace():
+        collector[1].append(denominator)
+    return denominator
 
 
 def aligned(targets: Array, shape: Shape) -> Array:
@@ -55,13 +84,24 @@ def weighted_sum(values: Array, weights: Array) -> Array:
 def weighted_mean(values: Array, weights: Array) -> Array:
     """Computes `sum(weights * values) / sum(weights)`, or 0 if every weight is 0."""
     weights = aligned_weights(weights, values.shape)
-    return ratio(weighted_sum(values, weights), np.sum(weights))
+    return ratio(weighted_sum(values, weights), _noted(np.sum(weights)))
+
+
+def mean(values: Array) -> Array:
+    """Computes the mean of all the values."""
+    _noted(math.prod(values.shape))
+    return np.mean(values)
 
 
 @configurable("trax.layers")
 def WeightedSum() -> PureLayer:
     """Maps `(values, weights)` to `sum(weights * values)`."""
-    return Fn("WeightedSum", weighted_sum)
+    return Fn("WeightedSum", _sum_of_one_batch)
+
+
+def _sum_of_one_batch(values: Array, weights: Array) -> Array:
+    _noted(1)
+    return weighted_sum(values, weights)
 
 
 def weighted_mean_layer() -> PureLayer:

@@ -1,0 +1,90 @@
+"""Arrays that no single process holds, in an Orbax folder that the checkpoint's file names.
+
+Each save makes a new folder, which counts only once that file is replaced. So the two are atomic.
+"""
+
+import importlib.util
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from stackwise.checkpoints.files import CheckpointError, damaged
+from stackwise.fastmath.jax_sharding import is_spread
+from stackwise.fastmath.types import Array
+
+
+def require_orbax() -> None:
+    """Raises an error that names the extra, unless Orbax is installed."""
+    if importlib.util.find_spec("orbax") is None:
+        raise ModuleNotFoundError(
+            "A checkpoint of weights that are sharded across processes needs Orbax. Run "
+            "`pip install 'stackwise[distributed]'`.",
+            name="orbax",
+        )
+
+
+def write_shards(path: Path, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """Has each process write its parts beside `path`; returns the index that `path` must hold."""
+    require_orbax()
+    import orbax.checkpoint as ocp
+
+    token = multihost_utils.broadcast_one_to_all(np.frombuffer(uuid.uuid4().bytes[:4], np.uint8))
+    folder = path.absolute().with_name(f"{path.name}.{bytes(token.tolist()).hex()}.shards")
+    ocp.PyTreeCheckpointer().save(folder, {str(i): x for i, x in enumerate(arrays.values())})
+    entries = {name: [x.shape, str(x.dtype), _checksum(x)] for name, x in arrays.items()}
+    return {"folder": folder.name, "arrays": entries}
+
+
+def read_shards(
+    path: Path, index: Mapping[str, Any], like: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Returns the arrays by name: sharded as their namesakes in `like`, or else on the host."""
+    require_orbax()
+    import orbax.checkpoint as ocp
+
+    folder = path.absolute().with_name(index["folder"])
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"{path} keeps arrays in {folder.name}, which is missing. Copy it too."
+        )
+
+    def destination(name: str, shape: list[int]) -> Any:
+        if name in like and is_spread(like[name]) and like[name].shape == tuple(shape):
+            return ocp.ArrayRestoreArgs(sharding=like[name].sharding)
+        return ocp.RestoreArgs(restore_type=np.ndarray)
+
+    entries = index["arrays"]
+    destinations = {str(i): destination(name, entries[name][0]) for i, name in enumerate(entries)}
+    try:
+        restored = ocp.PyTreeCheckpointer().restore(folder, restore_args=destinations)
+        arrays = {name: restored[str(i)] for i, name in enumerate(entries)}
+    except Exception as error:  # TensorStore's come as the base class.
+        raise damaged(folder, str(error).partition("\n")[0][:200]) from error
+    for name, x in arrays.items():
+        if [list(x.shape), str(x.dtype), _checksum(x)] != entries[name]:
+            raise damaged(folder, f"the checksum of {name} is wrong")
+    return arrays
+
+
+def _checksum(x: Array) -> int:
+    """Is the same however `x` is sharded, and each device works only on its own part."""
+    return int(_weighted_bits(np, x) if isinstance(x, np.ndarray) else _on_devices(jnp, x))
+
+
+def _weighted_bits(xp: Any, x: Array) -> Array:
+    """Sums the elements' bits, times `2 * (axis + 1) * index + 1` for each axis, modulo 2**32."""
+    is_bool = x.dtype == np.bool_
+    bits = (x if is_bool else x.view(f"uint{8 * min(x.dtype.itemsize, 4)}")).astype(np.uint32)
+    for axis, size in enumerate(bits.shape):
+        factors = xp.arange(size, dtype=np.uint32) * (2 * (axis + 1)) + 1
+        bits = bits * factors.reshape((size,) + (1,) * (bits.ndim - axis - 1))
+    return xp.sum(bits, dtype=np.uint32)
+
+
+_on_devices = jax.jit(_weighted_bits, static_argnums=0)

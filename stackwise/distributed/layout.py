@@ -1,0 +1,208 @@
+"""Where the arrays of a run live, and how a function of a batch runs on them."""
+
+import collections
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.base.binding import Slot
+from stackwise.base.paths import walk
+from stackwise.distributed import processes
+from stackwise.distributed.meshes import make_mesh
+from stackwise.distributed.rules import Rule, Spec, Splitter
+from stackwise.fastmath.collectives import BATCH, assuming_batch_axis
+from stackwise.fastmath.jax_sharding import is_spread, put
+from stackwise.fastmath.types import Array, Function, Key, Shape, Tree
+
+Form: TypeAlias = tuple[Shape, jax.sharding.Sharding]
+Sharding: TypeAlias = "Rule | Callable[[], Rule] | Sequence[Sharding] | None"
+
+
+def n_rows(batch: Tree) -> int:
+    """Returns the length of the batch's first array. Arrays of other lengths are never divided."""
+    return next((np.shape(x)[0] for x in fastmath.tree_leaves(batch) if np.ndim(x)), 0)
+
+
+def map_rows(f: Function, batch: Tree, other: Function = lambda x: x) -> Tree:
+    """Applies `f` to the arrays that have a row per example, and `other` to the rest."""
+    rows = (n_rows(batch),)
+    return fastmath.nested_map(lambda x: f(x) if np.shape(x)[:1] == rows else other(x), batch)
+
+
+class Layout:
+    """A mesh, and sharding rules for `model`. On one device it has no mesh, and changes nothing."""
+
+    def __init__(self, model: Layer, mesh: Mesh | None = None, sharding: Sharding = None) -> None:
+        self.is_per_device = False
+        self.n_devices: int = 1 if mesh is None else mesh.size
+        self.mesh = mesh if self.n_devices > 1 else None
+        self._sizes: dict[str, int] = {BATCH: 1} if mesh is None else dict(mesh.shape)
+        self.n_batch_parts = self._sizes[BATCH]
+        self.spans_processes = fastmath.process_count() > 1
+        if self.spans_processes and self.n_devices != fastmath.global_device_count():
+            raise ValueError(
+                f"A run in several processes uses all their {fastmath.global_device_count()} "
+                f"devices; got {self.n_devices}. Leave out n_devices, or enlarge the mesh."
+            )
+        self._splitters: dict[Slot, list[Splitter]] = collections.defaultdict(list)
+        for rule in _as_rules(sharding):
+            if missing := [axis for axis in rule.mesh_axes if axis not in self._sizes]:
+                raise ValueError(
+                    f"{type(rule).__name__} divides weights along '{missing[0]}', but the mesh is "
+                    f"{self._sizes}. Give it that axis, as in mesh={{'{missing[0]}': 2}}."
+                )
+            for layer, splitter in rule.splitters(model):
+                self._splitters[layer._weights_slot].append(splitter)
+        self.has_rules = bool(self._splitters) and self.mesh is not None
+        self._paths = {p.layer._weights_slot: p.path for p in walk(model)} if self.has_rules else {}
+
+    def per_device(self) -> Self:
+        """Returns the same layout, in which each device runs the model on its own rows."""
+        if not fastmath.is_backend("jax"):
+            raise NotImplementedError("parallelism='per_device' needs the 'jax' backend.")
+        layout = copy.copy(self)
+        layout.is_per_device, layout.mesh = True, self.mesh or make_mesh(batch=1)
+        return layout
+
+    def __str__(self) -> str:
+        if self.n_devices == 1:
+            first = jax.local_devices()[0] if fastmath.is_backend("jax") else None
+            return "1 device" + (f" ({first.device_kind})" if first else "")
+        assert self.mesh is not None
+        ids = sorted(device.id for device in self.mesh.devices.flat)
+        where = f"{fastmath.process_count()} processes" if self.spans_processes else f"ids {ids}"
+        axes = ", ".join(f"{name}={size}" for name, size in self._sizes.items())
+        kind = self.mesh.devices.flat[0].device_kind
+        return f"{self.n_devices} devices ({kind}, {where}) as the mesh {axes}"
+
+    # Weights, state and slots
+
+    def placed_weights(self, slot: Slot, weights: Tree) -> Tree:
+        """Lays out one layer's own weights by the rules."""
+
+        def placed(x: Array) -> Array:
+            spec: Spec = (None,) * np.ndim(x)
+            for split in self._splitters.get(slot, ()):
+                try:
+                    spec = split(np.shape(x), spec, self._sizes)
+                except ValueError as error:
+                    raise ValueError(f"Cannot shard {self._paths[slot]}: {error}") from None
+            return put(x, self.sharding(*spec))
+
+        return fastmath.nested_map(placed, weights)
+
+    def place_model(self, model: Layer) -> None:
+        """Lays out the weights and state that a model has, wherever they are now."""
+        layers = [place.layer for place in walk(model)]
+        values = {s: s.value for layer in layers for s in (layer._weights_slot, layer._state_slot)}
+        leaves = fastmath.tree_leaves(list(values.values()))
+        own = [x for x in leaves if getattr(x, "is_fully_addressable", True)]
+        if self.spans_processes and own and not processes.all_agree(len(own), own):
+            raise ValueError(
+                "The processes hold different weights or state. Let `Loop` initialise the model, "
+                "or give `init` the same key in each."
+            )
+        for slot, value in values.items():
+            if self.mesh is None and any(map(is_spread, fastmath.tree_leaves(value))):
+                slot.value = fastmath.nested_map(lambda x: jnp.asarray(np.asarray(x)), value)
+            elif self.mesh is not None and fastmath.tree_leaves(value):
+                slot.value = self.placed_weights(slot, value)  # No rule is for state.
+
+    def forms_of(self, weights: Tree) -> list[Form]:
+        """Returns the shape and the sharding of each weight, in flat order."""
+        return [(x.shape, x.sharding) for x in fastmath.tree_leaves(weights)]
+
+    def like(self, forms: Sequence[Form], trees: Sequence[Tree]) -> tuple[Tree, ...]:
+        """Lays out a tree per weight, such as its slots. Arrays of another shape stay whole."""
+
+        def placed(form: Form, x: Array) -> Array:
+            return put(x, form[1] if np.shape(x) == form[0] else self.sharding())
+
+        pairs = zip(forms, trees, strict=True)
+        return tuple(fastmath.nested_map(functools.partial(placed, a), b) for a, b in pairs)
+
+    def whole(self, tree: Tree) -> Tree:
+        """Gives every device all of each array."""
+        return fastmath.nested_map(lambda x: put(x, self.sharding()), tree)
+
+    def sharding(self, *spec: Any) -> jax.NamedSharding:
+        """Spells `spec` as JAX does for its results; another spelling would be compiled anew."""
+        assert self.mesh is not None
+        axes = [None if self._sizes.get(axis) == 1 else axis for axis in spec]
+        while axes and axes[-1] is None:
+            axes.pop()
+        return jax.NamedSharding(self.mesh, jax.P(*axes))
+
+    # Batches
+
+    def placed_batch(self, batch: Tree) -> Tree:
+        """Gives each device its rows of a batch that is the same in every process."""
+        if self.mesh is None:
+            return batch
+        sharding = self.sharding(BATCH if self.divides(batch) else None)
+        return map_rows(lambda x: put(x, sharding), batch, self.whole)
+
+    def divides(self, batch: Tree) -> bool:
+        """Tells whether the devices get equal parts of the batch."""
+        return n_rows(batch) % self.n_batch_parts == 0
+
+    def require_division(self, size: int) -> None:
+        """Refuses a batch size that does not give the devices equal parts."""
+        if size % self.n_batch_parts:
+            raise ValueError(
+                f"A batch of {size} does not divide among {self.n_batch_parts} devices. Make the "
+                f"batch size a multiple of {self.n_batch_parts}, or use fewer devices."
+            )
+
+    @contextlib.contextmanager
+    def tracing(self, batch: Tree) -> Iterator[Tree]:
+        """Yields what the model sees of a batch, and lets shapes be inferred as it would run."""
+        parts = self.n_batch_parts if self.is_per_device else None
+        with assuming_batch_axis(parts):
+            yield map_rows(lambda x: x[: -(-len(x) // parts)], batch) if parts else batch
+
+    def call(self, f: Function, shared: Tree, batch: Tree, key: Key) -> Tree:
+        """Computes `f(shared, batch, key)` under `jit`; per device, the mean of their results."""
+        if self.mesh is None:
+            return f(shared, batch, key)
+        if not self.is_per_device:  # If the rows do not divide, XLA pads them and masks the rest.
+            return f(shared, map_rows(lambda x: put(x, self.sharding(BATCH)), batch), key)
+
+        def on_one_device(shared: Tree, batch: Tree, key: Key) -> Tree:
+            results = f(shared, batch, fastmath.random.fold_in(key, fastmath.axis_index(BATCH)))
+            return fastmath.nested_map(_merged, results)
+
+        whole, rows = jax.P(), jax.P(BATCH) if self.divides(batch) else jax.P()
+        specs = (whole, map_rows(lambda _: rows, batch, lambda _: whole), whole)
+        # With the checks on, JAX would sum the gradients of `shared` over the devices by itself.
+        mapped: Function = jax.shard_map(
+            on_one_device, mesh=self.mesh, in_specs=specs, out_specs=whole, check_vma=False
+        )
+        return mapped(shared, batch, key)
+
+
+def _merged(x: Array) -> Array:
+    """Returns the devices' mean, or for integers and booleans the first device's value."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return fastmath.pmean(x, BATCH)
+    first = jnp.where(fastmath.axis_index(BATCH) == 0, x, jnp.zeros_like(x))
+    return fastmath.psum(first, BATCH).astype(x.dtype)
+
+
+def _as_rules(sharding: Any) -> list[Rule]:
+    rules = [x() if callable(x) else x for x in fastmath.tree_leaves(sharding)]
+    if not all(isinstance(rule, Rule) for rule in rules):
+        raise TypeError(
+            f"sharding must be rules, such as [TensorParallel(), FullyShard()]; got {sharding!r}."
+        )
+    return rules

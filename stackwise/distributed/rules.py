@@ -1,0 +1,134 @@
+"""Sharding rules: which axis of which weights is divided along which axis of the mesh.
+
+Rules apply in order, and each takes only axes that those before it left free.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from stackwise import layers as tl
+from stackwise.base.paths import find_layers, walk
+from stackwise.config import configurable
+from stackwise.fastmath.collectives import BATCH
+from stackwise.fastmath.types import Shape
+
+Selector: TypeAlias = str | type | Callable[[str, tl.Layer], bool]
+Spec: TypeAlias = tuple[str | None, ...]  # For each axis of an array, one of the mesh or None.
+# From an array's shape, its spec so far and the mesh's sizes, to its new spec.
+Splitter: TypeAlias = Callable[[Shape, Spec, Mapping[str, int]], Spec]
+
+
+class Rule:
+    """The base class of rules."""
+
+    mesh_axes: tuple[str, ...]
+
+    def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
+        """Yields the layers whose own weights it divides, each with the way to do so."""
+        raise NotImplementedError
+
+
+@configurable("trax.distributed")
+class Shard(Rule):
+    """Divides the weights in the layers that `selector` picks; see `layers.find_layers`.
+
+    `axes` gives a mesh axis, or None, for each of an array's last axes. So for a `Dense`,
+    `(None, 'model')` divides the columns and the bias, and `('model', None)` the rows alone.
+    """
+
+    def __init__(self, selector: Selector, axes: Sequence[str | None]) -> None:
+        self.mesh_axes = tuple(axis for axis in axes if axis is not None)
+        if isinstance(axes, str) or len(set(self.mesh_axes)) < len(self.mesh_axes):
+            raise ValueError(f"axes must be like (None, 'model'), with no repeats; got {axes!r}.")
+        self._selector, self._axes = selector, tuple(axes)
+
+    def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
+        return ((layer, _last_axes(self._axes, True)) for layer in _picked(model, self._selector))
+
+
+@configurable("trax.distributed")
+class FullyShard(Rule):
+    """Divides each array of weights, and so its slots, along its longest axis that `axis` divides.
+
+    An array that has no such axis stays whole.
+    """
+
+    def __init__(self, selector: Selector = "*", *, axis: str = BATCH) -> None:
+        self._selector, self.mesh_axes = selector, (axis,)
+
+    def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
+        return ((layer, self._split) for layer in _picked(model, self._selector))
+
+    def _split(self, shape: Shape, spec: Spec, sizes: Mapping[str, int]) -> Spec:
+        (axis,) = self.mesh_axes
+        free = [i for i, n in enumerate(shape) if spec[i] is None and n % sizes[axis] == 0]
+        if not free or axis in spec:
+            return spec
+        longest = max(free, key=shape.__getitem__)
+        return (*spec[:longest], axis, *spec[longest + 1 :])
+
+
+@configurable("trax.distributed")
+class TensorParallel(Rule):
+    """Divides a Transformer's matrices along the mesh's `axis`, as Megatron-LM does.
+
+    In each residual block, the last `Dense` is divided by rows and the others by columns, so that
+    the block needs one sum across devices. Attention with weights per head is divided by heads,
+    embeddings by ids, and any other `Dense` by columns. What does not divide evenly stays whole.
+    """
+
+    def __init__(self, *, axis: str = "model") -> None:
+        self.mesh_axes = (axis,)
+
+    def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
+        (axis,) = self.mesh_axes
+        layers = [place.layer for place in walk(model)]
+        blocks = [list(find_layers(x, tl.Dense).values()) for x in layers if _is_residual(x)]
+        last_in_a_block = {id(denses[-1]) for denses in blocks if len(denses) > 1}
+        for layer in layers:
+            if isinstance(layer, tl.Embedding) or id(layer) in last_in_a_block:
+                yield layer, _last_axes((axis, None), False)
+            elif isinstance(layer, tl.Dense):
+                yield layer, _last_axes((None, axis), False)
+            elif isinstance(layer, (tl.SelfAttention, tl.LSHSelfAttention, tl.EncDecAttention)):
+                yield layer, _last_axes((axis, None, None), False)
+
+
+def _is_residual(layer: tl.Layer) -> bool:
+    ends_in_a_sum = isinstance(layer, tl.Serial) and [x.name for x in layer.sublayers[1:]] == [
+        "Add"
+    ]
+    return ends_in_a_sum or isinstance(layer, tl.ReversibleHalfResidual)
+
+
+def _picked(model: tl.Layer, selector: Selector) -> list[tl.Layer]:
+    """Returns the layers that `selector` picks, and those inside them."""
+    picked = find_layers(model, selector).values()
+    if not picked:
+        raise ValueError(
+            f"The sharding rule for {selector!r} picks no layer. `layers.find_layers(model)` lists "
+            "the paths, and in a pattern `*` matches anything."
+        )
+    layers: dict[int, tl.Layer] = {}
+    for layer in picked:
+        if id(layer) not in layers:
+            layers.update((id(place.layer), place.layer) for place in walk(layer))
+    return list(layers.values())
+
+
+def _last_axes(axes: Spec, is_strict: bool) -> Splitter:
+    def split(shape: Shape, spec: Spec, sizes: Mapping[str, int]) -> Spec:
+        new = list(spec)
+        for i, axis in zip(reversed(range(len(shape))), reversed(axes), strict=False):
+            if axis is None or new[i] is not None or axis in new:
+                continue
+            if shape[i] % sizes[axis] == 0:
+                new[i] = axis
+            elif is_strict:
+                raise ValueError(
+                    f"axis {i} of {list(shape)} does not divide among the {sizes[axis]} devices "
+                    f"along '{axis}'. Change the layer's size, the mesh or the rule."
+                )
+        return tuple(new)
+
+    return split
