@@ -35,9 +35,7 @@ class Likeness:
 
     def __init__(self) -> None:
         self._kinds: dict[object, int] = {}
-        self._known: dict[
-            int, tuple[Layer, int | None]
-        ] = {}  # Holding a layer keeps its id unique.
+        self._known: dict[int, tuple[Layer, int | None]] = {}  # Holding one keeps its id unique.
 
     def kind_of(self, layer: Layer) -> int | None:
         """Returns a number that only alike layers have, or None if the layer has a user's code."""

@@ -62,7 +62,10 @@ def read_record(path: Path, like: Record | None = None) -> Record:
     with naming_damage(path), safetensors.safe_open(path, framework="np") as file:
         metadata, names = file.metadata() or {}, file.keys()
         _check_version(path, metadata.get("stackwise_format"))
-        return decode(path, metadata, {name: file.get_tensor(name) for name in names}, like)
+        arrays = {name: file.get_tensor(name) for name in names}
+        if metadata.get("checksum") != checksum(metadata, arrays):
+            raise damaged(path, "its checksum is wrong")
+        return decode(path, metadata, arrays, like)
 
 
 def is_scattered(record: Record) -> bool:
@@ -105,10 +108,8 @@ def _by_name(record: Record) -> tuple[dict[str, Array], dict[str, Any]]:
 def decode(
     path: Path, metadata: dict[str, str], arrays: dict[str, Array], like: Record | None = None
 ) -> Record:
-    """Undoes `encode`, for the file at `path`, once its checksum holds."""
+    """Undoes `encode`, for the file at `path`."""
     _check_version(path, metadata.get("stackwise_format"))
-    if metadata.get("checksum") != checksum(metadata, arrays):
-        raise damaged(path, "its checksum is wrong")
     if "shards" in metadata:
         from stackwise.checkpoints.shards import read_shards
 

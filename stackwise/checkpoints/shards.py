@@ -9,12 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from stackwise.checkpoints.files import CheckpointError, damaged
+from stackwise.fastmath.jax_lazily import jax, jnp, multihost_utils
 from stackwise.fastmath.jax_sharding import is_spread
 from stackwise.fastmath.types import Array
 
@@ -74,7 +72,9 @@ def read_shards(
 
 def _checksum(x: Array) -> int:
     """Is the same however `x` is sharded, and each device works only on its own part."""
-    return int(_weighted_bits(np, x) if isinstance(x, np.ndarray) else _on_devices(jnp, x))
+    if isinstance(x, np.ndarray):
+        return int(_weighted_bits(np, x))
+    return int(jax.jit(_weighted_bits, static_argnums=0)(jnp, x))
 
 
 def _weighted_bits(xp: Any, x: Array) -> Array:
@@ -85,6 +85,3 @@ def _weighted_bits(xp: Any, x: Array) -> Array:
         factors = xp.arange(size, dtype=np.uint32) * (2 * (axis + 1)) + 1
         bits = bits * factors.reshape((size,) + (1,) * (bits.ndim - axis - 1))
     return xp.sum(bits, dtype=np.uint32)
-
-
-_on_devices = jax.jit(_weighted_bits, static_argnums=0)

@@ -20,7 +20,6 @@ from stackwise.checkpoints.limits import refuse_a_bomb
 from stackwise.checkpoints.pickles import PickledHistory, dump_pickle, load_pickle
 from stackwise.checkpoints.record import (
     Record,
-    checksum,
     decode,
     encode,
     from_json,
@@ -89,7 +88,6 @@ def write_trax_checkpoint(path: Path, record: Record) -> None:
             "processes. End the name in .safetensors."
         )
     arrays, metadata = encode(record)
-    metadata["checksum"] = checksum(metadata, arrays)
     nesting = json.loads(metadata["nesting"])
 
     def trees(prefix: str, leaf: Any) -> tuple[Any, ...]:

@@ -57,9 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {_message(error)}", file=sys.stderr, flush=True)
         if getattr(arguments, "has_peers", False):
-            os._exit(
-                1
-            )  # An orderly exit would wait for the others, which are waiting for this one.
+            os._exit(1)  # An orderly exit would wait for the others, which wait for this one.
         return 1
     return 0
 

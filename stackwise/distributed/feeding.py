@@ -8,7 +8,6 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator
 
-import jax
 import numpy as np
 
 from stackwise import fastmath, shapes
@@ -17,6 +16,7 @@ from stackwise.distributed import processes
 from stackwise.distributed.layout import Layout, map_rows, n_rows
 from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.host import copied_from_numpy
+from stackwise.fastmath.jax_lazily import jax
 from stackwise.fastmath.types import Array, Tree
 
 

@@ -1,5 +1,7 @@
 """Where the arrays of a run live, and how a function of a batch runs on them."""
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import copy
@@ -7,10 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
 from stackwise import fastmath
 from stackwise.base import Layer
@@ -20,10 +19,11 @@ from stackwise.distributed import processes
 from stackwise.distributed.meshes import make_mesh
 from stackwise.distributed.rules import Rule, Spec, Splitter
 from stackwise.fastmath.collectives import BATCH, assuming_batch_axis
+from stackwise.fastmath.jax_lazily import jax, jnp
 from stackwise.fastmath.jax_sharding import is_spread, put
 from stackwise.fastmath.types import Array, Function, Key, Shape, Tree
 
-Form: TypeAlias = tuple[Shape, jax.sharding.Sharding]
+Form: TypeAlias = tuple[Shape, "jax.sharding.Sharding"]
 Sharding: TypeAlias = "Rule | Callable[[], Rule] | Sequence[Sharding] | None"
 
 
@@ -41,7 +41,9 @@ def map_rows(f: Function, batch: Tree, other: Function = lambda x: x) -> Tree:
 class Layout:
     """A mesh, and sharding rules for `model`. On one device it has no mesh, and changes nothing."""
 
-    def __init__(self, model: Layer, mesh: Mesh | None = None, sharding: Sharding = None) -> None:
+    def __init__(
+        self, model: Layer, mesh: jax.sharding.Mesh | None = None, sharding: Sharding = None
+    ) -> None:
         self.is_per_device = False
         self.n_devices: int = 1 if mesh is None else mesh.size
         self.mesh = mesh if self.n_devices > 1 else None

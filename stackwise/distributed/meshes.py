@@ -1,21 +1,22 @@
 """Meshes: devices, arranged along named axes."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, Union
 
-import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
 
 from stackwise import fastmath
 from stackwise.fastmath.collectives import BATCH
+from stackwise.fastmath.jax_lazily import jax
 
-MeshOrSizes: TypeAlias = Mesh | Mapping[str, int]
+MeshOrSizes: TypeAlias = Union["jax.sharding.Mesh", Mapping[str, int]]
 
 
-def make_mesh(**sizes: int) -> Mesh:
+def make_mesh(**sizes: int) -> jax.sharding.Mesh:
     """Arranges the first devices along axes of the given sizes, as in `make_mesh(model=2)`.
 
     Batches are divided along the axis 'batch'. One size may be -1, which takes all the devices
@@ -35,12 +36,14 @@ def make_mesh(**sizes: int) -> Mesh:
     return _auto_mesh(np.reshape(np.array(jax.devices()[: math.prod(shape)]), shape), list(sizes))
 
 
-def _auto_mesh(devices: np.ndarray, names: Sequence[str]) -> Mesh:
+def _auto_mesh(devices: np.ndarray, names: Sequence[str]) -> jax.sharding.Mesh:
     """With axes of another type, each layer would have to say how its result is sharded."""
-    return Mesh(devices, tuple(names), axis_types=(AxisType.Auto,) * len(names))
+    return jax.sharding.Mesh(
+        devices, tuple(names), axis_types=(jax.sharding.AxisType.Auto,) * len(names)
+    )
 
 
-def requested_mesh(n_devices: int | None, mesh: MeshOrSizes | None) -> Mesh | None:
+def requested_mesh(n_devices: int | None, mesh: MeshOrSizes | None) -> jax.sharding.Mesh | None:
     """Returns the mesh that these two options ask for, if they ask for one."""
     if not fastmath.is_backend("jax"):
         if n_devices not in (None, 0, 1) or mesh is not None:
@@ -52,7 +55,7 @@ def requested_mesh(n_devices: int | None, mesh: MeshOrSizes | None) -> Mesh | No
         return make_mesh(batch=n_devices) if n_devices else None
     if isinstance(mesh, Mapping):
         mesh = make_mesh(**mesh)
-    elif not isinstance(mesh, Mesh):
+    elif not isinstance(mesh, jax.sharding.Mesh):
         raise TypeError(f"mesh must be a Mesh, or sizes such as {{'model': 2}}; got {mesh!r}.")
     elif BATCH in mesh.axis_names:
         mesh = _auto_mesh(mesh.devices, mesh.axis_names)
@@ -74,7 +77,7 @@ def n_batch_parts(n_devices: int | None, mesh: MeshOrSizes | None) -> int:
     return default_device_count() if requested is None else requested.shape[BATCH]
 
 
-def default_mesh(batch_sizes: Sequence[int]) -> Mesh | None:
+def default_mesh(batch_sizes: Sequence[int]) -> jax.sharding.Mesh | None:
     """Returns a mesh of as many devices as divide every batch size, or None for one device."""
     n_all = n_used = default_device_count()
     while fastmath.process_count() == 1 and any(size % n_used for size in batch_sizes):

@@ -3,12 +3,10 @@
 import hashlib
 from collections.abc import Iterable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
 from stackwise import fastmath
+from stackwise.fastmath.jax_lazily import jax, jnp, multihost_utils
 from stackwise.fastmath.types import Array
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from stackwise import fastmath, shapes
 from stackwise.base.paths import matches
 from stackwise.fastmath import jax_sharding
+from stackwise.fastmath.jax_lazily import jax, jnp
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import reshape_by_device

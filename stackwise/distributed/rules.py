@@ -95,9 +95,8 @@ class TensorParallel(Rule):
 
 
 def _is_residual(layer: tl.Layer) -> bool:
-    ends_in_a_sum = isinstance(layer, tl.Serial) and [x.name for x in layer.sublayers[1:]] == [
-        "Add"
-    ]
+    later_names = [x.name for x in layer.sublayers[1:]]
+    ends_in_a_sum = isinstance(layer, tl.Serial) and later_names == ["Add"]
     return ends_in_a_sum or isinstance(layer, tl.ReversibleHalfResidual)
 
 

@@ -1,13 +1,13 @@
 """JAX's arrays that lie on several devices, and perhaps in several processes."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
+from stackwise.fastmath.jax_lazily import jax, jnp, multihost_utils
 from stackwise.fastmath.types import Array, Function
 
 

@@ -58,12 +58,9 @@ class Evaluator:
                 variables = self._model.packed()
             rows.append(self._compiled_measure(*variables, *arguments))
         values, weights = numpy.moveaxis(numpy.asarray(rows, numpy.float64), 1, 0)
-        totals = weights.sum(axis=0)
-        shares = numpy.where(
-            totals == 0, 1 / len(rows), weights / numpy.where(totals == 0, 1, totals)
-        )
+        weights[:, weights.sum(axis=0) == 0] = 1
         with numpy.errstate(invalid="ignore"):
-            means = numpy.sum(values * shares, axis=0)
+            means = numpy.average(values, axis=0, weights=weights)
         return dict(zip(self.names, means.tolist(), strict=True))
 
     def _compile(self, model: Rewritten) -> None:
@@ -83,9 +80,7 @@ class Evaluator:
             return np.stack([values * shares if layout.is_per_device else values, shares])
 
         result = layout.call(measured, (weights, state), batch, fastmath.random.fold_in(rng, index))
-        if (
-            layout.is_per_device
-        ):  # It has the means, over the devices, of both products and weights.
+        if layout.is_per_device:  # It has the devices' means of both products and weights.
             n_parts = layout.n_batch_parts if layout.divides(batch) else 1
             result = np.stack([ratio(result[0], result[1]), result[1] * n_parts])
         return result if layout.mesh is None else layout.whole(result)

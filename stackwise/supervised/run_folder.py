@@ -9,7 +9,9 @@ from pathlib import Path
 
 import filelock
 
-from stackwise.checkpoints.files import remove_partial_files, replacing
+from stackwise.checkpoints.files import CheckpointError, remove_partial_files, replacing
+from stackwise.checkpoints.formats import find_checkpoint
+from stackwise.distributed import processes
 
 _THIS_INTERPRETER = uuid.uuid4().hex
 
@@ -73,3 +75,23 @@ class FolderLock:
             yield
         finally:
             self._lock.release()
+
+
+class _NoLock:
+    reading = writing = staticmethod(contextlib.nullcontext)
+
+
+def lock_for(folder: Path | None) -> FolderLock | _NoLock:
+    """Returns the folder's lock in the process that writes the logs, and else one that is idle."""
+    return FolderLock(folder) if folder and processes.is_chief() else _NoLock()
+
+
+def common_checkpoint(folder: Path) -> Path | None:
+    """Returns the folder's latest checkpoint, if any, which all processes must see."""
+    path = find_checkpoint(folder)
+    if not processes.all_agree(path and (path.name, path.stat().st_size)):
+        raise CheckpointError(
+            f"The processes see different checkpoints in {folder}. Use a folder that all machines "
+            "share."
+        )
+    return path

@@ -230,6 +230,7 @@ class _EpochLoop(Loop):
         **options: Any,
     ) -> None:
         self.epoch_end, self._saves = 0, saves
+        self._uses_its_folder = saves or logs
         self.n_eval_batches: int | None = 1
         held_out, on_training_data = eval_tasks
         super().__init__(

@@ -4,14 +4,13 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.checkpoints import CheckpointError, formats
+from stackwise.checkpoints import formats
 from stackwise.compat.hooks import accepting_old_keywords
 from stackwise.distributed import processes
 from stackwise.distributed.layout import Sharding
@@ -27,7 +26,7 @@ from stackwise.supervised.learner import Diverged, Learner
 from stackwise.supervised.placement import place_on_devices
 from stackwise.supervised.progress import Display
 from stackwise.supervised.retention import Retention, StepPredicate, at_first_and_every
-from stackwise.supervised.run_folder import FolderLock
+from stackwise.supervised.run_folder import common_checkpoint, lock_for
 from stackwise.supervised.run_state import Position, RunState
 from stackwise.supervised.seeds import use_seed
 from stackwise.supervised.summaries import Summaries, add_summary, metric_prefix
@@ -79,6 +78,7 @@ class Loop:
     """
 
     _step_offset = 0  # How much lower the steps are that the schedule and the optimizer get.
+    _uses_its_folder = True
 
     @accepting_old_keywords
     def __init__(
@@ -121,7 +121,7 @@ class Loop:
         self._n_keys_given = 0
         self._display = Display(is_silent=not self.is_chief)
         self._summaries = Summaries(self._tasks, self._eval_tasks, self._display)
-        self._lock = FolderLock(self._output_dir) if self._output_dir and self.is_chief else None
+        self._lock = lock_for(self._output_dir if self._uses_its_folder else None)
 
         say, keys = self._display.say, [self._key(_INIT, i) for i in range(len(self._tasks))]
         self._layout = layout = place_on_devices(
@@ -172,7 +172,7 @@ class Loop:
         saved_step, last_step = self.step, self.step + n_steps
         rng, may_save = self._training_key(), True
         self._timer = (self.step, time.perf_counter())
-        with deferring_interrupts() as is_interrupted, self._writing():
+        with deferring_interrupts() as is_interrupted, self._lock.writing():
             try:
                 with self._display.showing_progress(self.step, last_step):
                     while self.step < last_step and not self._is_stopping:
@@ -243,7 +243,7 @@ class Loop:
             self._raise_if_diverged()
             config = saved_config.config_text(self._position.seed)
             path = self._output_dir / (basename + formats.run_suffix)
-            with self._writing():
+            with self._lock.writing():
                 self._run_state.save(path, self._position, config)
                 if self.is_chief:
                     saved_config.write_config(self._output_dir, config)
@@ -263,7 +263,7 @@ class Loop:
         if path is None and filename is None and folder == self._output_dir:
             warnings.warn(f"{folder} has no checkpoint yet, so nothing was loaded.", stacklevel=2)
         else:
-            with self._reading():
+            with self._lock.reading():
                 self._resume(path or folder / (filename or f"model{formats.run_suffix}"))
 
     def update_weights_and_state(self, weights: Tree = None, state: Tree = None) -> None:
@@ -337,12 +337,6 @@ class Loop:
         """Whether this process writes the logs."""
         return processes.is_chief()
 
-    def _reading(self) -> AbstractContextManager[None]:
-        return self._lock.reading() if self._lock else nullcontext()
-
-    def _writing(self) -> AbstractContextManager[None]:
-        return self._lock.writing() if self._lock else nullcontext()
-
     def _raise_if_diverged(self) -> None:
         for learner in self._learners:
             learner.raise_if_diverged()
@@ -355,14 +349,8 @@ class Loop:
         folder.mkdir(parents=True, exist_ok=True)
         saved_config.warn_about_unsaved_bindings()
         self._start_logs()
-        with self._reading():
-            path = formats.find_checkpoint(folder)
-            if not processes.all_agree(path and (path.name, path.stat().st_size)):
-                raise CheckpointError(
-                    f"The processes see different checkpoints in {folder}. Use a folder that all "
-                    "machines share."
-                )
-            if path is not None:
+        with self._lock.reading():
+            if path := common_checkpoint(folder):
                 self._resume(path)
 
     def _start_logs(self) -> None:

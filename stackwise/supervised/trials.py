@@ -72,7 +72,7 @@ def stepwise_logits(model: Layer, source: Array, ids: Array, tolerance: float) -
             "`mode`, and a cache in predict mode. Or decode an eval view with "
             "`autoregressive_sample(..., eval_mode=True)`."
         )
-    return np.asarray(apart)
+    return numpy.asarray(apart)
 
 
 def _both_ways(

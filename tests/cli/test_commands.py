@@ -201,6 +201,7 @@ def test_a_terminal_shows_a_bar_with_loss_speed_and_time_left(stackwise):
             os.close(reader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "steps", "highest_loss"),
     # A model that knew only how common each byte is would have a loss of about 3.2, and one that

@@ -70,7 +70,15 @@ def test_a_run_learns_and_fills_its_folder(tmp_path, capsys):
     assert len(loop.history.get("train", "metrics/WeightedCategoryCrossEntropy")) == 3
     assert saved_step(tmp_path / "model.safetensors") == 45
     names = {path.name for path in tmp_path.iterdir()}
-    assert names == {"config.gin", "eval", "metrics.jsonl", "model.safetensors", "train"}
+    assert names == {
+        ".lock",
+        ".writer",
+        "config.gin",
+        "eval",
+        "metrics.jsonl",
+        "model.safetensors",
+        "train",
+    }
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[:2]] == ["Compiling"] * 2
     assert [line.split()[:3] for line in lines[2:]] == [
