@@ -16,6 +16,8 @@ __all__ = [
     "data",
     "distributed",
     "fastmath",
+    "inspection",
+    "interop",
     "layers",
     "models",
     "optimizers",

@@ -31,6 +31,9 @@ current_binding = _innermost.get
 class Slot:
     """The weights or the state of one layer, without those of its sublayers."""
 
+    is_frozen = False
+    n_freezings = 0  # Of all slots, so that a trainer can tell at a glance that none has changed.
+
     def __init__(self, value: Tree = (), is_initialised: bool = False) -> None:
         self._value = value
         self._fetch: Callable[[], None] | None = None
@@ -47,6 +50,12 @@ class Slot:
         if fetch := self._fetch:
             fetch()
         self._value = value
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        """Tells trainers whether to leave the value as it is, from their next step on."""
+        self.value  # noqa: B018  (Takes the steps that are waiting.)
+        self.is_frozen = is_frozen
+        Slot.n_freezings += 1
 
     def lend(self, fetch: Callable[[], None]) -> None:
         """Lets a trainer keep the value, until any use of the slot makes `fetch` give it back."""
@@ -142,6 +151,8 @@ class Binding:
         self.cached_weights: dict[Slot, tuple[object, Tree]] = {}
         self.viewer: Viewer | None = outer.viewer if outer else None
         self.init: InitProgress | None = None
+        # While a program is traced: the path of each layer, for the profiler.
+        self.paths: dict[Slot, str] | None = outer.paths if outer else None
         # Set while only shapes are wanted; values computed then are thrown away.
         self.signatures: SignatureMemo | None = outer.signatures if outer else None
         self.keys: Keys

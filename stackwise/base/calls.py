@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from stackwise.base import nesting
 from stackwise.base.binding import Binding, Slot, TracedStateError, read
 from stackwise.base.errors import layer_error, passing_through
-from stackwise.base.paths import walk
+from stackwise.base.paths import paths_of_leaves, walk
 from stackwise.base.running import run
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Function, Key, Tree
@@ -34,6 +34,8 @@ def pure_call(
 ) -> tuple[Tree, Tree]:
     """Implements `Layer.pure_fn`."""
     with Binding(layer, rng) as binding:
+        if binding.paths is None and binding.trace is not None and binding.signatures is None:
+            binding.paths = paths_of_leaves(layer)
         given_weights = _bind_weights(layer, x, weights, binding, use_cache)
         marked: list[Layer] = []
         given_state = _scattered(nesting.scatter_state, layer, x, state, marked)

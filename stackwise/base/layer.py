@@ -6,7 +6,7 @@ import os
 import random as python_random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from stackwise import fastmath, shapes
 from stackwise.base import calls, modes, nesting, saving
@@ -17,6 +17,9 @@ from stackwise.base.running import run
 from stackwise.compat.hooks import PrivateMode, refuse_ignored_overrides
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Key, Tree
+
+if TYPE_CHECKING:
+    from stackwise.inspection import Summary
 
 __all__ = ["Layer"]
 
@@ -51,6 +54,9 @@ class Layer:
     _is_transparent = False  # If true, its trees and its indices are those of its one sublayer.
     _can_predict = True  # If false, a predict view has this part in eval mode.
     _state_has_fixed_shapes = False  # If true, the state is no cache, and all modes share it.
+    _title: str | None = None  # What paths call it, where its `name` has to stay Trax's.
+    _predicts_next_token = False  # If true, it is a language model that does not shift its input.
+    _origin = ""  # JSON that says where a pretrained model came from.
     _input_signature: shapes.Signature = None  # That of the last `init`, for checkpoints.
     # `with_mode` sets these three on a view.
     _viewer: modes.Viewer | None = None
@@ -172,6 +178,22 @@ class Layer:
         lines = [f"  {line}" for item in shown for line in str(item).splitlines()]
         return "\n".join([f"{title}[", *lines, "]"])
 
+    def summary(self, input_signature: shapes.Signature = None) -> Summary:
+        """Returns a table of each layer's path, its weights, and the stack's shapes after it.
+
+        Equal blocks are shown once, and no weights are made. The paths are indices, which serve as
+        selectors. The signature defaults to that of the last `init`.
+        """
+        from stackwise import inspection
+
+        return inspection.summary(self, input_signature)
+
+    def _repr_svg_(self) -> str:
+        """What a notebook shows."""
+        from stackwise import inspection
+
+        return inspection.diagram(self)
+
     # Running
 
     def __call__(
@@ -283,6 +305,7 @@ class Layer:
         vars(twin).update(vars(self))
         twin._weights_slot = Slot(read(self._weights_slot), self._weights_slot.is_initialised)
         twin._state_slot = Slot(read(self._state_slot), self._state_slot.is_initialised)
+        twin._weights_slot.is_frozen = self._weights_slot.is_frozen
         return twin
 
     def _resting_rng(self) -> Key:

@@ -100,7 +100,7 @@ def _slots_of(layer: Layer) -> tuple[Slot, Slot]:
 
 
 def _layout(slot: Slot) -> object:
-    return tuple(
+    return slot.is_frozen, tuple(
         (position, getattr(leaf, "shape", None), getattr(leaf, "dtype", type(leaf)))
         for position, leaf in leaves_with_positions(read(slot))
     )

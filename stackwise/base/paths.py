@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
+    from stackwise.base.binding import Slot
     from stackwise.base.layer import Layer
+
+Selector: TypeAlias = str | type | Callable[[str, "Layer"], bool] | Sequence[str]
 
 
 class Place(NamedTuple):
@@ -19,8 +22,8 @@ class Place(NamedTuple):
 
 
 def label(layer: Layer) -> str:
-    """Returns the layer's name, or its class's if it has none."""
-    return layer.name or type(layer).__name__
+    """Returns what paths call the layer."""
+    return layer._title or layer.name or type(layer).__name__
 
 
 def walk(model: Layer) -> Iterator[Place]:
@@ -41,29 +44,57 @@ def walk(model: Layer) -> Iterator[Place]:
             ]
 
 
+def paths_of_leaves(model: Layer) -> dict[Slot, str]:
+    """Returns, by their weights' slots, the paths of the layers that hold no others."""
+    roots = [model] if model._is_part_of_paths else model.sublayers
+    places = [place for root in reversed(roots) for place in walk(root)]
+    return {layer._weights_slot: path for layer, _, path in places if not layer.sublayers}
+
+
 def matches(pattern: str, path: str) -> bool:
     """Tells whether a whole path fits a pattern in which `*` matches anything."""
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), path) is not None
 
 
-def find_layers(
-    model: Layer, selector: str | type | Callable[[str, Layer], bool] = "*"
-) -> dict[str, Layer]:
+def find_layers(model: Layer, selector: Selector = "*") -> dict[str, Layer]:
     """Returns the layers of `model` that `selector` picks, by path.
 
     Args:
         model: The root of the paths.
-        selector: A pattern for the whole path, in which `*` matches anything; a layer class; or
-            a function of the path and the layer.
+        selector: A pattern for the whole path, in which `*` matches anything; the path's indices
+            alone, such as '1.0'; a list of those; a layer class; or a function of path and layer.
 
     >>> from stackwise import layers as tl
     >>> find_layers(tl.Serial(tl.Dense(8), tl.Serial(tl.Dense(2))), "*Dense_*")
     {'Serial/0.Dense_8': Dense_8, 'Serial/1.Serial/0.Dense_2': Dense_2}
     """
 
-    def is_selected(path: str, layer: Layer) -> bool:
-        if isinstance(selector, str):
-            return matches(selector, path)
-        return isinstance(layer, selector) if isinstance(selector, type) else selector(path, layer)
+    def is_selected(layer: Layer, indices: tuple[int, ...], path: str) -> bool:
+        if callable(selector):
+            return (
+                isinstance(layer, selector) if isinstance(selector, type) else selector(path, layer)
+            )
+        patterns = [selector] if isinstance(selector, str) else selector
+        return any(matches(x, path) or x == ".".join(map(str, indices)) for x in patterns)
 
-    return {path: layer for layer, _, path in walk(model) if is_selected(path, layer)}
+    return {place.path: place.layer for place in walk(model) if is_selected(*place)}
+
+
+def require_layers(model: Layer, selector: Selector) -> dict[str, Layer]:
+    """Is `find_layers`, and refuses a selector, or one pattern of several, that picks nothing."""
+    for part in selector if isinstance(selector, (list, tuple)) and selector else [selector]:
+        if not find_layers(model, part):
+            raise ValueError(
+                f"{part!r} picks no layer. `layers.find_layers(model)` lists the paths, and in a "
+                "pattern `*` matches anything, as in '*Dense*'."
+            )
+    return find_layers(model, selector)
+
+
+def layers_within(model: Layer, selector: Selector) -> list[Layer]:
+    """Returns the layers that `selector` picks, and those inside them."""
+    layers: dict[int, Layer] = {}
+    for layer in require_layers(model, selector).values():
+        if id(layer) not in layers:
+            layers.update((id(place.layer), place.layer) for place in walk(layer))
+    return list(layers.values())

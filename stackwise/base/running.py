@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # Gets a layer and its inputs; returns the inputs to use, and a function that gets the outputs.
 Watcher = Callable[["Layer", Tree], tuple[Tree, Callable[[Tree], None]]]
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+_NO_SCOPE = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -55,12 +56,14 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
         note_outputs = None
         if watcher := _watcher.get():
             inputs, note_outputs = watcher(layer, inputs)
-        if layer.has_backward and not plain_forward:
-            outputs = _forward_with_custom_backward(layer, inputs)
-        elif is_empty(read(layer._state_slot)):
-            outputs = layer.forward(inputs)
-        else:
-            outputs = _forward_on_a_copy_of_the_state(layer, inputs, binding)
+        path = None if plain_forward else (binding.paths or {}).get(layer._weights_slot)
+        with active().named_scope(path) if path else _NO_SCOPE:
+            if layer.has_backward and not plain_forward:
+                outputs = _forward_with_custom_backward(layer, inputs)
+            elif is_empty(read(layer._state_slot)):
+                outputs = layer.forward(inputs)
+            else:
+                outputs = _forward_on_a_copy_of_the_state(layer, inputs, binding)
         if binding.stranded_state and binding.trace == active().current_trace():
             _refuse_stranded_state(layer, binding)
         if note_outputs:

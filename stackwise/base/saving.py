@@ -82,6 +82,8 @@ def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
             write(fitted_values(model, saved, path, weights_only))
     if signature is not None:
         model._input_signature = shapes.signature(signature)
+    elif model._input_signature is None and saved_signature is not None:
+        model._input_signature = _inputs_for(model, saved_signature, path)
 
 
 def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Signature:

@@ -19,6 +19,7 @@ from stackwise.combinators.serial import (
     check_output_count,
     flatten_layers,
     on_whole_sequences,
+    titled,
 )
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -86,7 +87,8 @@ def Residual(*layers: Layers, shortcut: Layers = None, sublayers: Sequence[Layer
     Further outputs of `layers` stay on the stack, below the sum.
     """
     flat = flatten_layers(layers or sublayers)
-    return Serial(Branch(shortcut, flat[0] if len(flat) == 1 else Serial(flat)), Add())
+    main = flat[0] if len(flat) == 1 else Serial(flat)
+    return titled("Residual", Serial(Branch(shortcut, main), Add()))
 
 
 @configurable("trax.layers")

@@ -31,6 +31,13 @@ def Select(indices: Sequence[int], n_in: int | None = None, name: str | None = N
     return PureLayer(functools.partial(_select, indices), n_in, len(indices), name)
 
 
+def selected_indices(layer: Layer) -> tuple[int, ...] | None:
+    """Returns the indices of a layer that `Select` made, and None for any other."""
+    function = getattr(layer, "_forward_fn", None)
+    is_select = isinstance(function, functools.partial) and function.func is _select
+    return tuple(function.args[0]) if function and is_select else None
+
+
 def _select(indices: Sequence[int], stack: Tree) -> Tree:
     items = as_items(stack)
     return as_stack([items[index] for index in indices])

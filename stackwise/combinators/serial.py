@@ -112,6 +112,12 @@ def on_whole_sequences(layer: Serial) -> Serial:
     return layer
 
 
+def titled(title: str, layer: Serial) -> Serial:
+    """Gives a `Serial` a name in paths, summaries and diagrams; `str` stays as in Trax."""
+    layer._title = title
+    return layer
+
+
 def _stack_effect(layers: Sequence[Layer]) -> tuple[int, int]:
     """Returns how many items the layers need on the stack, and how many they leave for them."""
     if not layers:

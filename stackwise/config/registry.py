@@ -31,7 +31,7 @@ class BindingKey(NamedTuple):
 
 def register_built_ins() -> None:
     """Imports the packages that register Stackwise's own names."""
-    for package in ("layers", "models", "optimizers", "data", "supervised"):
+    for package in ("layers", "models", "optimizers", "data", "supervised", "interop"):
         importlib.import_module(f"stackwise.{package}")
 
 

@@ -2,7 +2,9 @@
 
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
+from stackwise.data.arrays import read_arrays
 from stackwise.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
+from stackwise.data.bpe import train_tokenizer
 from stackwise.data.bucketing import batcher
 from stackwise.data.counting import CountAndSkip, get_data_counters, set_data_counters
 from stackwise.data.datasets import TFDS, data_streams
@@ -16,8 +18,10 @@ from stackwise.data.editing import (
     TruncateToLength,
     add_loss_weights,
 )
+from stackwise.data.file_inputs import FileInputs
 from stackwise.data.filtering import FilterByLength, FilterEmptyExamples
 from stackwise.data.inputs import Inputs, make_additional_stream, make_inputs, make_parallel_stream
+from stackwise.data.labelled import array_inputs, text_classification_inputs
 from stackwise.data.mixing import Parallel
 from stackwise.data.noise import (
     MLM,
@@ -25,6 +29,7 @@ from stackwise.data.noise import (
     generate_random_noise_mask,
     random_spans_noise_mask,
 )
+from stackwise.data.orders import split
 from stackwise.data.preprocessing import (
     add_eos_to_output_features,
     concat_preprocess,
@@ -34,8 +39,9 @@ from stackwise.data.preprocessing import (
     squeeze_targets_preprocess,
     truncate_dataset_on_len,
 )
+from stackwise.data.run_files import n_labels
 from stackwise.data.sequences import ConcatenateToLMInput, PrefixLM, generate_sequential_chunks
-from stackwise.data.sources import FromSequence
+from stackwise.data.sources import FromIterable, FromSequence
 from stackwise.data.streams import Filter, Map, Prefetch, Serial, Shuffle, UniformlySeek, shuffle
 from stackwise.data.synthetic import (
     addition_input_stream,
@@ -45,6 +51,7 @@ from stackwise.data.synthetic import (
     simple_sequence_copy_inputs,
     sine_inputs,
 )
+from stackwise.data.tables import read_table
 from stackwise.data.text import text_inputs, text_pair_inputs
 from stackwise.data.tokenizing import (
     ConvertToUnicode,
@@ -69,9 +76,11 @@ __all__ = [
     "ConvertToUnicode",
     "CountAndSkip",
     "Dup",
+    "FileInputs",
     "Filter",
     "FilterByLength",
     "FilterEmptyExamples",
+    "FromIterable",
     "FromSequence",
     "Inputs",
     "Log",
@@ -91,6 +100,7 @@ __all__ = [
     "add_loss_weights",
     "addition_input_stream",
     "addition_inputs",
+    "array_inputs",
     "batch",
     "batcher",
     "bucket_by_length",
@@ -110,21 +120,27 @@ __all__ = [
     "make_additional_stream",
     "make_inputs",
     "make_parallel_stream",
+    "n_labels",
     "pad_dataset_to_length",
     "random_inputs",
     "random_spans_noise_mask",
+    "read_arrays",
+    "read_table",
     "sentencepiece_tokenize",
     "sequence_copy_inputs",
     "set_data_counters",
     "shuffle",
     "simple_sequence_copy_inputs",
     "sine_inputs",
+    "split",
     "squeeze_targets_preprocess",
+    "text_classification_inputs",
     "text_encoder",
     "text_inputs",
     "text_pair_inputs",
     "tokenize",
     "tokenizer",
+    "train_tokenizer",
     "truncate_dataset_on_len",
     "vocab_size",
 ]

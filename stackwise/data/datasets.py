@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stackwise._extras import import_extra
 from stackwise.config import configurable
-from stackwise.data._extras import import_extra
 from stackwise.data.positions import Example
 from stackwise.data.preprocessing import Dataset, no_preprocess
 from stackwise.data.streams import Stage

@@ -6,8 +6,8 @@ Its `bare_preprocess_fn` sees dicts of features, and its `preprocess_fn` sees `(
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from stackwise._extras import import_extra
 from stackwise.config import configurable
-from stackwise.data._extras import import_extra
 
 Dataset: TypeAlias = Any
 Tensor: TypeAlias = Any

@@ -1,12 +1,15 @@
-"""A source of examples that can be indexed."""
+"""Sources of examples: what can be indexed, and any iterable."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from stackwise import fastmath
 from stackwise.config import configurable
-from stackwise.data.positions import Example, Held, Tracked
+from stackwise.data.orders import permutation
+from stackwise.data.positions import Example, Held, Tracked, has_position, mapped
 from stackwise.data.streams import Stage
 
 
@@ -41,6 +44,42 @@ def FromSequence(
     return source
 
 
+@configurable("trax.data")
+def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> Stage:
+    """Returns a source that repeats examples or batches for ever, as tuples of NumPy's arrays.
+
+    So it takes PyTorch's loaders, Hugging Face's data sets and Grain's. It reads them as it goes.
+    An iterator with `get_state` and `set_state` keeps its position, and must repeat by itself.
+
+    Args:
+        items: Tuples, lists or dicts. Strings in them stay as they are.
+        columns: The keys to take from dicts; by default all.
+
+    >>> next(FromIterable([{"x": [1, 2], "id": 7, "y": "cat"}], ["x", "y"])())
+    (array([1, 2]), 'cat')
+    """
+
+    def converted(item: Any) -> Example:
+        if isinstance(item, Mapping):
+            if missing := [name for name in columns or () if name not in item]:
+                raise ValueError(f"There is no column {missing[0]!r} among {list(item)}.")
+            item = [item[name] for name in columns or item]
+        if isinstance(item, (tuple, list)):
+            return tuple(x if isinstance(x, str) else np.asarray(x) for x in item)
+        return item if isinstance(item, str) else np.asarray(item)
+
+    def repeated(iterator: Iterator[Any]) -> Iterator[Any]:
+        while first := list(itertools.islice(iterator, 1)):
+            yield from itertools.chain(first, iterator)
+            iterator = iter(items)
+
+    def source(_: object = None) -> Iterator[Example]:
+        iterator = iter(items)
+        return mapped(converted, iterator if has_position(iterator) else repeated(iterator))
+
+    return source
+
+
 def cycled(
     examples: Sequence[Example], seed: int | None = None, first: int = 0, stride: int = 1
 ) -> Iterator[Example]:
@@ -50,7 +89,7 @@ def cycled(
         while order := range(first, len(examples), stride):
             is_shuffled = held["seed"] is not None
             if is_shuffled:
-                places = np.random.default_rng([held["seed"], held["pass"]]).permutation(len(order))
+                places = permutation(len(order), held["seed"], held["pass"])
             for i in range(held["index"], len(order)):
                 example = examples[order[places[i] if is_shuffled else i]]
                 held["index"] = i + 1

@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from stackwise import layers as tl
-from stackwise.base.paths import find_layers, walk
+from stackwise.base.paths import Selector, find_layers, layers_within, walk
 from stackwise.config import configurable
 from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.types import Shape
 
-Selector: TypeAlias = str | type | Callable[[str, tl.Layer], bool]
 Spec: TypeAlias = tuple[str | None, ...]  # For each axis of an array, one of the mesh or None.
 # From an array's shape, its spec so far and the mesh's sizes, to its new spec.
 Splitter: TypeAlias = Callable[[Shape, Spec, Mapping[str, int]], Spec]
@@ -43,7 +42,9 @@ class Shard(Rule):
         self._selector, self._axes = selector, tuple(axes)
 
     def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
-        return ((layer, _last_axes(self._axes, True)) for layer in _picked(model, self._selector))
+        return (
+            (layer, _last_axes(self._axes, True)) for layer in layers_within(model, self._selector)
+        )
 
 
 @configurable("trax.distributed")
@@ -57,7 +58,7 @@ class FullyShard(Rule):
         self._selector, self.mesh_axes = selector, (axis,)
 
     def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
-        return ((layer, self._split) for layer in _picked(model, self._selector))
+        return ((layer, self._split) for layer in layers_within(model, self._selector))
 
     def _split(self, shape: Shape, spec: Spec, sizes: Mapping[str, int]) -> Spec:
         (axis,) = self.mesh_axes
@@ -98,21 +99,6 @@ def _is_residual(layer: tl.Layer) -> bool:
     later_names = [x.name for x in layer.sublayers[1:]]
     ends_in_a_sum = isinstance(layer, tl.Serial) and later_names == ["Add"]
     return ends_in_a_sum or isinstance(layer, tl.ReversibleHalfResidual)
-
-
-def _picked(model: tl.Layer, selector: Selector) -> list[tl.Layer]:
-    """Returns the layers that `selector` picks, and those inside them."""
-    picked = find_layers(model, selector).values()
-    if not picked:
-        raise ValueError(
-            f"The sharding rule for {selector!r} picks no layer. `layers.find_layers(model)` lists "
-            "the paths, and in a pattern `*` matches anything."
-        )
-    layers: dict[int, tl.Layer] = {}
-    for layer in picked:
-        if id(layer) not in layers:
-            layers.update((id(place.layer), place.layer) for place in walk(layer))
-    return list(layers.values())
 
 
 def _last_axes(axes: Spec, is_strict: bool) -> Splitter:

@@ -202,6 +202,9 @@ class JaxBackend(Operations):
         context: AbstractContextManager[None] = jax.core.eval_context()
         return context
 
+    def named_scope(self, name: str) -> Any:
+        return jax.named_scope(name)
+
     def callback(self, f: Function, *args: Array) -> None:
         jax.debug.callback(f, *args)
 

@@ -100,6 +100,10 @@ class Operations(Protocol):
         """Makes operations compute at once inside a `with` block, whatever is being traced."""
         return nullcontext()
 
+    def named_scope(self, name: str) -> AbstractContextManager[None]:
+        """Gives what is traced inside a `with` block a name in the profiler."""
+        return nullcontext()
+
     def callback(self, f: Function, *args: Array) -> None:
         """Has compiled code call `f` with the values of `args`, at some time."""
         message = f"The {self.name!r} backend cannot call back. Use 'jax'."

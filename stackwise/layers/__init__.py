@@ -97,11 +97,13 @@ from stackwise.layers.attention import (
     DotProductCausalAttention,
     EncDecAttention,
     EncoderDecoderMask,
+    GroupedQueryAttention,
     LSHSelfAttention,
     MergeHeads,
     PaddingMask,
     PositionalEncoding,
     PureAttention,
+    RotaryPositions,
     Rotate,
     SelfAttention,
     ShiftRight,
@@ -115,6 +117,7 @@ from stackwise.layers.attention import (
     mask_self_attention,
     rotate,
 )
+from stackwise.layers.blocks import GatedFeedForward, LoRA, TiedLogits
 from stackwise.layers.convolution import CausalConv, CausalDepthwiseConv, Conv, Conv1d
 from stackwise.layers.core import (
     ArgMax,
@@ -183,7 +186,7 @@ from stackwise.layers.metrics import (
     WeightedFScore,
     WeightedSum,
 )
-from stackwise.layers.normalization import BatchNorm, FilterResponseNorm, LayerNorm
+from stackwise.layers.normalization import BatchNorm, FilterResponseNorm, LayerNorm, RMSNorm
 from stackwise.layers.pooling import AvgPool, MaxPool, SumPool
 from stackwise.layers.reversible import (
     ReversibleConcatenatePair,
@@ -207,6 +210,7 @@ from stackwise.layers.rnn import (
     MakeZeroState,
     ScanSRUCell,
 )
+from stackwise.layers.surgery import freeze, unfreeze, with_lora, with_lora_merged, with_replaced
 
 __all__ = [
     "EMPTY_STATE",
@@ -269,11 +273,13 @@ __all__ = [
     "Fn",
     "GRUCell",
     "Gate",
+    "GatedFeedForward",
     "Gelu",
     "GeneralGRUCell",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
     "Glu",
+    "GroupedQueryAttention",
     "HardSigmoid",
     "HardTanh",
     "InitializerFromFile",
@@ -290,6 +296,7 @@ __all__ = [
     "LeCunNormalInitializer",
     "LeCunUniformInitializer",
     "LeakyRelu",
+    "LoRA",
     "LocallyConnected1d",
     "Log",
     "LogSoftmax",
@@ -312,6 +319,7 @@ __all__ = [
     "PrintShape",
     "PureAttention",
     "PureLayer",
+    "RMSNorm",
     "RandomNormalInitializer",
     "RandomUniform",
     "RandomUniformInitializer",
@@ -326,6 +334,7 @@ __all__ = [
     "ReversibleSelect",
     "ReversibleSerial",
     "ReversibleSwap",
+    "RotaryPositions",
     "Rotate",
     "ScaledInitializer",
     "Scan",
@@ -356,6 +365,7 @@ __all__ = [
     "Tanh",
     "ThresholdToBinary",
     "ThresholdedLinearUnit",
+    "TiedLogits",
     "ToFloat",
     "TripletLoss",
     "WeightedCategoryAccuracy",
@@ -377,6 +387,7 @@ __all__ = [
     "find_layers",
     "flatten_weights_and_state",
     "for_n_devices",
+    "freeze",
     "hash_vecs",
     "initializers",
     "inputs_from_stack",
@@ -403,6 +414,10 @@ __all__ = [
     "rotate",
     "to_list",
     "unflatten_weights_and_state",
+    "unfreeze",
+    "with_lora",
+    "with_lora_merged",
+    "with_replaced",
 ]
 
 _serve_old_names(__name__)

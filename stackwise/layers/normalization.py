@@ -10,7 +10,7 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 
-__all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm"]
+__all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm", "RMSNorm"]
 
 
 @configurable("trax.layers")
@@ -91,6 +91,21 @@ class LayerNorm(Layer):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         depth = input_signature.shape[-1]
         self.weights = (np.ones(depth, np.float32), np.zeros(depth, np.float32))
+
+
+@configurable("trax.layers")
+class RMSNorm(Layer):
+    """Computes `x / sqrt(mean(x**2) + epsilon) * scale` over the last axis, and learns `scale`."""
+
+    def __init__(self, epsilon: float = 1e-6) -> None:
+        super().__init__()
+        self._epsilon = epsilon
+
+    def forward(self, x: Array) -> Array:
+        return kernels.layer_norm(x, self.weights, None, self._epsilon, False)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        self.weights = np.ones(input_signature.shape[-1], np.float32)
 
 
 @configurable("trax.layers")

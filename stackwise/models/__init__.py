@@ -24,6 +24,7 @@ from stackwise.models.layerdrop_transformer import (
 )
 from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
+from stackwise.models.next_token import GPT2, Llama
 from stackwise.models.reformer import Reformer, ReformerLM
 from stackwise.models.resnet import Resnet50, WideResnet
 from stackwise.models.rezero import (
@@ -33,6 +34,7 @@ from stackwise.models.rezero import (
     ReZeroTransformerLM,
 )
 from stackwise.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
+from stackwise.models.text_classifier import BagOfTokens
 from stackwise.models.transformer import (
     Transformer,
     TransformerDecoder,
@@ -41,15 +43,18 @@ from stackwise.models.transformer import (
 )
 
 __all__ = [
+    "GPT2",
     "GRULM",
     "MLP",
     "RNNLM",
+    "BagOfTokens",
     "ConfigurableTransformer",
     "ConfigurableTransformerEncoder",
     "ConfigurableTransformerLM",
     "EveryOtherLayerDropTransformerLM",
     "LSTMSeq2SeqAttn",
     "LayerDropTransformerLM",
+    "Llama",
     "NeuralGPU",
     "ReZeroTransformer",
     "ReZeroTransformerDecoder",

@@ -14,6 +14,7 @@ from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.trainable import Trainable
 from stackwise.rewriting import Rewritten, stacked, unstacked
 
 Metrics = dict[str, Array]
@@ -60,6 +61,8 @@ class Step:
         self._layout, self._skips = layout, skips
         self._forms: list[Form] = []
         self._origins = self._model.weight_origins()
+        flags = Trainable.of(model).flags
+        self._trainable = Trainable([flags[at.flat[0]] for at in self._origins])
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order: Tree = None
         self.once = fastmath.jit(self._once)
@@ -108,18 +111,21 @@ class Step:
             (loss, state), grads = self._layout.call(
                 self._gradients, variables[:2], batch.data, key
             )
-        weights = ordered_like(self._leaf_order, variables.weights)
+        whole, trainable = ordered_like(self._leaf_order, variables.weights), self._trainable
+        params = {**params, "learning_rate": batch.learning_rate}
         arguments = (
+            batch.step,
             grads,
-            weights,
-            variables.slots,
-            {**params, "learning_rate": batch.learning_rate},
+            trainable.part(whole),
+            trainable.picked(variables.slots),
+            params,
         )
         if self.is_rewritten:
-            are_stacked = [bool(at.ndim) for at in self._origins]
-            weights, slots, norms = self._optimizer._update_all(batch.step, *arguments, are_stacked)
+            are_stacked = trainable.picked([bool(at.ndim) for at in self._origins])
+            weights, slots, norms = self._optimizer._update_all(*arguments, are_stacked)
         else:
-            weights, slots, norms = self._optimizer.tree_update(batch.step, *arguments, False)
+            weights, slots, norms = self._optimizer.tree_update(*arguments, False)
+        weights, slots = trainable.whole(weights, whole), trainable.spread(slots)
         new, metrics = Variables(weights, state, slots), {**norms, "loss": loss}
         if self._skips:
             new = _either(np.isfinite(loss) & np.isfinite(norms["gradients_l2"]), new, variables)
@@ -128,12 +134,13 @@ class Step:
     def _gradients(self, model: tuple[Tree, Tree], data: Tree, key: Key) -> Tree:
         """Returns `(loss, new state), gradients`, given the model's weights and state."""
 
-        def loss_and_state(weights: Tree) -> tuple[Array, Tree]:
+        def loss_and_state(part: Tree) -> tuple[Array, Tree]:
+            weights = self._trainable.whole(part, whole)
             loss, new_state = self._model.pure_fn(data, weights, model[1], key)
             return _require_scalar(loss), new_state
 
-        weights = ordered_like(self._leaf_order, model[0])
-        return fastmath.value_and_grad(loss_and_state, has_aux=True)(weights)
+        whole = ordered_like(self._leaf_order, model[0])
+        return fastmath.value_and_grad(loss_and_state, has_aux=True)(self._trainable.part(whole))
 
     def _laid_out(self, new: Variables, metrics: Metrics) -> tuple[Variables, Metrics]:
         """Keeps the results sharded as the arguments were; XLA would choose for itself."""

@@ -7,6 +7,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, LayerError
+from stackwise.base.binding import Slot
 from stackwise.distributed.layout import Layout, n_rows
 from stackwise.distributed.meshes import requested_mesh
 from stackwise.fastmath.collectives import lacks_batch_axis
@@ -21,6 +22,7 @@ from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.borrowed import Borrowed, Result
 from stackwise.optimizers.diagnosis import first_culprit
 from stackwise.optimizers.step import Batch, Metrics, Step, Variables
+from stackwise.optimizers.trainable import Trainable
 
 __all__ = ["Trainer"]
 
@@ -59,8 +61,9 @@ class Trainer:
         self._has_own_layout = _layout is None  # Otherwise the caller places the batches.
         self._step_options = checked_precision(precision), skip_non_finite
         self._layout.place_model(model_with_loss)
+        self._trainable, self._n_freezings = Trainable.of(model_with_loss), Slot.n_freezings
         if optimizer.slots is None:
-            _make_slots(optimizer, model_with_loss.weights, self._layout)
+            optimizer.slots = self._new_slots()
         self._variables = Borrowed(
             model_with_loss, optimizer, optimizer.slots, self._dispatch_waiting
         )
@@ -131,6 +134,7 @@ class Trainer:
     def _one_step(
         self, batch: Tree, rng: Key, step: int, learning_rate: Tree
     ) -> tuple[Array, Metrics]:
+        self._heed_freezing()
         data = copied_from_numpy(batch)
         arguments = (
             Batch(data, numpy.int32(step), self._rate(learning_rate)),
@@ -150,6 +154,31 @@ class Trainer:
         variables = self._step.packed(self.slots)
         return self._step.once.lower(variables, *arguments, fastmath.random.get_prng(0))  # type: ignore[attr-defined]
 
+    def _new_slots(self) -> Tree:
+        layout, trainable, weights = self._layout, self._trainable, self._model_with_loss.weights
+
+        def slots(same_weights: Tree) -> Tree:
+            part = trainable.part(ordered_like(weights, same_weights))
+            return trainable.spread(self._optimizer.tree_init(part)[0])
+
+        if layout.mesh is None:
+            return slots(weights)
+        forms = layout.forms_of(weights)
+        return fastmath.jit(lambda traced: layout.like(forms, slots(traced)))(weights)
+
+    def _heed_freezing(self) -> None:
+        """Drops the slots of weights that have been frozen, and makes those of the unfrozen."""
+        if self._n_freezings == Slot.n_freezings:
+            return
+        before, self._trainable = self._trainable, Trainable.of(self._model_with_loss)
+        self._n_freezings = Slot.n_freezings
+        if before.flags != self._trainable.flags:
+            each = zip(
+                before.flags, self._trainable.flags, self.slots, self._new_slots(), strict=True
+            )
+            self.slots = tuple(old if was and still else new for was, still, old, new in each)
+            self._step = self._make_step()
+
     def _make_step(self, plainly: bool = False) -> Step:
         parts = self._model_with_loss, self._optimizer, self._layout
         return Step(*parts, *self._step_options, self._note_trace, plainly)
@@ -163,6 +192,7 @@ class Trainer:
 
     def _step_soon(self, batch: Tree, rng: Key, step: int, learning_rate: Tree) -> None:
         """Is `one_step`, but may wait for more steps, until anything looks at the results."""
+        self._heed_freezing()
         rate, params = self._rate(learning_rate), self._optimizer.opt_params
         form = waiting.form_of(batch, rate) if self._may_wait else None
         is_new = form not in self._forms_that_wait
@@ -229,18 +259,6 @@ class Trainer:
         return fastmath.nested_map(
             lambda x: numpy.float32(x) if isinstance(x, (int, float)) else x, rate
         )
-
-
-def _make_slots(optimizer: Optimizer, weights: Tree, layout: Layout) -> None:
-    if layout.mesh is None:
-        optimizer.slots, _ = optimizer.tree_init(weights)
-        return
-    forms = layout.forms_of(weights)
-
-    def sharded_slots(traced: Tree) -> Tree:
-        return layout.like(forms, optimizer.tree_init(ordered_like(weights, traced))[0])
-
-    optimizer.slots = fastmath.jit(sharded_slots)(weights)
 
 
 def _on_host(rate: Array) -> Array:

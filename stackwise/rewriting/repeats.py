@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from stackwise import fastmath
 from stackwise.base import Layer
@@ -67,14 +67,20 @@ class Repeated(Layer):
 def with_repeats(layers: Sequence[Layer], kinds: Sequence[Hashable | None]) -> list[Layer]:
     """Replaces each long run of equal blocks. Layers of one kind are equal; None equals nothing."""
     result: list[Layer] = []
-    start = 0
-    while start < len(layers):
-        size, n_blocks = _run_at(start, kinds)
+    for start, size, n_blocks in runs_of(kinds):
         blocks = [layers[start + i * size : start + (i + 1) * size] for i in range(n_blocks)]
         is_worthwhile = n_blocks > 1 and _is_worth_a_scan(blocks[0], n_blocks)
         result += [Repeated(blocks)] if is_worthwhile else itertools.chain(*blocks)
-        start += size * n_blocks
     return result
+
+
+def runs_of(kinds: Sequence[Hashable | None]) -> Iterator[tuple[int, int, int]]:
+    """Divides a sequence into runs of equal blocks; yields their start, block size and count."""
+    start = 0
+    while start < len(kinds):
+        size, n_blocks = _run_at(start, kinds)
+        yield start, size, n_blocks
+        start += size * n_blocks
 
 
 def _run_at(start: int, kinds: Sequence[Hashable | None]) -> tuple[int, int]:

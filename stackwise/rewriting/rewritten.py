@@ -12,7 +12,7 @@ from stackwise import fastmath
 from stackwise.base import Layer, nesting
 from stackwise.base.binding import Binding, Slot, read
 from stackwise.base.likeness import Likeness
-from stackwise.base.paths import walk
+from stackwise.base.paths import paths_of_leaves, walk
 from stackwise.combinators import Serial
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.optimizations import optimizations_are_on
@@ -44,6 +44,7 @@ class Rewritten:
         """Is the original's `pure_fn`, on weights and state that are nested like `packed`'s."""
         with Binding(self.layer) as binding:
             binding.values.update(self._stacked_away)
+            binding.paths = paths_of_leaves(self.original)
             return self.layer.pure_fn(x, weights, state, rng)
 
     def packed(self) -> tuple[Tree, Tree]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from stackwise.config import configurable
+from stackwise.data import run_files
+from stackwise.data.bpe import tokenizer_from
 from stackwise.supervised.history import full_metric_name, history_key
 from stackwise.supervised.text_sampling import sample_text
 
@@ -113,7 +115,10 @@ def _is_better_when_higher(metric: str) -> bool:
 
 @configurable("trax.supervised.callbacks")
 class PrintSample(TrainingStepCallback):
-    """When the run ends, prints `prompt` and `max_tokens` bytes that a byte-level model adds."""
+    """When the run ends, prints `prompt` and up to `max_tokens` that a language model adds.
+
+    Tokens are bytes, unless there is a `tokenizer`. Under `train`, that of the inputs serves.
+    """
 
     def __init__(
         self,
@@ -122,11 +127,15 @@ class PrintSample(TrainingStepCallback):
         prompt: str = "",
         max_tokens: int = 300,
         temperature: float = 0.8,
+        tokenizer: Any = None,
     ) -> None:
         super().__init__(loop)
         self._prompt, self._max_tokens, self._temperature = prompt, max_tokens, temperature
+        self._tokenizer = tokenizer
 
     def on_run_end(self, step: int) -> None:
-        model = self.loop.eval_model
-        pieces = sample_text(model, self._prompt, self._max_tokens, self._temperature, seed=step)
+        saved = run_files.current_files().value(run_files.TOKENIZER)
+        tokenizer = self._tokenizer or (saved and tokenizer_from(saved))
+        options = self._prompt, self._max_tokens, self._temperature, step
+        pieces = sample_text(self.loop.eval_model, *options, tokenizer=tokenizer)
         self.loop._display.say(f"\nA sample from the model:\n\n{self._prompt}{''.join(pieces)}")

@@ -13,9 +13,15 @@ from stackwise.base.stack import as_items
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers import logsoftmax_sample
 from stackwise.supervised.compiled import compiled
-from stackwise.supervised.generation import generate
+from stackwise.supervised.generation import generate, generate_stream
 
-__all__ = ["autoregressive_sample", "autoregressive_sample_stream", "beam_search", "generate"]
+__all__ = [
+    "autoregressive_sample",
+    "autoregressive_sample_stream",
+    "beam_search",
+    "generate",
+    "generate_stream",
+]
 
 
 def autoregressive_sample_stream(

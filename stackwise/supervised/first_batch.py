@@ -1,5 +1,6 @@
 """Looks at a task's first batch for mistakes that would only show as a wrong loss."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -7,8 +8,11 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.stack import as_items, inputs_from_stack
-from stackwise.combinators import Serial
+from stackwise.combinators import Cache, Parallel, Remat, Serial
+from stackwise.combinators.routing import selected_indices
 from stackwise.fastmath.types import Tree
+from stackwise.layers import AssertShape, Embedding
+from stackwise.models.next_token import predicts_next_token
 from stackwise.supervised.heads import are_categories, loss_inputs
 
 
@@ -30,6 +34,43 @@ def warn_about_unknown_labels(model: Layer, batch: Tree, loss: Layer) -> None:
             "last layer, renumber the targets, or give such targets the weight 0.",
             stacklevel=4,
         )
+
+
+def warn_about_ids(model: Layer, batch: Tree) -> None:
+    """Warns of ids that an `Embedding` would clip, and of targets that a model could just copy."""
+    items = as_items(batch)
+    _follow(model, items)
+    if predicts_next_token(model) and len(items) > 1 and np.array_equal(*items[:2]):
+        warnings.warn(
+            f"{model.name} predicts the next token, but the targets are the inputs, so it will "
+            "learn to copy. Use the ids one place later, as `text_inputs(next_token=True)` does.",
+            stacklevel=4,
+        )
+
+
+def _follow(layer: Layer, stack: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    """Returns the stack after a layer, with None for what is no longer an item of the batch."""
+    inputs, rest = stack[: layer.n_in], stack[layer.n_in :]
+    if isinstance(layer, Embedding) and inputs and hasattr(inputs[0], "shape"):
+        ids, n_ids = np.asarray(inputs[0]), layer._shape[0]
+        if (unknown := ids[(ids < 0) | (ids >= n_ids)]).size:
+            warnings.warn(
+                f"The first batch has the id {unknown[0]}, but {layer.name} has only the ids 0 to "
+                f"{n_ids - 1}, and takes the nearest. Raise its vocab_size.",
+                stacklevel=2,
+            )
+    if isinstance(layer, AssertShape) or layer.name.startswith("ShiftRight"):
+        return stack
+    if (indices := selected_indices(layer)) is not None and len(inputs) == layer.n_in:
+        return (*(inputs[i] for i in indices), *rest)
+    if type(layer) is Parallel:
+        outputs: tuple[Tree, ...] = ()
+        for part in layer.sublayers:
+            outputs, inputs = outputs + _follow(part, inputs[: part.n_in]), inputs[part.n_in :]
+        return outputs + rest
+    if type(layer) is Serial or isinstance(layer, (Remat, Cache)):
+        return functools.reduce(lambda items, part: _follow(part, items), layer.sublayers, stack)
+    return (None,) * layer.n_out + rest
 
 
 def warn_about_logits(model: Layer, batch: Tree, loss: Layer) -> None:

@@ -1,11 +1,11 @@
 """`generate`: a decoding loop that is compiled whole."""
 
+import contextlib
 import math
 import numbers
 import random
 import weakref
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
 
 import numpy
 
@@ -13,11 +13,11 @@ from stackwise import fastmath
 from stackwise.base import Layer, LayerError
 from stackwise.base.binding import Slot
 from stackwise.distributed import to_host
-from stackwise.fastmath import numpy as np
-from stackwise.fastmath.loops import while_loop
-from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.fastmath.types import Array
+from stackwise.models.next_token import predicts_next_token
+from stackwise.supervised import decoding_loop
 from stackwise.supervised.compiled import compiled
-from stackwise.supervised.stepping import Stepper
+from stackwise.supervised.decoding_loop import Progress, Request
 from stackwise.supervised.trials import run_check, stepwise_logits, trial_ids
 
 _NO_ID = -1
@@ -36,6 +36,8 @@ def generate(
     seed: int | None = None,
     eos_id: int | None = None,
     start_id: int = 0,
+    top_k: int | None = None,
+    top_p: float | None = None,
 ) -> numpy.ndarray:
     """Returns the int32 ids `[batch, n]` with which `model` continues `prompt`.
 
@@ -45,19 +47,86 @@ def generate(
     Args:
         model: A language model or an encoder-decoder, in any mode, whose first output is logits or
             log-probabilities. It is not changed.
-        prompt: Ids `[batch, length]`, where the length may be 0. A model that takes two inputs gets
-            them as its source.
+        prompt: Ids `[batch, length]`, or lists of ids of any lengths, 0 included. A model that
+            takes two inputs gets them as its source, padded with zeros.
         max_new_tokens: The greatest `n`.
         temperature: Ids are drawn from `softmax(logits / temperature)`; 0 takes the likeliest.
         seed: Makes the draws repeatable. By default it comes from Python's `random`.
         eos_id: Ends a row. That id is kept, and zeros follow it until every row has ended.
-        start_id: The id that comes before every sequence.
+        start_id: The id that comes before every sequence. `GPT2` and `Llama` take none.
+        top_k: Draws only among so many of the likeliest ids.
+        top_p: Draws only among the fewest likeliest ids whose chances add up to this.
 
     Raises:
         LayerError: If the model has too few positions for the prompt and `max_new_tokens`.
         ValueError: If the model gives NaN, or cannot predict step by step.
     """
-    prompt = _checked_prompt(model, prompt)
+    request = _request(
+        model, prompt, max_new_tokens, temperature, seed, eos_id, start_id, top_k, top_p
+    )
+    if max_new_tokens == 0:
+        return request.later_ids[:, :0]  # type: ignore[no-any-return]
+    view = model.with_mode("predict")
+    with _trying(model, request):
+        decode = compiled(decoding_loop.decode, view, top_k=top_k)
+        end = _checked(decode((view.weights, view.state, model.rng), request))
+    columns = request.n_given[:, None] + numpy.arange(max_new_tokens)
+    ids = numpy.take_along_axis(end.later_ids, columns, axis=1)
+    is_eos = ids == request.eos_id
+    return ids[:, : is_eos.argmax(axis=1).max() + 1] if is_eos.any(axis=1).all() else ids
+
+
+def generate_stream(
+    model: Layer,
+    prompt: Array,
+    *,
+    max_new_tokens: int,
+    temperature: float = 1.0,
+    seed: int | None = None,
+    eos_id: int | None = None,
+    start_id: int = 0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> Iterator[numpy.ndarray]:
+    """Yields the columns `[batch]` of what `generate` returns, each as soon as it is drawn.
+
+    The prompts must be of one length.
+    """
+    request = _request(
+        model, prompt, max_new_tokens, temperature, seed, eos_id, start_id, top_k, top_p
+    )
+    if request.n_given.any():
+        raise ValueError("A stream needs prompts of one length. Use `generate`.")
+    view = model.with_mode("predict")
+    start, step = (
+        compiled(f, view, top_k=top_k) for f in (decoding_loop.start, decoding_loop.step)
+    )
+    arrays = view.weights, view.state, model.rng
+
+    def columns() -> Iterator[numpy.ndarray]:
+        with _trying(model, request):
+            now = start(arrays, request)
+        for i in range(max_new_tokens):
+            now = now if now.n_steps > i else step(arrays, request, now)
+            yield (seen := _checked(now)).later_ids[:, i]
+            if seen.has_ended.all():
+                return
+
+    return columns() if max_new_tokens else iter(())
+
+
+def _request(
+    model: Layer,
+    prompt: Array,
+    max_new_tokens: int,
+    temperature: float,
+    seed: int | None,
+    eos_id: int | None,
+    start_id: int,
+    top_k: int | None,
+    top_p: float | None,
+) -> Request:
+    prompt, lengths = _checked_prompt(model, prompt)
     _require_whole_number("max_new_tokens", max_new_tokens)
     _require_whole_number("start_id", start_id)
     _require_whole_number("eos_id", 0 if eos_id is None else eos_id)
@@ -65,113 +134,54 @@ def generate(
     _require_whole_number("seed", seed, n_bits=32)
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be finite and at least 0; got {temperature}.")
-    if max_new_tokens == 0:
-        return numpy.zeros((len(prompt), 0), numpy.int32)
-
-    source, prompt = (prompt, prompt[:, :0]) if model.n_in == 2 else (None, prompt)
-    known_ids = numpy.pad(prompt, [(0, 0), (1, 0)], constant_values=start_id)
-    n_positions = prompt.shape[1] + max_new_tokens
-    sampling = _Sampling(
+    if top_k is not None and not (isinstance(top_k, numbers.Integral) and top_k > 0):
+        raise ValueError(f"top_k must be a positive integer or None; got {top_k!r}.")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"top_p must be above 0 and at most 1, or None; got {top_p}.")
+    source = None
+    if model.n_in == 2:
+        source, lengths = prompt, 0 * lengths
+        prompt = numpy.zeros((len(prompt), 0), numpy.int32)
+    if not predicts_next_token(model):
+        prompt, lengths = numpy.pad(prompt, [(0, 0), (1, 0)], constant_values=start_id), lengths + 1
+    elif not lengths.all():
+        raise ValueError("This model needs an id in each prompt, such as that which starts a text.")
+    return Request(
+        source,
+        prompt[:, : lengths.min()],
+        numpy.pad(prompt[:, lengths.min() :], [(0, 0), (0, max_new_tokens)]),
+        lengths - lengths.min(),
+        numpy.int32(max_new_tokens),
         fastmath.random.get_prng(int(seed)),
         numpy.float32(temperature),
+        None if top_p in (None, 1) else numpy.float32(top_p),
         numpy.int32(_NO_ID if eos_id is None else eos_id),
     )
-    view = model.with_mode("predict")
+
+
+@contextlib.contextmanager
+def _trying(model: Layer, request: Request) -> Iterator[None]:
+    """Tries the model on a few ids, and adds the request's size to errors."""
+    batch_size, n_common = request.common_ids.shape
+    n_positions = n_common - 1 + request.later_ids.shape[1]
     try:
-        _require_stepping(model, source, trial_ids(len(prompt), n_positions))
-        results = compiled(_decode, view, max_new_tokens=int(max_new_tokens))(
-            view.weights, view.state, model.rng, source, known_ids, sampling
-        )
+        _require_stepping(model, request.source, trial_ids(batch_size, n_positions))
+        yield
     except LayerError as error:
         error.add_note(
-            f"  request: {n_positions} positions, of which max_new_tokens={max_new_tokens} are new"
+            f"  request: {n_positions} positions, of which max_new_tokens={request.n_new} are new"
         )
         raise
-    ids, n_new, has_failed = map(numpy.array, to_host(results))
-    if has_failed:
+
+
+def _checked(now: Progress) -> Progress:
+    seen: Progress = fastmath.nested_map(numpy.array, to_host(now._replace(state=())))
+    if seen.has_failed:
         raise ValueError(
-            f"The model gives NaN or infinite logits for new token {n_new}. If its weights hold "
-            "such values, train it again with a lower learning rate."
+            f"The model gives NaN or infinite logits for new token {seen.n_steps}. If its weights "
+            "hold such values, train it again with a lower learning rate."
         )
-    return ids[:, :n_new]
-
-
-class _Sampling(NamedTuple):
-    """How to choose ids. These are arrays, so that other values need no compilation."""
-
-    key: Key
-    temperature: Array
-    eos_id: Array
-
-
-class _Progress(NamedTuple):
-    """What the loop carries."""
-
-    state: Tree
-    last_ids: Array  # [batch, 1], not yet fed.
-    new_ids: Array  # [batch, max_new_tokens]
-    n_new: Array
-    has_ended: Array  # [batch]
-    has_failed: Array
-
-
-def _decode(
-    view: Layer,
-    weights: Tree,
-    state: Tree,
-    rng: Key,
-    source: Array,
-    known_ids: Array,
-    sampling: _Sampling,
-    *,
-    max_new_tokens: int,
-) -> tuple[Array, Array, Array]:
-    """Continues `known_ids`; returns the final `new_ids`, `n_new` and `has_failed`."""
-    batch_size, n_known = known_ids.shape
-    stepper = Stepper(view, weights, state, rng, source, (batch_size, n_known - 1 + max_new_tokens))
-
-    def step(now: _Progress) -> _Progress:
-        logits, state = stepper.feed(now.last_ids, now.state)
-        ids = np.where(now.has_ended, 0, _draw(logits, sampling, now.n_new)).astype(np.int32)
-        is_sound = ~np.any(np.isnan(logits), axis=-1) & np.isfinite(np.max(logits, axis=-1))
-        return _Progress(
-            state,
-            ids[:, None],
-            fastmath.dynamic_update_slice_in_dim(now.new_ids, ids[:, None], now.n_new, 1),
-            now.n_new + 1,
-            now.has_ended | (ids == sampling.eos_id),
-            ~np.all(is_sound | now.has_ended),
-        )
-
-    def goes_on(now: _Progress) -> Array:
-        return (now.n_new < max_new_tokens) & ~np.all(now.has_ended) & ~now.has_failed
-
-    start = _Progress(
-        stepper.empty_state,
-        known_ids[:, -1:],
-        np.zeros((batch_size, max_new_tokens), np.int32),
-        np.zeros((), np.int32),
-        np.zeros(batch_size, bool),
-        np.zeros((), bool),
-    )
-    # Some layers make their caches on their first call, so that one comes before the loop.
-    if n_known == 1:
-        start = step(start)
-    else:  # No logits of this pass are read, so the compiler leaves them all out.
-        start = start._replace(state=stepper.feed(known_ids[:, :-1], start.state)[1])
-    end = while_loop(goes_on, step, start)
-    return end.new_ids, end.n_new, end.has_failed
-
-
-def _draw(logits: Array, sampling: _Sampling, step: Array) -> Array:
-    """Draws an id for each row, as the argmax of the logits with Gumbel noise."""
-
-    def with_noise() -> Array:
-        key, above_0 = fastmath.random.fold_in(sampling.key, step), numpy.finfo(numpy.float32).tiny
-        uniform = fastmath.random.uniform(key, logits.shape, minval=above_0)
-        return logits - sampling.temperature * np.log(-np.log(uniform))
-
-    return np.argmax(fastmath.cond(sampling.temperature > 0, with_noise, lambda: logits), axis=-1)
+    return seen
 
 
 def _require_stepping(model: Layer, source: Array, ids: Array) -> None:
@@ -185,12 +195,19 @@ def _require_stepping(model: Layer, source: Array, ids: Array) -> None:
         passed[trial] = identity
 
 
-def _checked_prompt(model: Layer, prompt: Array) -> numpy.ndarray:
+def _checked_prompt(model: Layer, prompt: Array) -> tuple[numpy.ndarray, numpy.ndarray]:
+    """Returns the prompts, padded with zeros, and their lengths."""
     if model.n_in not in (1, 2):
         raise ValueError(f"The model must take ids, or a source and ids; it takes {model.n_in}.")
+    lengths = []
+    if isinstance(prompt, (list, tuple)) and all(numpy.ndim(row) == 1 for row in prompt):
+        lengths = [len(row) for row in prompt]
+        prompt = [
+            [*numpy.asarray(row).tolist(), *[0] * (max(lengths) - len(row))] for row in prompt
+        ]
     array = numpy.asarray(prompt)
     if model.n_in == 2 and array.ndim > 2:  # A source may as well be vectors.
-        return array
+        return array, numpy.zeros(len(array), numpy.int32)
     are_ids = array.size == 0 or (array.dtype.kind in "iu" and array.min() >= 0)
     if array.ndim != 2 or not len(array) or not are_ids:
         raise ValueError(
@@ -199,7 +216,9 @@ def _checked_prompt(model: Layer, prompt: Array) -> numpy.ndarray:
         )
     if model.n_in == 2 and array.size == 0:
         raise ValueError("The model takes two inputs, so prompt is its source and cannot be empty.")
-    return array.astype(numpy.int32)
+    return array.astype(numpy.int32), numpy.array(
+        lengths or [array.shape[1]] * len(array), numpy.int32
+    )
 
 
 def _require_whole_number(name: str, value: int, n_bits: int = 31) -> None:

@@ -19,7 +19,11 @@ from stackwise.fastmath.host import copied_from_numpy
 from stackwise.fastmath.types import Array, Key
 from stackwise.layers import SummaryScalar
 from stackwise.optimizers import Trainer
-from stackwise.supervised.first_batch import warn_about_logits, warn_about_unknown_labels
+from stackwise.supervised.first_batch import (
+    warn_about_ids,
+    warn_about_logits,
+    warn_about_unknown_labels,
+)
 from stackwise.supervised.heads import WithLoss
 from stackwise.supervised.tasks import TrainTask
 
@@ -70,6 +74,7 @@ class Learner:
         joined = WithLoss(model, task.loss_layer)
         with layout.tracing(task.sample_batch) as rows:
             warn_about_unknown_labels(model, rows, task.loss_layer)
+        warn_about_ids(model, task.sample_batch)
         if not (layout.is_per_device or layout.spans_processes):
             warn_about_logits(model, task.sample_batch, task.loss_layer)
         self.task, self.prefix, self._on_non_finite, self._say = task, prefix, on_non_finite, say

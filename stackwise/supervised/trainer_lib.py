@@ -6,6 +6,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gin
@@ -13,12 +14,15 @@ import numpy as np
 
 from stackwise import config, fastmath
 from stackwise import layers as tl
+from stackwise.checkpoints.formats import find_checkpoint
 from stackwise.config import registry
-from stackwise.data import Inputs, batcher
+from stackwise.data import FileInputs, Inputs, batcher
+from stackwise.data.run_files import RunFiles, write_files
 from stackwise.distributed import meshes
 from stackwise.distributed.layout import Sharding
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
+from stackwise.optimizers.trainable import Trainable
 from stackwise.supervised import parts, saved_config
 from stackwise.supervised.lr_schedules import Schedule, multifactor
 from stackwise.supervised.retention import StepPredicate, at_first_and_every
@@ -40,6 +44,7 @@ __all__ = [
 
 
 _MODULE = "trax.supervised.trainer_lib"
+_UNSET = object()
 
 
 class NamedStream(NamedTuple):
@@ -141,14 +146,15 @@ def train(
             raise ValueError(f"{name} must be a whole number, such as 1000; got {count!r}.")
     seed = use_seed(use_seed(random_seed))  # Seeds the data even if the seed had to be drawn.
 
-    data, schedule = parts.made("inputs", inputs, Inputs), parts.made_schedule(lr_schedule_fn)
+    data, files = _inputs_and_files(inputs, output_dir)
+    schedule = parts.made_schedule(lr_schedule_fn)
     if not use_loop:
         extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
         are_usual = (precision, parallelism, on_non_finite) == ("float32", "auto", "stop")
-        if adasum or callbacks or any(extras) or mesh or sharding or not are_usual:
+        if adasum or callbacks or any(extras) or files.texts or mesh or sharding or not are_usual:
             raise ValueError(
-                "adasum, callbacks, more tasks and the options from `precision` on need "
-                "`use_loop=True`."
+                "adasum, callbacks, more tasks, inputs with labels or a tokenizer, and the options "
+                "from `precision` on need `use_loop=True`."
             )
         trainer = trainer_class(
             *(model, loss_fn, optimizer, schedule, data, output_dir, seed, num_devices()),
@@ -173,10 +179,11 @@ def train(
         n_steps_per_checkpoint=eval_frequency,
         n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
     )
-    # A sharded model takes its first weights once it is on its devices.
-    train_model = parts.initial_model(
-        model, task.sample_batch, None if sharding else init_checkpoint
-    )
+    with files.in_use():
+        # A sharded model takes its first weights once it is on its devices.
+        first_weights = None if sharding else init_checkpoint
+        train_model = parts.initial_model(model, task.sample_batch, first_weights)
+        eval_model = parts.separate_eval_model(model)
     layers = parts.metric_layers(metrics, train_model, task.sample_batch)
     streams = [NamedStream("", data.eval_stream(n_parts)), *(additional_eval_streams or ())]
     eval_tasks = [
@@ -187,7 +194,7 @@ def train(
     loop = Loop(
         train_model,
         [task, *(additional_train_tasks or ())],
-        eval_model=parts.separate_eval_model(model),
+        eval_model=eval_model,
         eval_tasks=[*eval_tasks, *(additional_eval_tasks or ())],
         output_dir=output_dir,
         checkpoint_at=_among(checkpoints_at),
@@ -207,21 +214,27 @@ def train(
         parallelism=parallelism,
         on_non_finite=on_non_finite,
     )
+    if loop.output_dir is not None and loop.is_chief and loop.step == 0:
+        with loop._lock.writing():
+            write_files(files.texts, Path(loop.output_dir))
     if sharding and init_checkpoint is not None and loop.step == 0:
         train_model.init_from_file(init_checkpoint, weights_only=True)
     config.warn_about_unused_bindings()
     if lr_schedule_fn is not None:
         _warn_about_a_bound_learning_rate(task.optimizer)
     if loop.step < steps:
-        n_weights = sum(np.size(w) for w in fastmath.tree_leaves(train_model.weights))
+        trained = Trainable.of(train_model).picked(fastmath.tree_leaves(train_model.weights))
+        n_weights = sum(np.size(w) for w in trained)
         place = "" if output_dir is None else f", saving in {output_dir}"
         loop._display.say(f"Training {n_weights:,} weights up to step {steps}{place}.")
-        loop.run(steps - loop.step)
+        with files.in_use():  # For callbacks.
+            loop.run(steps - loop.step)
     else:
         loop._display.say(
             f"Step {steps} is reached already. Ask for more steps, or use another folder."
         )
-        loop._announce_end()
+        with files.in_use():
+            loop._announce_end()
     return loop
 
 
@@ -246,12 +259,35 @@ def epochs(total_steps: int, steps_to_skip: int, epoch_steps: Iterable[int]) -> 
             start = end
 
 
-def configured_model(mode: str) -> tl.Layer:
-    """Builds the model that gin binds to `train.model`, and nothing else of the run."""
-    # Copying a bound value is how gin resolves the references in it.
-    return parts.build_model(
-        copy.deepcopy(gin.query_parameter(f"{saved_config.TRAIN}.model")), mode
+def configured(parameter: str) -> Any:
+    """Returns what `train` would get for one parameter, and builds nothing else of the run."""
+    value = dict(registry.bindings()).get(
+        registry.BindingKey("", saved_config.TRAIN, parameter), _UNSET
     )
+    # Copying a bound value is how gin resolves the references in it.
+    return (
+        inspect.signature(train).parameters[parameter].default
+        if value is _UNSET
+        else copy.deepcopy(value)
+    )
+
+
+def _inputs_and_files(
+    inputs: Any, output_dir: str | os.PathLike[str] | None
+) -> tuple[Inputs, RunFiles]:
+    """Makes the inputs. A run that goes on reads its data with the tokenizer and labels it has."""
+    folder = Path(output_dir or "").expanduser()
+    goes_on = output_dir is not None and find_checkpoint(folder)
+    saved = RunFiles.saved_in(folder) if goes_on else RunFiles()
+    with saved.in_use():
+        data = parts.made("inputs", inputs, Inputs)
+    own = data._files if isinstance(data, FileInputs) else saved
+    if changed := [x for x in own.texts if saved.value(x) not in (None, own.value(x))]:
+        raise ValueError(
+            f"These inputs do not have the run's {folder / changed[0]}. Use another folder, or "
+            "give `train` a function that makes them, so that they get it."
+        )
+    return data, own
 
 
 def _among(steps: Sequence[int] | None) -> StepPredicate | None:

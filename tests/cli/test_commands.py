@@ -5,53 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gin
 import pytest
 import safetensors.numpy
 from numpy.testing import assert_equal
 
 from stackwise import config
-from stackwise.cli import main
 from stackwise.fastmath.optimizations import optimizations_are_on
-
-TINY = """\
-DATA = None
-train.inputs = @text_inputs
-text_inputs.path = %DATA
-text_inputs.length = 8
-text_inputs.max_eval_batches = 2
-train.model = @model/Serial
-model/Serial.sublayers = [@ShiftRight(), @Embedding(), @Dropout(), @Dense()]
-Embedding.vocab_size = 256
-Embedding.d_feature = 16
-Dropout.rate = 0.1
-Dense.n_units = 256
-train.optimizer = @AdamW
-train.lr_schedule_fn = @constant
-constant.value = 0.1
-train.steps = 40
-"""
 
 # Warnings are part of what the command prints.
 pytestmark = pytest.mark.filterwarnings("always::UserWarning")
-
-
-@pytest.fixture
-def stackwise(tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder that has `tiny.gin`; returns its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    Path("tiny.gin").write_text(TINY)
-    Path("abc.txt").write_text("abcdefg " * 100)
-
-    def run(*arguments):
-        gin.clear_config()
-        try:
-            status = main(arguments)
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def eval_losses(folder):
@@ -134,7 +96,7 @@ def test_changed_and_unused_settings_get_a_warning(stackwise):
     ],
 )
 def test_a_mistake_in_a_config_gets_one_message_with_its_line(stackwise, old, new, message):
-    Path("tiny.gin").write_text(TINY.replace(old, new))
+    Path("tiny.gin").write_text(Path("tiny.gin").read_text().replace(old, new))
     status, _, errors = stackwise("train", "tiny.gin")
     assert status == 1
     assert errors.startswith("error: tiny.gin")
@@ -165,7 +127,7 @@ def test_a_mistake_on_the_command_line_gets_a_message(stackwise, arguments, mess
 
 
 def test_generate_imports_nothing_unless_allowed(stackwise):
-    Path("tiny.gin").write_text("import json\n" + TINY)
+    Path("tiny.gin").write_text("import json\n" + Path("tiny.gin").read_text())
     stackwise("train", "tiny.gin", "--steps", "1")
     assert "--allow-imports" in stackwise("generate", "runs/tiny")[2]
     assert stackwise("generate", "runs/tiny", "--allow-imports", "--max-tokens", "1")[0] == 0

@@ -353,3 +353,42 @@ def test_text_from_a_model_that_cannot_predict_comes_from_whole_passes(mixer, on
     for _ in range(12):
         expected += likeliest_after(model, expected[-7:])
     assert "ab" + "".join(sample_text(model, "ab", 12, 0.0, seed=0)) == expected
+
+
+@pytest.mark.parametrize("name", ["TransformerLM", "RNNLM"])
+def test_unequal_prompts_are_continued_as_each_would_be_alone(name):
+    model, prompts = MODELS[name](), [[3, 1, 4], [], [2]]
+    model.init(shapes.signature(PROMPT))
+    options = {"max_new_tokens": 4, "temperature": 0}
+    alone = [generate(model, [prompt], **options)[0].tolist() for prompt in prompts]
+    assert generate(model, prompts, **options).tolist() == alone
+    eos = alone[1][1]
+    ended = [row[: row.index(eos) + 1] if eos in row else row for row in alone]
+    padded = [row + [0] * (max(map(len, ended)) - len(row)) for row in ended]
+    assert generate(model, prompts, eos_id=eos, **options).tolist() == padded
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"top_k": 3}, [1, 0, 4, 2]),
+        ({"top_p": 0.7}, [0, 0, 4, 2]),
+        ({"top_k": 2, "top_p": 0.6}, [0, 0, 1, 0]),
+        ({"top_p": 0.8, "temperature": 0.5}, [0, 0, 16, 4]),
+    ],
+)
+def test_top_k_and_top_p_draw_among_the_likeliest(options, expected):
+    logits = np.log(np.float32([1, 0.5, 4, 2]))
+    model = tl.Fn("Fixed", lambda ids: fnp.broadcast_to(logits, (*ids.shape, 4)))
+    ids = generate(model, np.zeros((1000, 0), int), max_new_tokens=4, seed=0, **options)
+    shares = np.bincount(ids.ravel(), minlength=4) / ids.size
+    assert_allclose(shares, np.divide(expected, sum(expected)), atol=0.025)
+    assert_array_equal(shares == 0, np.equal(expected, 0))
+
+
+@pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:, :0]])
+def test_a_stream_yields_what_generate_returns(prompt):
+    model, options = MODELS["TransformerLM"](), {"max_new_tokens": 4, "seed": 1, "eos_id": 2}
+    model.init(shapes.signature(PROMPT))
+    columns = list(decoding.generate_stream(model, prompt, **options))
+    assert_array_equal(np.transpose(columns), generate(model, prompt, **options))

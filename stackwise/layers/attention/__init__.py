@@ -13,6 +13,7 @@ from stackwise.layers.attention.dot_product import (
     PureAttention,
 )
 from stackwise.layers.attention.efficient import EncDecAttention
+from stackwise.layers.attention.grouped import GroupedQueryAttention, RotaryPositions
 from stackwise.layers.attention.hashing import hash_vecs
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads
 from stackwise.layers.attention.long_positions import (
@@ -42,11 +43,13 @@ __all__ = [
     "DotProductCausalAttention",
     "EncDecAttention",
     "EncoderDecoderMask",
+    "GroupedQueryAttention",
     "LSHSelfAttention",
     "MergeHeads",
     "PaddingMask",
     "PositionalEncoding",
     "PureAttention",
+    "RotaryPositions",
     "Rotate",
     "SelfAttention",
     "ShiftRight",

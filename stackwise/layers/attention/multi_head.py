@@ -2,6 +2,7 @@
 
 from stackwise.base import Layer
 from stackwise.combinators import Branch, Cache, Parallel, Select, Serial
+from stackwise.combinators.serial import titled
 from stackwise.config import configurable
 from stackwise.fastmath.types import Tree
 from stackwise.layers.assert_shape import AssertFunction
@@ -31,7 +32,8 @@ def Attention(d_feature: int, n_heads: int = 1, dropout: float = 0.0, mode: str 
     `x` is `[batch, length, d_feature]`, and the mask is that of `PaddingMask`.
     """
     attention = AttentionQKV(d_feature, n_heads=n_heads, dropout=dropout, mode=mode)
-    return AssertFunction("bld,...->bld,...", Serial(Select([0, 0, 0]), attention), _AXES)
+    layer = AssertFunction("bld,...->bld,...", Serial(Select([0, 0, 0]), attention), _AXES)
+    return titled("Attention", layer)
 
 
 @configurable("trax.layers")
@@ -73,7 +75,7 @@ def AttentionQKV(
         PureAttention(n_heads=n_heads, dropout=dropout, mode=mode),
         projection("result_sparsity", result_sparsity),
     )
-    return AssertFunction("bnq,blk,blv,...->bnd,...", layer)
+    return titled("AttentionQKV", AssertFunction("bnq,blk,blv,...->bnd,...", layer))
 
 
 @configurable("trax.layers")
@@ -128,4 +130,4 @@ def CausalAttention(
     layer = ConfigurableAttention(
         projection(), projection(), projection(), Dense(d_feature), core, n_heads
     )
-    return AssertFunction("bld->bld", layer, _AXES)
+    return titled("CausalAttention", AssertFunction("bld->bld", layer, _AXES))

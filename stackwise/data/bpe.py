@@ -1,0 +1,58 @@
+"""Trains tokenizers with Hugging Face's `tokenizers`."""
+
+import json
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from stackwise._extras import import_extra
+from stackwise.data.text_files import text_pieces
+
+_PADDING = "<pad>"
+
+
+def train_tokenizer(
+    texts: str | os.PathLike[str] | Iterable[str], vocab_size: int, *, lowercase: bool = False
+) -> Any:
+    """Returns a `tokenizers.Tokenizer` with up to `vocab_size` ids. It needs the extra `hf`.
+
+    It merges pairs of bytes, so it can encode any text. Id 0 is for padding.
+
+    Args:
+        texts: Strings, or the path of a text file or of a folder of them.
+        vocab_size: At least 257.
+        lowercase: Whether to ignore letter case, and the forms of characters and of spaces.
+            Without it, decoding gives the text back.
+    """
+    if not isinstance(vocab_size, int) or vocab_size < 257:
+        raise ValueError(f"vocab_size must be at least 257, for the bytes; got {vocab_size!r}.")
+    library = import_extra("tokenizers", "hf")
+    tokenizer, bytewise = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
+    tokenizer.pre_tokenizer = bytewise(add_prefix_space=lowercase)
+    tokenizer.decoder = library.decoders.ByteLevel()
+    if lowercase:
+        steps = library.normalizers
+        spaces = steps.Replace(library.Regex(r"\s+"), " ")
+        tokenizer.normalizer = steps.Sequence([steps.NFKC(), steps.Lowercase(), spaces])
+    trainer = library.trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[_PADDING],
+        initial_alphabet=bytewise.alphabet(),
+        show_progress=False,
+    )
+    is_path = isinstance(texts, (str, os.PathLike))
+    tokenizer.train_from_iterator(text_pieces(texts) if is_path else texts, trainer)  # type: ignore[arg-type]
+    # Otherwise the text "<pad>" would be taken for padding.
+    return tokenizer_from(json.loads(tokenizer.to_str()) | {"added_tokens": []})
+
+
+def tokenizer_from(content: Any) -> Any:
+    """Returns the tokenizer that a `tokenizer.json` describes, set to cut and pad nothing."""
+    library = import_extra("tokenizers", "hf")
+    try:
+        tokenizer = library.Tokenizer.from_str(json.dumps(content))
+    except Exception as error:  # It raises the base class.
+        raise ValueError(f"tokenizer.json is damaged ({error}). Restore it.") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

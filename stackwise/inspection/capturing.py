@@ -1,0 +1,43 @@
+"""Gets at the outputs of inner layers."""
+
+import functools
+from collections.abc import Callable
+
+from stackwise.base import Layer
+from stackwise.base.paths import Selector, require_layers
+from stackwise.base.running import watching
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.transforms import is_traced
+from stackwise.fastmath.types import Key, Tree
+
+
+def capture(
+    model: Layer, inputs: Tree, selector: Selector, *, rng: Key | None = None
+) -> tuple[Tree, dict[str, Tree]]:
+    """Runs the model, not under `jit`; returns its outputs, and those of the picked layers by path.
+
+    A layer that runs several times, being shared or in a `Scan`, has a list. One that does not run
+    is left out. The model's state stays as it was. `selector` is as for `find_layers`.
+
+    >>> from stackwise import layers as tl
+    >>> capture(tl.Serial(tl.Add(), tl.Multiply()), (1, 2, 10), "*Add")
+    (30, {'Serial/0.Add': 3})
+    """
+    if is_traced(inputs):
+        raise ValueError("capture cannot run under jit, grad or vmap. Call it on plain arrays.")
+    paths = {layer._weights_slot: path for path, layer in require_layers(model, selector).items()}
+    seen: dict[str, list[Tree]] = {path: [] for path in paths.values()}
+
+    def note(path: str | None, outputs: Tree) -> None:
+        if path is not None and is_traced(outputs):
+            active().callback(seen[path].append, outputs)
+        elif path is not None:
+            seen[path].append(outputs)
+
+    def watcher(layer: Layer, layer_inputs: Tree) -> tuple[Tree, Callable[[Tree], None]]:
+        return layer_inputs, functools.partial(note, paths.get(layer._weights_slot))
+
+    with watching(watcher):
+        outputs, _ = model.pure_fn(inputs, model.weights, model.state, rng)
+    active().wait_for_callbacks()
+    return outputs, {path: xs if len(xs) > 1 else xs[0] for path, xs in seen.items() if xs}

@@ -1,0 +1,32 @@
+"""Recognises the layers that a reader should see in another way than they are built."""
+
+from stackwise import layers as tl
+from stackwise.base.paths import label
+
+
+def is_serial(layer: tl.Layer) -> bool:
+    """Tells whether the layer runs its sublayers one after another, and prints them."""
+    is_in_order = isinstance(layer, tl.ReversibleSerial) or type(layer).forward is tl.Serial.forward
+    return is_in_order and layer._sublayers_to_print != []
+
+
+def is_anonymous(layer: tl.Layer) -> bool:
+    """Tells whether the layer is a `Serial` that only holds others together."""
+    return type(layer) is tl.Serial and is_serial(layer) and label(layer) == "Serial"
+
+
+def is_invisible(layer: tl.Layer) -> bool:
+    """Tells whether the layer only passes its inputs on."""
+    is_check = isinstance(layer, tl.AssertShape) and not layer.name
+    return is_check or (is_anonymous(layer) and not layer.sublayers)
+
+
+def is_branch(layer: tl.Layer) -> bool:
+    """Tells whether `Branch` made the layer, from a `Select` and a `Parallel`."""
+    kinds = [type(each) for each in layer.sublayers]
+    return kinds == [tl.PureLayer, tl.Parallel] and layer._sublayers_to_print is not None
+
+
+def is_residual(layer: tl.Layer) -> bool:
+    """Tells whether `Residual` made the layer, from a `Branch` and an `Add`."""
+    return layer._title == "Residual" and is_branch(layer.sublayers[0])

@@ -1,0 +1,60 @@
+"""Writes a model as StableHLO, which runs without Stackwise."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from stackwise import fastmath, shapes
+from stackwise._extras import import_extra
+from stackwise.base import Layer
+from stackwise.base.stack import as_items, as_stack
+from stackwise.checkpoints.files import replacing
+from stackwise.distributed import to_host
+from stackwise.fastmath.jax_lazily import jax
+from stackwise.fastmath.optimizations import optimizations_are_on, set_optimizations
+from stackwise.fastmath.types import Tree
+
+
+def export(
+    model: Layer,
+    path: str | os.PathLike[str],
+    input_signature: shapes.Signature = None,
+    *,
+    platforms: Sequence[str] = ("cpu", "cuda", "rocm", "tpu"),
+) -> None:
+    """Writes the model in eval mode, with its weights, for any batch size. It needs `export`.
+
+    JAX alone runs the file: `jax.export.deserialize(bytearray(content)).call(*inputs)`.
+
+    Args:
+        model: An initialised model.
+        path: The file to write.
+        input_signature: The inputs, whose first axis is the batch; by default those of `init`.
+        platforms: Where it can run.
+    """
+    import_extra("flatbuffers", "export")
+    signature = model._input_signature if input_signature is None else input_signature
+    if signature is None or not model._weights_slot.is_initialised:
+        raise ValueError("Exporting needs a model with weights, and its `input_signature`.")
+    view = model.with_mode("eval")
+    arrays = to_host((view.weights, view.state, view.rng))
+    (batch,) = jax.export.symbolic_shape("batch")
+
+    def for_any_batch(x: shapes.ShapeDtype) -> Tree:
+        shape = (batch, *x.shape[1:]) if x.shape else ()
+        return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(x.dtype))
+
+    def forward(*inputs: Tree) -> Tree:
+        weights, state, rng = fastmath.nested_map(fastmath.numpy.asarray, arrays)
+        return view.pure_fn(as_stack(inputs), weights, state, rng)[0]
+
+    inputs = fastmath.nested_map(for_any_batch, as_items(shapes.signature(signature))[: model.n_in])
+    were_on = optimizations_are_on()
+    set_optimizations(False)  # They depend on the sizes, and on this machine's devices.
+    try:
+        with fastmath.use_backend("jax"):
+            exported = jax.export.export(jax.jit(forward), platforms=platforms)(*inputs)
+    finally:
+        set_optimizations(were_on)
+    with replacing(Path(path).expanduser()) as partial:
+        partial.write_bytes(exported.serialize())

@@ -1,0 +1,147 @@
+"""Causal attention as today's language models have it: rotary positions, and shared keys."""
+
+from collections.abc import Callable, Sequence
+
+import numpy
+
+from stackwise import shapes
+from stackwise.base import Layer
+from stackwise.base.modes import checked_mode
+from stackwise.combinators import Branch, Serial
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Tree
+from stackwise.layers.attention.dot_product import DotProductCausalAttention
+from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
+from stackwise.layers.attention.limits import enforce_limit, require_sequences
+from stackwise.layers.attention.positions import advance_position
+from stackwise.layers.core import Dense
+
+
+@configurable("trax.layers", denylist=["mode"])
+class RotaryPositions(Layer):
+    """Turns the features of `[batch, length, depth]` in pairs, by angles that grow with position.
+
+    Features `i` and `i + depth / 2` turn by `position * base**(-2i / depth)`, as in Llama. The
+    product of a query and a key then depends only on their distance. In predict mode each call
+    continues the sequence, and the state is the next position.
+
+    Args:
+        base: Sets the slowest rate.
+        max_len: If given, going beyond so many positions is an error.
+        slowdowns: Divide the angles, one for each `i`, to stretch the context.
+        mode: 'train', 'eval' or 'predict'.
+    """
+
+    def __init__(
+        self,
+        base: float = 10000.0,
+        *,
+        max_len: int | None = None,
+        slowdowns: Sequence[float] = (1.0,),
+        mode: str = "train",
+    ) -> None:
+        super().__init__()
+        self._base, self._max_len, self._slowdowns = base, max_len, tuple(slowdowns)
+        self.mode = checked_mode(mode)
+
+    def forward(self, x: Array) -> Array:
+        require_sequences(x)
+        _, length, depth = x.shape
+        if depth % 2:
+            raise ValueError(f"Features turn in pairs, so their number must be even; got {depth}.")
+        start = advance_position(self, length) if self.mode == "predict" else 0
+        if self._max_len is not None:
+            problem = f"The sequence goes beyond max_len={self._max_len} positions."
+            x = enforce_limit(start, self._max_len - length, x, problem)
+        rates = (rotary_rates(self._base, depth) / self._slowdowns).astype(numpy.float32)
+        angles = (start + np.arange(length)).astype(np.float32)[:, None] * rates
+        cos, sin, (a, b) = np.cos(angles), np.sin(angles), np.split(x, 2, axis=-1)
+        return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        if self.mode == "predict":
+            self.state = np.zeros((), np.int32)
+
+
+def rotary_rates(base: float, depth: int) -> numpy.ndarray:
+    """Returns the angle per position of each pair of features."""
+    return numpy.asarray(base ** (-numpy.arange(0, depth, 2) / depth))
+
+
+@configurable("trax.layers", denylist=["mode"])
+def GroupedQueryAttention(
+    d_feature: int,
+    n_heads: int,
+    n_kv_heads: int | None = None,
+    *,
+    d_head: int | None = None,
+    positions: Callable[..., Layer] | None = None,
+    use_bias: bool = False,
+    use_output_bias: bool | None = None,
+    dropout: float = 0.0,
+    max_inference_length: int = 2048,
+    mode: str = "train",
+) -> Serial:
+    """Causal self-attention on `[batch, length, d_feature]`, in which heads share keys and values.
+
+    Its parts are named `Queries`, `Keys`, `Values` and `Output`.
+
+    Args:
+        d_feature: The depth of the result.
+        n_heads: The number of heads of queries.
+        n_kv_heads: The number of heads of keys and values, which divides it; by default the same.
+        d_head: The depth of a head; by default `d_feature / n_heads`.
+        positions: Makes, from `mode=`, a layer for each head's queries and keys: `RotaryPositions`.
+        use_bias: Whether the projections have biases.
+        use_output_bias: Says so for the last one, if it differs.
+        dropout: The rate of dropout on the attention weights.
+        max_inference_length: The number of positions that predict mode can remember.
+        mode: 'train', 'eval' or 'predict'.
+    """
+    n_kv_heads = n_heads if n_kv_heads is None else n_kv_heads
+    if n_kv_heads < 1 or n_heads % n_kv_heads:
+        raise ValueError(f"n_kv_heads ({n_kv_heads}) must divide n_heads ({n_heads}).")
+    if d_head is None:
+        require_whole_heads(d_feature, n_heads)
+    depth = d_head or d_feature // n_heads
+
+    def heads(name: str, n: int, last: Callable[..., Layer] | None = None) -> Layer:
+        dense = Dense(n * depth, use_bias=use_bias)
+        return Serial(dense, SplitIntoHeads(n, True), last and last(mode=mode), name=name)
+
+    return Serial(
+        Branch(
+            heads("Queries", n_heads, positions),
+            heads("Keys", n_kv_heads, positions),
+            heads("Values", n_kv_heads),
+        ),
+        _GroupedDotProduct(n_heads // n_kv_heads, dropout, max_inference_length, mode),
+        Serial(
+            MergeHeads(n_heads, True),
+            Dense(d_feature, use_bias=use_bias if use_output_bias is None else use_output_bias),
+            name="Output",
+        ),
+        name="GroupedQueryAttention",
+    )
+
+
+class _GroupedDotProduct(DotProductCausalAttention):
+    """Each row of keys and values serves `n_sharing` rows of queries, and is cached only once."""
+
+    def __init__(self, n_sharing: int, dropout: float, capacity: int, mode: str) -> None:
+        super().__init__(dropout, capacity, mode)
+        self._name, self._n_sharing = "DotProductCausalAttention", n_sharing
+
+    def forward(self, inputs: Tree) -> Array:
+        queries, *shared = inputs
+        if self.mode != "predict" and self._n_sharing > 1:
+            shared = [np.repeat(x, self._n_sharing, axis=0) for x in shared]
+        return super().forward((queries, *shared))
+
+    def _attend(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+        if self.mode != "predict":
+            return super()._attend(queries, keys, values, mask)
+        in_a_row = np.reshape(queries, (keys.shape[0], -1, queries.shape[-1]))
+        results = super()._attend(in_a_row, keys, values, np.tile(mask, (self._n_sharing, 1)))
+        return np.reshape(results, queries.shape)

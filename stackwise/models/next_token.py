@@ -1,0 +1,133 @@
+"""GPT-2 and Llama. As in Hugging Face's models, a position's logits are for the *next* token.
+
+So their targets are the ids one place later, as `text_inputs(next_token=True)` makes them. Their
+blocks are named `Block`, and the last layer `Head`. They take `TransformerLM`'s arguments, and:
+
+- `epsilon`: that of each normalisation.
+- `tie_embeddings`: whether the head uses the embedding's table.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from stackwise import layers as tl
+from stackwise.base.paths import walk
+from stackwise.combinators.serial import Layers
+from stackwise.config import configurable
+
+__all__ = ["GPT2", "Llama"]
+
+
+@configurable("trax.models")
+def GPT2(
+    vocab_size: int,
+    *,
+    d_model: int = 768,
+    d_ff: int = 3072,
+    n_layers: int = 12,
+    n_heads: int = 12,
+    max_len: int = 1024,
+    dropout: float = 0.0,
+    epsilon: float = 1e-5,
+    ff_activation: Callable[[], tl.Layer] = tl.FastGelu,
+    tie_embeddings: bool = True,
+    mode: str = "train",
+) -> tl.Serial:
+    """Maps ids `[batch, length]` to the next ids' logits `[batch, length, vocab_size]`."""
+    norm = functools.partial(tl.LayerNorm, True, epsilon)
+    drop = functools.partial(tl.Dropout, dropout, mode=mode)
+
+    def block() -> tl.Layer:
+        attention = tl.GroupedQueryAttention(
+            d_model,
+            n_heads,
+            use_bias=True,
+            dropout=dropout,
+            max_inference_length=max_len,
+            mode=mode,
+        )
+        feed_forward = tl.Serial(
+            tl.Dense(d_ff), ff_activation(), tl.Dense(d_model), name="FeedForward"
+        )
+        halves = [tl.Residual(norm(), half, drop()) for half in (attention, feed_forward)]
+        return tl.Serial(halves, name="Block")
+
+    body: Layers = [
+        tl.PositionalEncoding(max_len, mode=mode),
+        drop(),
+        [block() for _ in range(n_layers)],
+    ]
+    return _language_model("GPT2", vocab_size, d_model, [body, norm()], tie_embeddings)
+
+
+@configurable("trax.models")
+def Llama(
+    vocab_size: int,
+    *,
+    d_model: int = 512,
+    d_ff: int = 1408,
+    n_layers: int = 8,
+    n_heads: int = 8,
+    n_kv_heads: int | None = None,
+    d_head: int | None = None,
+    max_len: int = 2048,
+    dropout: float = 0.0,
+    epsilon: float = 1e-6,
+    rotary_base: float = 10000.0,
+    rotary_slowdowns: Sequence[float] = (1.0,),
+    biases: Sequence[str] = (),
+    ff_activation: Callable[[], tl.Layer] = tl.Swish,
+    tie_embeddings: bool = False,
+    mode: str = "train",
+) -> tl.Serial:
+    """Maps ids `[batch, length]` to the next ids' logits `[batch, length, vocab_size]`.
+
+    See `GroupedQueryAttention` and `RotaryPositions` for their arguments. Dropout is on the
+    attention weights. `biases` names the projections that have them: 'qkv', 'output', 'ff'.
+    """
+    if not set(biases) <= {"qkv", "output", "ff"}:
+        raise ValueError(f"biases must be a list of 'qkv', 'output' and 'ff'; got {biases!r}.")
+
+    def block() -> tl.Layer:
+        attention = tl.GroupedQueryAttention(
+            d_model,
+            n_heads,
+            n_kv_heads,
+            d_head=d_head,
+            positions=functools.partial(
+                tl.RotaryPositions, rotary_base, max_len=max_len, slowdowns=rotary_slowdowns
+            ),
+            use_bias="qkv" in biases,
+            use_output_bias="output" in biases,
+            dropout=dropout,
+            max_inference_length=max_len,
+            mode=mode,
+        )
+        gated = tl.GatedFeedForward(
+            d_model, d_ff, activation=ff_activation, use_bias="ff" in biases
+        )
+        halves = [tl.Residual(tl.RMSNorm(epsilon), half) for half in (attention, gated)]
+        return tl.Serial(halves, name="Block")
+
+    body: Layers = [[block() for _ in range(n_layers)], tl.RMSNorm(epsilon)]
+    return _language_model("Llama", vocab_size, d_model, body, tie_embeddings)
+
+
+def _language_model(
+    name: str, vocab_size: int, d_model: int, body: Layers, is_tied: bool
+) -> tl.Serial:
+    embedding = tl.Embedding(
+        vocab_size, d_model, kernel_initializer=tl.RandomNormalInitializer(0.02)
+    )
+    head = tl.TiedLogits(embedding) if is_tied else tl.Dense(vocab_size, use_bias=False)
+    head._title = "Head"
+    model = tl.Serial(embedding, body, head, name=name)
+    model._predicts_next_token = True
+    return model
+
+
+def predicts_next_token(model: tl.Layer) -> bool:
+    """Tells whether a model is built on one of these, with nothing that shifts its input."""
+    layers = [place.layer for place in walk(model)]
+    is_shifted = any(layer.name.startswith("ShiftRight") for layer in layers)
+    return any(layer._predicts_next_token for layer in layers) and not is_shifted

@@ -1,0 +1,127 @@
+"""The compiled part of `generate`: one pass over the prompt, and a loop that draws id after id."""
+
+from typing import NamedTuple
+
+import numpy
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.fastmath import kernels
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.loops import while_loop
+from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.supervised.stepping import Stepper
+
+
+class Request(NamedTuple):
+    """What to decode. These are arrays, so that other values need no compilation.
+
+    Prompts of unequal lengths all start after the shortest. A longer one is given its next ids in
+    place of drawing them, so no model needs a mask for padding.
+    """
+
+    source: Array
+    common_ids: Array  # [batch, the length of the shortest]
+    later_ids: Array  # [batch, n_steps], where the rest of each prompt is followed by zeros.
+    n_given: Array  # [batch], the length of that rest.
+    n_new: Array
+    key: Key
+    temperature: Array
+    top_p: Array  # Or None.
+    eos_id: Array
+
+
+class Progress(NamedTuple):
+    """What the loop carries."""
+
+    state: Tree
+    last_ids: Array  # [batch, 1], not yet fed.
+    later_ids: Array
+    n_steps: Array
+    has_ended: Array  # [batch]
+    has_failed: Array
+
+
+def decode(view: Layer, arrays: Tree, request: Request, *, top_k: int | None) -> Progress:
+    """Decodes to the end, given the view's weights, state and key. The result has no state."""
+    decoder = _Decoder(view, arrays, request, top_k)
+    return while_loop(_goes_on, decoder.step, decoder.start())._replace(state=())  # type: ignore[no-any-return]
+
+
+def start(view: Layer, arrays: Tree, request: Request, *, top_k: int | None) -> Progress:
+    """Reads the prompt."""
+    return _Decoder(view, arrays, request, top_k).start()
+
+
+def step(
+    view: Layer, arrays: Tree, request: Request, now: Progress, *, top_k: int | None
+) -> Progress:
+    """Draws one id for each row."""
+    return _Decoder(view, arrays, request, top_k).step(now)
+
+
+def _goes_on(now: Progress) -> Array:
+    return ~np.all(now.has_ended) & ~now.has_failed
+
+
+class _Decoder:
+    def __init__(self, view: Layer, arrays: Tree, request: Request, top_k: int | None) -> None:
+        batch_size, n_common = request.common_ids.shape
+        shape = batch_size, n_common - 1 + request.later_ids.shape[1]
+        weights, state, rng = arrays
+        self._stepper = Stepper(view, weights, state, rng, request.source, shape)
+        self._request, self._top_k = request, top_k
+
+    def start(self) -> Progress:
+        ids, state = self._request.common_ids, self._stepper.empty_state
+        is_false = np.zeros(ids.shape[0], bool), np.zeros((), bool)
+        now = Progress(
+            state, ids[:, -1:], self._request.later_ids, np.zeros((), np.int32), *is_false
+        )
+        # Some layers make their caches on their first call, so that one comes before the loop.
+        if ids.shape[1] == 1:
+            return self.step(now)
+        # No logits of this pass are read, so the compiler leaves them all out.
+        return now._replace(state=self._stepper.feed(ids[:, :-1], state)[1])
+
+    def step(self, now: Progress) -> Progress:
+        request, i = self._request, now.n_steps
+        logits, state = self._stepper.feed(now.last_ids, now.state)
+        is_drawn = (i >= request.n_given) & ~now.has_ended
+        given = fastmath.dynamic_slice_in_dim(now.later_ids, i, 1, 1)[:, 0]
+        ids = np.where(is_drawn, self._draw(logits, i), given).astype(np.int32)
+        is_last = (ids == request.eos_id) | (i + 1 >= request.n_given + request.n_new)
+        is_sound = ~np.any(np.isnan(logits), axis=-1) & np.isfinite(np.max(logits, axis=-1))
+        return Progress(
+            state,
+            ids[:, None],
+            fastmath.dynamic_update_slice_in_dim(now.later_ids, ids[:, None], i, 1),
+            i + 1,
+            now.has_ended | (is_drawn & is_last),
+            np.any(is_drawn & ~is_sound),
+        )
+
+    def _draw(self, logits: Array, i: Array) -> Array:
+        """Draws an id for each row, as the argmax of the logits with Gumbel noise."""
+        request = self._request
+
+        def with_noise() -> Array:
+            key, above_0 = fastmath.random.fold_in(request.key, i), numpy.finfo(numpy.float32).tiny
+            uniform = fastmath.random.uniform(key, logits.shape, minval=above_0)
+            kept = likeliest(logits, request.temperature, self._top_k, request.top_p)
+            return kept - request.temperature * np.log(-np.log(uniform))
+
+        return np.argmax(
+            fastmath.cond(request.temperature > 0, with_noise, lambda: logits), axis=-1
+        )
+
+
+def likeliest(logits: Array, temperature: Array, top_k: int | None, top_p: Array) -> Array:
+    """Gives the ids beyond `top_k`, and then those beyond `top_p`, no chance."""
+    if top_k is None and top_p is None:
+        return logits
+    ranked, _ = fastmath.top_k(logits, min(top_k or logits.shape[-1], logits.shape[-1]))
+    if top_p is not None:
+        chances = kernels.softmax(ranked / temperature)
+        ranked = np.where(np.cumsum(chances, axis=-1) - chances < top_p, ranked, np.inf)
+    return np.where(logits >= np.min(ranked, axis=-1, keepdims=True), logits, -np.inf)

@@ -1,0 +1,129 @@
+import csv
+import io
+import json
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+pytestmark = pytest.mark.filterwarnings("always::UserWarning")
+
+WORDS = {"Good": ["fine", "great", "lovely"], "Bad": ["dull", "awful", "poor"]}
+TABLE = """\
+DATA = None
+train.inputs = @array_inputs
+array_inputs.source = %DATA
+array_inputs.regression = True
+train.model = @Dense
+Dense.n_units = 1
+train.loss_fn = @L2Loss
+train.optimizer = @SGD
+train.lr_schedule_fn = @constant
+constant.value = 0.2
+train.steps = 100
+"""
+
+
+def write_reviews(path, header, n, labels=WORDS):
+    draw = random.Random(n)
+    rows = [
+        (f"It was {draw.choice(labels[x])}, really", x) for x in draw.choices(list(labels), k=n)
+    ]
+    with Path(path).open("w", newline="") as file:
+        csv.writer(file).writerows([header, *(row[: len(header)] for row in rows)])
+    return [label for _, label in rows]
+
+
+def table(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize(
+    ("header", "flags"),
+    [
+        (["text", "label"], []),
+        (["Review", "mood"], ["--input-column", "review", "--label-column", "mood"]),
+    ],
+)
+def test_from_a_table_to_predictions(stackwise, header, flags):
+    pytest.importorskip("tokenizers")
+    write_reviews("reviews.csv", header, 100)
+    train = ["train", "text_classifier", "--data", "reviews.csv", "--output-dir", "run", *flags]
+    assert stackwise(*train, "--steps", "80")[::2] == (0, "")
+    assert json.loads(Path("run/labels.json").read_text()) == ["Bad", "Good"]
+    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    assert stackwise("eval", "run")[1].split()[:2] == ["eval/loss", f"{last['eval/loss']:.4f}"]
+
+    write_reviews("reviews.csv", header, 100, WORDS | {"Meh": ["so-so"]})
+    status, _, errors = stackwise(*train, "--steps", "90")
+    assert (status, "the label 'Meh' is not among those of the run" in errors) == (1, True)
+
+    Path("reviews.csv").unlink()
+    expected = write_reviews("new.csv", header[:1], 35)
+    status, output, errors = stackwise("predict", "run", "--data", "new.csv")
+    assert (status, errors, [row["prediction"] for row in table(output)]) == (0, "", expected)
+    write_reviews("new.csv", header, 35, {"good": WORDS["Good"]})
+    assert stackwise("eval", "run", "--data", "new.csv")[1].split()[2:] == [
+        "eval/accuracy",
+        "1.0000",
+    ]
+    assert "512,130 weights" in stackwise("summary", "run", "--diagram", "model.svg")[1]
+    assert "MeanOverTokens" in Path("model.svg").read_text()
+
+
+@pytest.fixture
+def regression(stackwise):
+    Path("table.gin").write_text(TABLE)
+    x = np.random.default_rng(0).standard_normal((50, 2))
+    np.savetxt("a.csv", np.c_[x, x @ [2, -1]], delimiter=",", header="a,b,label", comments="")
+    assert stackwise("train", "table.gin", "--data", "a.csv", "--output-dir", "run")[::2] == (0, "")
+
+
+def test_columns_are_matched_by_name(stackwise, regression):
+    Path("new.csv").write_text("id;B;a\nfirst;1;3\n")
+    assert stackwise("predict", "run", "--data", "new.csv", "-o", "out.csv")[0] == 0
+    (row,) = table(Path("out.csv").read_text())
+    assert (row["id"], float(row["prediction"])) == ("first", pytest.approx(5, abs=1e-3))
+    assert (
+        "would replace the data"
+        in stackwise("predict", "run", "--data", "new.csv", "-o", "new.csv")[2]
+    )
+
+
+def test_export(stackwise, regression):
+    pytest.importorskip("flatbuffers")
+    assert stackwise("export", "run")[0] == 0
+    model = jax.export.deserialize(bytearray(Path("run/model.stablehlo").read_bytes()))
+    assert_allclose(model.call(np.float32([[3, 1]])), [[5]], atol=1e-3)
+
+
+def test_plot(stackwise, regression):
+    pytest.importorskip("matplotlib")
+    assert stackwise("plot", "run", "run/", "-o", "curves.svg")[::2] == (0, "")
+    assert "eval, run/" in Path("curves.svg").read_text()
+    assert "Choose from" in stackwise("plot", "run", "--metric", "acc")[2]
+
+
+def test_the_summary_of_a_config(stackwise):
+    assert stackwise("summary", "tiny.gin", "--gin", "Embedding.d_feature = 2")[1].endswith(
+        "1,280 weights.\n"
+    )
+
+
+def test_a_language_model_keeps_its_tokenizer(stackwise):
+    pytest.importorskip("tokenizers")
+    Path("abc.txt").write_text("one two three " * 100)
+    sizes = [
+        f"--gin={x} = 270"
+        for x in ("text_inputs.vocab_size", "Embedding.vocab_size", "Dense.n_units")
+    ]
+    assert stackwise("train", "tiny.gin", "--data", "abc.txt", *sizes)[::2] == (0, "")
+    Path("abc.txt").unlink()
+    options = ["--prompt", " two", "--max-tokens", "10", "--top-p", "0.5"]
+    assert (
+        stackwise("generate", "runs/tiny-abc", *options)[1]
+        == " two" + " three one two" * 3 + " three\n"
+    )
