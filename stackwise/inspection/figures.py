@@ -13,7 +13,7 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _LANE = 16  # Between wires that run side by side.
 _BEND = 20  # The height in which wires move sideways.
 _LETTER = 7.3  # The width of one, at 12 pixels.
-_BOX, _PADDING, _CAPTION = 22, 8, 16
+_BOX, _PADDING, _CAPTION = 22, 8, 20
 
 
 class Wire(NamedTuple):
@@ -71,7 +71,7 @@ class Figure:
 
 
 class Box(Figure):
-    """A layer that computes. Each output has the colour of the input above it."""
+    """A layer that computes. Its first output has the first input's colour, and the rest the last."""
 
     def __init__(self, title: str, n_in: int, n_out: int, is_composite: bool) -> None:
         super().__init__(n_in, n_out)
@@ -85,7 +85,8 @@ class Box(Figure):
         style = f'fill="{self._fill}" stroke="#555"'
         canvas.front.append(_rectangle(x - self.left, y + _BEND, 2 * self.left, _BOX, style))
         canvas.write(self._title, x, y + _BEND + _BOX / 2, "middle")
-        colours = itertools.chain((wire.colour for wire in wires), canvas.colours)
+        continued = [*wires[:1], *wires[max(1, self.n_in - self.n_out + 1) :]]
+        colours = itertools.chain((wire.colour for wire in continued), canvas.colours)
         return [Wire(port, y + self.height, next(colours)) for port in _ports(x, self.n_out)]
 
 
@@ -177,7 +178,8 @@ class Frame(Figure):
         size = self.left + self.right, self.height - _PADDING
         canvas.back.append(_rectangle(x - self.left, y + _PADDING, *size, style))
         canvas.write(self._title, x - self.left + 6, y + _PADDING + 11, "start", "#444")
-        inside = [canvas.lead(wire, wire.x, y + _CAPTION) for wire in wires]
+        inside = [canvas.lead(wire, max(wire.x, x), y + _CAPTION) for wire in wires[:1]]
+        inside += [canvas.lead(wire, wire.x, y + _CAPTION) for wire in wires[1:]]
         ends = self._figure.draw(canvas, x, y + _CAPTION, inside)
         return [canvas.lead(wire, wire.x, y + self.height) for wire in ends]
 

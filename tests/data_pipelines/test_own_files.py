@@ -225,11 +225,12 @@ def test_a_trained_tokenizer_gives_any_text_back_and_sees_no_held_out_text(tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("read", [data.text_inputs, data.array_inputs])
-def test_memory_does_not_grow_with_the_file(read, tmp_path):
+def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
     def peak(n_rows):
         path = written(tmp_path, "a.csv", "x,label\n" + "0.125,a\n0.25,b\n" * (n_rows // 2))
         tracemalloc.start()
         next(read(path).train_stream(1))
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(240_000)[0] < 1.2 * peak(80_000)[0] + 200_000
+    monkeypatch.setattr("stackwise.data.orders._MOST_IN_MEMORY", 100)
+    assert peak(50_000)[0] < peak(5_000)[0] + 100_000
