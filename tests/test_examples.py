@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -44,3 +45,32 @@ def test_sequence_to_sequence(run):
     script = run("sequence_to_sequence")
     assert script["loop"].metrics["eval/SequenceAccuracy"] > 0.95
     assert script["translations"][0] == "1989-07-14"
+
+
+@pytest.fixture
+def on_images(run, monkeypatch):
+    """Runs an example for a few steps, on noisy images whose class is the height of a bar."""
+    random, arrays = np.random.default_rng(0), {}
+    for part, n in (("train", 1000), ("test", 1000)):
+        labels = arrays[f"y_{part}"] = np.arange(n) % 10
+        bars = np.arange(28)[:, None] < 4 + 2 * labels[:, None, None]
+        arrays[f"x_{part}"] = (50 * bars + random.integers(0, 200, (n, 28, 28))).astype(np.uint8)
+    np.savez("images.npz", **arrays)
+    monkeypatch.setattr("sys.argv", ["example", "images.npz", "300"])
+    return run
+
+
+def test_pruning(on_images):
+    pruned = on_images("pruning")["pruned"]
+    assert pruned["train/sparsity"] == pytest.approx(0.9, abs=1e-4)
+    assert pruned["eval/accuracy"] > 0.5
+
+
+def test_ensemble(on_images):
+    script = on_images("ensemble")
+    assert script["together"] > script["members"] > 0.5
+
+
+def test_momentum_contrast(on_images):
+    accuracies = on_images("momentum_contrast")["accuracies"]
+    assert min(accuracies["moco"], accuracies["byol"]) > accuracies["random"]

@@ -285,16 +285,19 @@ class Layer:
         file_name: str | os.PathLike[str],
         weights_only: bool = False,
         input_signature: shapes.Signature = None,
+        *,
+        averaged: bool = False,
     ) -> tuple[Tree, Tree]:
         """Loads weights and state from a checkpoint, a run folder, or Trax's `.pkl.gz`.
 
         The model is initialised first if it has not been or if `input_signature` is given; the
-        file's own signature is the default. Returns the weights and the state.
+        file's own signature is the default. Returns the weights and the state. With `averaged`,
+        the weights are their `MovingAverage`, where the run kept one.
 
         Raises:
             CheckpointError: If the file is damaged or does not fit. The model is then unchanged.
         """
-        saving.load(self, Path(file_name).expanduser(), weights_only, input_signature)
+        saving.load(self, Path(file_name).expanduser(), weights_only, input_signature, averaged)
         return self.weights, self.state
 
     # For the rest of the library

@@ -11,6 +11,7 @@ from stackwise import shapes
 from stackwise.base.binding import Slot, read, write
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import Place, walk
+from stackwise.checkpoints.averages import average_in
 from stackwise.checkpoints.files import CheckpointError, naming_damage
 from stackwise.checkpoints.formats import find_checkpoint, read_checkpoint, write_checkpoint
 from stackwise.checkpoints.record import Record, signature_in, signature_to_json
@@ -57,7 +58,9 @@ def save(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
     write_checkpoint(path, record)
 
 
-def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signature) -> None:
+def load(
+    model: Layer, path: Path, weights_only: bool, signature: shapes.Signature, averaged: bool
+) -> None:
     """Implements `Layer.init_from_file`."""
     if path.is_dir():
         path = find_checkpoint(path) or path / "model.safetensors"
@@ -79,11 +82,34 @@ def load(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
         with naming_damage(path):
             if isinstance(saved, FlatCheckpoint):
                 saved = named_like(model, saved, weights_only)
-            write(fitted_values(model, saved, path, weights_only))
+            write(fitted_values(model, _averaged(saved) if averaged else saved, path, weights_only))
     if signature is not None:
         model._input_signature = shapes.signature(signature)
     elif model._input_signature is None and saved_signature is not None:
         model._input_signature = _inputs_for(model, saved_signature, path)
+
+
+def slots_name(start: str, entry: str, position: tuple[Any, ...]) -> str:
+    """Returns the name of the slots for one array in an entry of weights."""
+    return ":".join(map(str, [f"{start}/{entry.removeprefix('weights/')}", *position]))
+
+
+def _averaged(record: Record) -> Record:
+    """Replaces each array of weights with the average that the first such task kept, if any."""
+    starts = [f"task{i}/slots/model" for i in range(len(record.header.get("tasks", ())))]
+
+    def average(entry: str, position: tuple[Any, ...], w: Any) -> Any:
+        found = (average_in(record.trees.get(slots_name(x, entry, position))) for x in starts)
+        return next((x for x in found if x is not None), w)
+
+    averages = {
+        name: trees.tree_unflatten(
+            [average(name, *x) for x in trees.leaves_with_positions(tree)], tree
+        )[0]
+        for name, tree in record.trees.items()
+        if name.startswith("weights/")
+    }
+    return Record(record.trees | averages, record.header)
 
 
 def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Signature:

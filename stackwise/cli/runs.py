@@ -41,7 +41,7 @@ class Run:
         """Returns the trained model, in eval mode."""
         with self.files.in_use():
             model = parts.build_model(trainer_lib.configured("model"), "eval")
-        model.init_from_file(self._checkpoint)
+        model.init_from_file(self._checkpoint, averaged=True)
         return model
 
     def inputs(self, purpose: Literal["training", "evaluation", "prediction"]) -> Inputs:

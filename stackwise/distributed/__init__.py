@@ -9,11 +9,12 @@ from stackwise.distributed.replicas import (
     to_host,
     unreplicate,
 )
-from stackwise.distributed.rules import FullyShard, Shard, TensorParallel
+from stackwise.distributed.rules import FullyShard, Shard, ShardFirstAxis, TensorParallel
 
 __all__ = [
     "FullyShard",
     "Shard",
+    "ShardFirstAxis",
     "TensorParallel",
     "initialize",
     "make_mesh",

@@ -70,6 +70,20 @@ class FullyShard(Rule):
 
 
 @configurable("trax.distributed")
+class ShardFirstAxis(Rule):
+    """Divides the picked layers' weights along their first axis: members, or a table's rows."""
+
+    def __init__(self, selector: Selector, *, axis: str = "model") -> None:
+        self._selector, self.mesh_axes = selector, (axis,)
+
+    def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
+        return ((layer, self._split) for layer in layers_within(model, self._selector))
+
+    def _split(self, shape: Shape, spec: Spec, sizes: Mapping[str, int]) -> Spec:
+        return _last_axes((*self.mesh_axes, *[None] * (len(shape) - 1)), True)(shape, spec, sizes)
+
+
+@configurable("trax.distributed")
 class TensorParallel(Rule):
     """Divides a Transformer's matrices along the mesh's `axis`, as Megatron-LM does.
 

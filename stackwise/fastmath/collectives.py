@@ -104,6 +104,24 @@ def same_on_all_devices(key: Key) -> Key:
     return psum(key, BATCH) if active().axis_is_bound(BATCH) else key
 
 
+# Stock layers use these three. Where the axis is not bound, arrays are whole, and they do nothing.
+
+
+def summed_over_devices(x: Array) -> Array:
+    """Turns a sum over this device's rows into that over the whole batch."""
+    return psum(x, BATCH) if active().axis_is_bound(BATCH) else x
+
+
+def rows_of_all_devices(x: Array) -> Array:
+    """Turns this device's rows into the whole batch."""
+    return all_gather(x, BATCH, tiled=True) if active().axis_is_bound(BATCH) else x
+
+
+def first_own_row(n_rows: int) -> Array:
+    """Returns where this device's `n_rows` begin in the whole batch."""
+    return n_rows * axis_index(BATCH) if active().axis_is_bound(BATCH) else 0
+
+
 def lacks_batch_axis(error: BaseException | None) -> bool:
     """Tells whether an error comes from a collective over 'batch' where that is not bound."""
     while error is not None and not isinstance(error, NameError):

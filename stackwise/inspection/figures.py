@@ -71,7 +71,7 @@ class Figure:
 
 
 class Box(Figure):
-    """A layer that computes. Its first output has the first input's colour, and the rest the last."""
+    """A layer that computes. Outputs take the colours of the first input and the last ones."""
 
     def __init__(self, title: str, n_in: int, n_out: int, is_composite: bool) -> None:
         super().__init__(n_in, n_out)

@@ -8,7 +8,9 @@ from stackwise.base.modes import checked_mode
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.collectives import BATCH, pmean, summed_over_devices
 from stackwise.fastmath.types import Array
+from stackwise.layers._validation import require_size
 
 __all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm", "RMSNorm"]
 
@@ -20,6 +22,10 @@ class BatchNorm(Layer):
     Training uses the batch's statistics, and moves running ones by `1 - momentum` towards them.
     Other modes use the running ones. The weights are `(bias, scale)`, each `()` if `center` or
     `scale` turns it off. The state is `(running mean, running variance, number of batches)`.
+
+    By default, a batch is all the rows, or with `parallelism='per_device'` each device's. With
+    `n_groups`, it is each of so many equal parts of all the rows, however many devices there are:
+    1 shares the statistics among all devices, and 2 within each half of them.
     """
 
     _state_has_fixed_shapes = True
@@ -32,29 +38,41 @@ class BatchNorm(Layer):
         scale: bool = True,
         momentum: float = 0.999,
         mode: str = "train",
+        *,
+        n_groups: int | None = None,
     ) -> None:
         super().__init__()
         self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
         self._epsilon, self._momentum = epsilon, momentum
         self._center, self._scale = center, scale
+        self._n_groups = None if n_groups is None else require_size("n_groups", n_groups)
         self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         bias, scale = self.weights
         running_mean, running_variance, n_batches = self.state
         if self.mode == "train":
-            mean = np.mean(x, axis=self._axes, keepdims=True)
-            variance = np.var(x, axis=self._axes, keepdims=True)
+            mean, variance = self._statistics(x)
             self.state = (
-                self._momentum * running_mean + (1 - self._momentum) * mean,
-                self._momentum * running_variance + (1 - self._momentum) * variance,
+                self._moved(running_mean, mean),
+                self._moved(running_variance, variance),
                 n_batches + 1,
             )
         else:
             mean, variance = running_mean, running_variance
         y = (x - mean) / np.sqrt(variance + self._epsilon)
-        y = y * np.reshape(scale, mean.shape) if self._scale else y
-        return y + np.reshape(bias, mean.shape) if self._center else y
+        y = y * np.reshape(scale, running_mean.shape) if self._scale else y
+        return y + np.reshape(bias, running_mean.shape) if self._center else y
+
+    def _moved(self, running: Array, new: Array) -> Array:
+        new = new if self._n_groups is None else np.mean(new, axis=0, keepdims=True)
+        return self._momentum * running + (1 - self._momentum) * new
+
+    def _statistics(self, x: Array) -> tuple[Array, Array]:
+        if self._n_groups is None:
+            return np.mean(x, self._axes, keepdims=True), np.var(x, self._axes, keepdims=True)
+        mean = _mean_in_groups(x, self._axes, self._n_groups)
+        return mean, _mean_in_groups((x - mean) ** 2, self._axes, self._n_groups)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         shape = input_signature.shape
@@ -71,6 +89,27 @@ class BatchNorm(Layer):
         )
         kept = [1 if axis in reduced else size for axis, size in enumerate(shape)]
         self.state = (np.zeros(kept, np.float32), np.ones(kept, np.float32), np.zeros((), np.int32))
+
+
+def _mean_in_groups(x: Array, axes: tuple[int, ...], n_groups: int) -> Array:
+    """Gives each row the mean over `axes` of its group, which may span several devices."""
+    n_rows, n_devices = x.shape[0], summed_over_devices(1)
+    n_here, n_sharing = max(n_groups // n_devices, 1), max(n_devices // n_groups, 1)
+    if (
+        n_here * n_devices != n_groups * n_sharing
+        or n_rows % n_here
+        or not {0, -len(x.shape)} & set(axes)
+    ):
+        raise ValueError(
+            f"n_groups={n_groups} cannot divide {n_devices} device(s) with {n_rows} rows each into "
+            "equal parts, or `axis` lacks 0. Change one of them."
+        )
+    by_row = np.mean(x, tuple(axis for axis in axes if axis % len(x.shape)), keepdims=True)
+    means = np.mean(np.reshape(by_row, (n_here, -1, *by_row.shape[1:])), axis=1)
+    if n_sharing > 1:
+        groups = [list(range(i, i + n_sharing)) for i in range(0, n_devices, n_sharing)]
+        means = pmean(means, BATCH, axis_index_groups=groups)
+    return np.repeat(means, n_rows // n_here, axis=0)
 
 
 @configurable("trax.layers")

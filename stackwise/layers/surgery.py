@@ -109,6 +109,12 @@ def with_lora_merged(model: Layer) -> Layer:
     return unfreeze(_rebuilt(model, merged, {}), "*")
 
 
+def copy_of(model: Layer) -> Layer:
+    """Returns a copy whose weights start as the same arrays, and then go their own way."""
+    copied: Layer = _rebuilt(model, lambda _: None, {})
+    return copied
+
+
 def _rebuilt(
     value: Any, replacement: Callable[[Layer], Layer | None], made: dict[int, Layer]
 ) -> Any:

@@ -2,10 +2,16 @@
 
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.optimizers import adafactor, adam, base, momentum, rms_prop, sm3, trainer
+from stackwise.optimizers.accumulation import Accumulate
 from stackwise.optimizers.adafactor import Adafactor
 from stackwise.optimizers.adam import Adam, AdamW
+from stackwise.optimizers.averaging import MovingAverage
 from stackwise.optimizers.base import SGD, Optimizer
+from stackwise.optimizers.from_optax import FromOptax
+from stackwise.optimizers.grafting import Graft
 from stackwise.optimizers.momentum import Momentum
+from stackwise.optimizers.partition import Partition
+from stackwise.optimizers.pruning import Prune
 from stackwise.optimizers.rms_prop import RMSProp
 from stackwise.optimizers.sm3 import SM3
 from stackwise.optimizers.trainer import Trainer
@@ -13,11 +19,17 @@ from stackwise.optimizers.trainer import Trainer
 __all__ = [
     "SGD",
     "SM3",
+    "Accumulate",
     "Adafactor",
     "Adam",
     "AdamW",
+    "FromOptax",
+    "Graft",
     "Momentum",
+    "MovingAverage",
     "Optimizer",
+    "Partition",
+    "Prune",
     "RMSProp",
     "Trainer",
     "adafactor",

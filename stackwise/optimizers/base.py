@@ -1,7 +1,7 @@
 """The base class of optimizers, and plain gradient descent."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import ml_dtypes
 
@@ -13,7 +13,8 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import ordered_like
-from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.fastmath.types import Array, Function, Key, Tree
+from stackwise.optimizers.trainable import Arrays
 
 __all__ = ["SGD", "Optimizer", "clip_grads", "l2_norm"]
 
@@ -31,6 +32,10 @@ class Optimizer:
         clip_grad_norm: If given, gradients are scaled down to at most this overall norm.
         init_opt_params: Further numbers, which `update` gets in `opt_params`.
     """
+
+    _takes_stacks = True  # Whether `_update_all` takes the stacked weights of scanned blocks.
+    _has_own_rates = False  # If so, `train` does not give it the default schedule.
+    _splits_batches = False
 
     def __init__(
         self,
@@ -84,11 +89,11 @@ class Optimizer:
         if is_our_code(self.init):  # Its slots depend only on the shape.
             examples = {shapes.signature(w): w for w in weights}
             made = computed_on_host(
-                lambda: {k: self.init(_in_full_precision(w)) for k, w in examples.items()}
+                lambda: {k: self.init(in_full_precision(w)) for k, w in examples.items()}
             )
             slots = tuple(made[shapes.signature(w)] for w in weights)
         else:
-            slots = tuple(self.init(_in_full_precision(w)) for w in weights)
+            slots = tuple(self.init(in_full_precision(w)) for w in weights)
         self._keep(slots)
         return slots, self.opt_params
 
@@ -130,9 +135,7 @@ class Optimizer:
             grads = clip_grads(grads, self._clip_grad_norm)
 
         def update(g: Array, w: Array, s: Tree, step: Array, params: Params) -> tuple[Array, Tree]:
-            new_w, new_s = self.update(
-                step, _in_full_precision(g), _in_full_precision(w), s, params
-            )
+            new_w, new_s = self.update(step, in_full_precision(g), in_full_precision(w), s, params)
             return new_w.astype(np.result_type(w)), new_s
 
         updates: list[Function] = [update] * len(weights)
@@ -145,6 +148,31 @@ class Optimizer:
         new = [f(g, w, s, step, opt_params) for f, g, w, s in each]
         new_weights = fastmath.tree_unflatten([w for w, _ in new], weight_tree, [None])[0]
         return new_weights, tuple(s for _, s in new), norms
+
+    # What a `Trainer` asks. Optimizers that are built on others override these.
+
+    @property
+    def _is_built_in(self) -> bool:
+        """A user's optimizer may look at the whole tree, or count on a call for each weight."""
+        return is_our_code(self.tree_update) and is_our_code(self.update)
+
+    def _trains(self, arrays: Arrays) -> list[bool]:
+        """Tells, for each array of weights, whether it changes that one."""
+        return [True] * len(arrays)
+
+    def _bound_to(self, arrays: Arrays) -> Self:
+        """Returns itself, or a copy that knows which layers its arrays belong to."""
+        return self
+
+    def _rates(self, step: int, given: Tree) -> Tree:
+        """Returns the step's learning rate from the task's, where None stands for its own."""
+        return given
+
+    def _gradients(
+        self, objective: Function, weights: Tree, state: Tree, batch: Tree, key: Key
+    ) -> Tree:
+        """Returns the objective's `(loss, (state, metrics))`, and its gradients for `weights`."""
+        return fastmath.value_and_grad(objective, has_aux=True)(weights, state, batch, key)
 
     def _keep(self, slots: Tree) -> None:
         if not is_traced(slots):
@@ -166,7 +194,7 @@ class SGD(Optimizer):
 
 def l2_norm(tree: Tree) -> Array:
     """Returns the Euclidean norm of all the numbers in a tree."""
-    squares = (np.sum(np.square(_in_full_precision(x))) for x in fastmath.tree_leaves(tree))
+    squares = (np.sum(np.square(in_full_precision(x))) for x in fastmath.tree_leaves(tree))
     return np.sqrt(sum(squares, np.zeros((), np.float32)))
 
 
@@ -176,6 +204,7 @@ def clip_grads(grad_tree: Tree, max_norm: float) -> Tree:
     return fastmath.nested_map(lambda g: g * factor, grad_tree)
 
 
-def _in_full_precision(x: Array) -> Array:
+def in_full_precision(x: Array) -> Array:
+    """Turns 16-bit floats into float32."""
     x = np.asarray(x)
     return x.astype(np.float32) if x.dtype in (ml_dtypes.bfloat16, np.float16) else x

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import Slot
-from stackwise.base.likeness import is_our_code
 from stackwise.distributed.layout import Form, Layout
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.methods.auxiliary import auxiliary_losses, without_auxiliary_losses
 from stackwise.optimizers.base import Optimizer, Params
 from stackwise.optimizers.trainable import Trainable
 from stackwise.rewriting import Rewritten, stacked, unstacked
@@ -47,22 +47,21 @@ class Step:
         self,
         model: Layer,
         optimizer: Optimizer,
+        trainable: Trainable,
         layout: Layout,
         precision: str,
         skips: bool,
         on_trace: Callable[[Tree], None],
         plainly: bool = False,
     ) -> None:
-        # A user's optimizer may look at the whole tree, or count on a call for each weight.
-        is_built_in = is_our_code(optimizer.tree_update) and is_our_code(optimizer.update)
-        self._model = Rewritten(model, plainly=plainly or not is_built_in)
+        plainly = plainly or not optimizer._is_built_in
+        self._model = Rewritten(model, plainly=plainly, may_scan=optimizer._takes_stacks)
         self.is_rewritten = self._model.layer is not model
         self._optimizer, self._precision, self._on_trace = optimizer, precision, on_trace
         self._layout, self._skips = layout, skips
         self._forms: list[Form] = []
         self._origins = self._model.weight_origins()
-        flags = Trainable.of(model).flags
-        self._trainable = Trainable([flags[at.flat[0]] for at in self._origins])
+        self._trainable = Trainable([trainable.flags[at.flat[0]] for at in self._origins])
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order: Tree = None
         self.once = fastmath.jit(self._once)
@@ -108,7 +107,7 @@ class Step:
         self._on_trace(batch.data)
         key = fastmath.random.fold_in(rng, batch.step)
         with fastmath.use_precision(self._precision):
-            (loss, state), grads = self._layout.call(
+            (loss, (state, reported)), grads = self._layout.call(
                 self._gradients, variables[:2], batch.data, key
             )
         whole, trainable = ordered_like(self._leaf_order, variables.weights), self._trainable
@@ -126,21 +125,23 @@ class Step:
         else:
             weights, slots, norms = self._optimizer.tree_update(*arguments, False)
         weights, slots = trainable.whole(weights, whole), trainable.spread(slots)
-        new, metrics = Variables(weights, state, slots), {**norms, "loss": loss}
+        new, metrics = Variables(weights, state, slots), {**reported, **norms, "loss": loss}
         if self._skips:
             new = _either(np.isfinite(loss) & np.isfinite(norms["gradients_l2"]), new, variables)
         return (new, metrics) if self._layout.mesh is None else self._laid_out(new, metrics)
 
     def _gradients(self, model: tuple[Tree, Tree], data: Tree, key: Key) -> Tree:
-        """Returns `(loss, new state), gradients`, given the model's weights and state."""
-
-        def loss_and_state(part: Tree) -> tuple[Array, Tree]:
-            weights = self._trainable.whole(part, whole)
-            loss, new_state = self._model.pure_fn(data, weights, model[1], key)
-            return _require_scalar(loss), new_state
-
+        """Returns `(loss, (new state, metrics)), gradients`, given the weights and the state."""
         whole = ordered_like(self._leaf_order, model[0])
-        return fastmath.value_and_grad(loss_and_state, has_aux=True)(self._trainable.part(whole))
+
+        def objective(part: Tree, state: Tree, data: Tree, key: Key) -> tuple[Array, Tree]:
+            weights, state = self._trainable.whole(part, whole), without_auxiliary_losses(state)
+            loss, state = self._model.pure_fn(data, weights, state, key)
+            terms = auxiliary_losses(state)
+            return sum(terms.values(), _require_scalar(loss)), (state, terms)
+
+        part = self._trainable.part(whole)
+        return self._optimizer._gradients(objective, part, model[1], data, key)
 
     def _laid_out(self, new: Variables, metrics: Metrics) -> tuple[Variables, Metrics]:
         """Keeps the results sharded as the arguments were; XLA would choose for itself."""

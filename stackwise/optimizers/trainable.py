@@ -1,13 +1,42 @@
-"""Tells apart the weights that a step changes from those that are frozen."""
+"""Tells which layer each array of weights belongs to, and whether a step changes it."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.paths import walk
+from stackwise.base.binding import Slot
+from stackwise.base.paths import Selector, find_layers, layers_within, walk
 from stackwise.fastmath.types import Tree
+
+
+class Arrays:
+    """Knows the layer of each of some arrays of weights, in flat order."""
+
+    def __init__(self, model: Layer, slots: Sequence[Slot] | None = None) -> None:
+        if slots is None:
+            distinct = dict.fromkeys(place.layer._weights_slot for place in walk(model))
+            slots = [slot for slot in distinct for _ in fastmath.tree_leaves(slot.value)]
+        self._model, self.slots = model, slots
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def at(self, indices: Iterable[int]) -> "Arrays":
+        """Returns some of them."""
+        return Arrays(self._model, [self.slots[i] for i in indices])
+
+    def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
+        """Returns, for each array, the index of the first selector that picks a layer around it."""
+        # Paths start at the model, or at the loss if only that has such a layer.
+        roots = [self._model] if self._model._is_part_of_paths else self._model.sublayers
+        owners: dict[Slot, int] = {}
+        for i, selector in reversed(list(enumerate(selectors))):
+            fitting = [root for root in roots if find_layers(root, selector)] or roots
+            for root in fitting if selector == "*" else fitting[:1]:
+                owners.update((layer._weights_slot, i) for layer in layers_within(root, selector))
+        return [owners.get(slot) for slot in self.slots]
 
 
 class Trainable:
@@ -17,10 +46,9 @@ class Trainable:
         self.flags = list(flags)
 
     @classmethod
-    def of(cls, model: Layer) -> "Trainable":
-        """Returns the model's flags as they are now."""
-        slots = dict.fromkeys(place.layer._weights_slot for place in walk(model))
-        flags = [not slot.is_frozen for slot in slots for _ in fastmath.tree_leaves(slot.value)]
+    def among(cls, arrays: Arrays, are_wanted: Sequence[bool]) -> "Trainable":
+        """Returns the flags of those that an optimizer wants, and that are not frozen now."""
+        flags = [x and not slot.is_frozen for x, slot in zip(are_wanted, arrays.slots, strict=True)]
         if flags and not any(flags):
             raise ValueError("All the weights are frozen. Unfreeze some, or add layers to train.")
         return cls(flags)

@@ -17,12 +17,14 @@ from stackwise.fastmath.precision import checked_precision
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import Accelerate
+from stackwise.layers.methods.auxiliary import refuse_losses_without_gradients
 from stackwise.optimizers import waiting
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.borrowed import Borrowed, Result
 from stackwise.optimizers.diagnosis import first_culprit
 from stackwise.optimizers.step import Batch, Metrics, Step, Variables
-from stackwise.optimizers.trainable import Trainable
+from stackwise.optimizers.trainable import Arrays, Trainable
+from stackwise.optimizers.wrappers import as_optimizer
 
 __all__ = ["Trainer"]
 
@@ -35,7 +37,7 @@ class Trainer:
 
     Args:
         model_with_loss: An initialised layer whose only output is a scalar.
-        optimizer: Its slots are used if it has any, and made otherwise.
+        optimizer: Its slots are used if it has any, and made otherwise. It may be optax's.
         n_devices: How many devices divide each batch; by default one. `Loop` has more options.
         adasum: Must be false.
         precision: 'float32' or 'bfloat16'; see `fastmath.use_precision`.
@@ -45,7 +47,7 @@ class Trainer:
     def __init__(
         self,
         model_with_loss: Layer,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Any,
         n_devices: int | None = None,
         adasum: bool = False,
         *,
@@ -55,13 +57,15 @@ class Trainer:
     ) -> None:
         if adasum:
             raise NotImplementedError("adasum is not supported. Leave it out.")
+        optimizer = as_optimizer(optimizer)
+        refuse_losses_without_gradients(model_with_loss)
         self._model_with_loss, self._optimizer = model_with_loss, optimizer
         self._accelerated = Accelerate(model_with_loss)
         self._layout = _layout or Layout(model_with_loss, requested_mesh(n_devices, None))
         self._has_own_layout = _layout is None  # Otherwise the caller places the batches.
         self._step_options = checked_precision(precision), skip_non_finite
         self._layout.place_model(model_with_loss)
-        self._trainable, self._n_freezings = Trainable.of(model_with_loss), Slot.n_freezings
+        self._choose_weights()
         if optimizer.slots is None:
             optimizer.slots = self._new_slots()
         self._variables = Borrowed(
@@ -137,7 +141,7 @@ class Trainer:
         self._heed_freezing()
         data = copied_from_numpy(batch)
         arguments = (
-            Batch(data, numpy.int32(step), self._rate(learning_rate)),
+            Batch(data, numpy.int32(step), self._rate(learning_rate, step)),
             self._optimizer.opt_params,
             rng,
         )
@@ -150,16 +154,22 @@ class Trainer:
     def lower(self, batch: Tree) -> Any:
         """Returns JAX's `Lowered` form of the step, which shows its program and its memory."""
         data = self._layout.placed_batch(batch)
-        arguments = Batch(data, numpy.int32(0), self._rate(None)), self._optimizer.opt_params
+        arguments = Batch(data, numpy.int32(0), self._rate(None, 1)), self._optimizer.opt_params
         variables = self._step.packed(self.slots)
         return self._step.once.lower(variables, *arguments, fastmath.random.get_prng(0))  # type: ignore[attr-defined]
+
+    def _choose_weights(self) -> None:
+        arrays = Arrays(self._model_with_loss)
+        self._trainable = Trainable.among(arrays, self._optimizer._trains(arrays))
+        trained = arrays.at(self._trainable.picked(range(len(arrays))))
+        self._bound, self._n_freezings = self._optimizer._bound_to(trained), Slot.n_freezings
 
     def _new_slots(self) -> Tree:
         layout, trainable, weights = self._layout, self._trainable, self._model_with_loss.weights
 
         def slots(same_weights: Tree) -> Tree:
             part = trainable.part(ordered_like(weights, same_weights))
-            return trainable.spread(self._optimizer.tree_init(part)[0])
+            return trainable.spread(self._bound.tree_init(part)[0])
 
         if layout.mesh is None:
             return slots(weights)
@@ -170,8 +180,8 @@ class Trainer:
         """Drops the slots of weights that have been frozen, and makes those of the unfrozen."""
         if self._n_freezings == Slot.n_freezings:
             return
-        before, self._trainable = self._trainable, Trainable.of(self._model_with_loss)
-        self._n_freezings = Slot.n_freezings
+        before = self._trainable
+        self._choose_weights()
         if before.flags != self._trainable.flags:
             each = zip(
                 before.flags, self._trainable.flags, self.slots, self._new_slots(), strict=True
@@ -180,20 +190,20 @@ class Trainer:
             self._step = self._make_step()
 
     def _make_step(self, plainly: bool = False) -> Step:
-        parts = self._model_with_loss, self._optimizer, self._layout
+        parts = self._model_with_loss, self._bound, self._trainable, self._layout
         return Step(*parts, *self._step_options, self._note_trace, plainly)
 
     def _culprit(self, batch: Tree, rng: Key, step: int) -> str:
         """Repeats a step that was skipped, and says where it went wrong."""
         plain = self._make_step(plainly=True)
-        arguments = Batch(batch, numpy.int32(step), self._rate(None)), self._optimizer.opt_params
+        arguments = Batch(batch, numpy.int32(step), self._rate(None, 1)), self._optimizer.opt_params
         variables = plain.packed(self.slots)
         return first_culprit(self._model_with_loss, lambda: plain.once(variables, *arguments, rng))
 
     def _step_soon(self, batch: Tree, rng: Key, step: int, learning_rate: Tree) -> None:
         """Is `one_step`, but may wait for more steps, until anything looks at the results."""
         self._heed_freezing()
-        rate, params = self._rate(learning_rate), self._optimizer.opt_params
+        rate, params = self._rate(learning_rate, step), self._optimizer.opt_params
         form = waiting.form_of(batch, rate) if self._may_wait else None
         is_new = form not in self._forms_that_wait
         with self._variables.lock:
@@ -247,10 +257,10 @@ class Trainer:
             self._traced = described
             self._on_compile(described)
 
-    def _rate(self, rate: Tree) -> Tree:
+    def _rate(self, rate: Tree, step: int) -> Tree:
         """Gives numbers one dtype, so that a schedule's `0` and `0.1` share a compilation."""
         own = self._optimizer.opt_params["learning_rate"]
-        if rate is None or rate is own:
+        if (rate := self._optimizer._rates(step, None if rate is own else rate)) is None:
             if self._own_rate[0] is not own:  # Reading it from the device each time would be slow.
                 self._own_rate = own, fastmath.nested_map(_on_host, own)
             return self._own_rate[1]

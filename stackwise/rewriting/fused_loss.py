@@ -11,7 +11,7 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
 from stackwise.layers import Dense
 from stackwise.layers.metrics.cross_entropy import position_losses
-from stackwise.layers.metrics.weighting import ratio, weighted_sum
+from stackwise.layers.metrics.weighting import denominator, ratio, weighted_sum
 
 MIN_LOGITS = 2**23  # Fewer take too little memory to matter.
 _N_CHUNKS = 8  # Each chunk reads the weights and adds to their gradient, so more would cost time.
@@ -39,7 +39,7 @@ class FusedLoss(Serial):
         weights = np.asarray(weights).astype(np.float32)
         chunks = (_in_chunks(array, n_rows, len(x.shape) - 1) for array in (x, weights, targets))
         total = _summed_over_chunks(loss_of_chunk, dense.weights, *chunks)
-        return ratio(total, np.sum(weights))
+        return ratio(total, denominator(np.sum(weights)))
 
 
 def with_fused_loss(model: Layer, loss: Layer) -> list[Layer]:

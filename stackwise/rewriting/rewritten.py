@@ -30,7 +30,8 @@ class Rewritten:
     optimizations are off, `layer` is the original.
     """
 
-    def __init__(self, model: Layer, *, plainly: bool = False) -> None:
+    def __init__(self, model: Layer, *, plainly: bool = False, may_scan: bool = True) -> None:
+        self._may_scan = may_scan
         self.original = self.layer = model
         self._sources: dict[Slot, list[list[Slot]]] = {}
         if not plainly and optimizations_are_on() and fastmath.is_backend("jax"):
@@ -110,7 +111,7 @@ class Rewritten:
         return rewritten
 
     def _kind_of(self, layer: Layer) -> int | None:
-        kind = self._likeness.kind_of(layer)
+        kind = self._likeness.kind_of(layer) if self._may_scan else None
         return None if kind is None or self._holds_a_shared_layer(layer) else kind
 
     def _holds_a_shared_layer(self, layer: Layer) -> bool:

@@ -7,7 +7,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from stackwise.config import configurable
 from stackwise.config.registry import suggestion
@@ -16,6 +16,8 @@ __all__ = [
     "constant",
     "multifactor",
     "piecewise_constant",
+    "scaled_by_batch_size",
+    "steps_in_epochs",
     "warmup",
     "warmup_and_rsqrt_decay",
     "warmup_cosine",
@@ -130,6 +132,31 @@ def multifactor(
             advice = suggestion(name, known) or f" Join any of these by '*': {', '.join(known)}."
             raise ValueError(f"factors has the unknown factor '{name}'.{advice}")
     return lambda step: max(minimum, math.prod(known[name](step) for name in names))
+
+
+@configurable(_MODULE)
+def steps_in_epochs(epochs: float | Sequence[float], n_examples: int, batch_size: int) -> Any:
+    """Returns the steps that so many passes over the data take, for any schedule or for `train`.
+
+    `batch_size` is that of all devices and processes together.
+
+    >>> steps_in_epochs(0.5, 1000, 50), steps_in_epochs([30, 60], 1000, 64)
+    (10, [469, 938])
+    """
+    _require_at_least(1, n_examples=n_examples, batch_size=batch_size)
+    if isinstance(epochs, Sequence) and not isinstance(epochs, str):
+        return [steps_in_epochs(each, n_examples, batch_size) for each in epochs]
+    _require_at_least(0, epochs=epochs)
+    return math.ceil(round(epochs * n_examples / batch_size, 6))
+
+
+@configurable(_MODULE)
+def scaled_by_batch_size(
+    schedule: Schedule, batch_size: int, base_batch_size: int = 256
+) -> Schedule:
+    """Gives `schedule(step) * batch_size / base_batch_size`, for the batch of all devices."""
+    _require_at_least(1, batch_size=batch_size, base_batch_size=base_batch_size)
+    return lambda step: schedule(step) * batch_size / base_batch_size
 
 
 def _half_cosine(progress: float) -> float:

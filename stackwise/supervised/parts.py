@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from stackwise import layers as tl
 from stackwise.base.stack import inputs_from_stack
 from stackwise.fastmath.types import Tree
+from stackwise.optimizers.from_optax import FromOptax, is_optax
 from stackwise.supervised.heads import are_categories, loss_inputs
 from stackwise.supervised.lr_schedules import Schedule
 
@@ -53,6 +54,7 @@ def _takes_mode(model: object) -> bool:
 def made(name: str, part: Any, kind: type[Part]) -> Part:
     """Returns `part`, or what it makes if it is a function or a class."""
     made = part() if callable(part) and not isinstance(part, kind) else part
+    made = FromOptax(made) if is_optax(made) else made
     if not isinstance(made, kind):
         raise TypeError(
             f"{name} must be of the type {kind.__name__}, or a function that makes one (`@name` "

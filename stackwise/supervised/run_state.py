@@ -158,9 +158,8 @@ class RunState:
         names: dict[object, list[str]] = {}
         for owner, layer in owners.items():
             for entry, (_, slot) in saving.entries(layer, "weights").items():
-                start = f"task{i}/slots/{owner}/{entry.removeprefix('weights/')}"
-                leaves = leaves_with_positions(slot.value)
-                own = [":".join(map(str, [start, *at])) for at, leaf in leaves if leaf is not None]
+                start, leaves = f"task{i}/slots/{owner}", leaves_with_positions(slot.value)
+                own = [saving.slots_name(start, entry, at) for at, x in leaves if x is not None]
                 names.setdefault(slot, own)
         return [name for own in names.values() for name in own]
 

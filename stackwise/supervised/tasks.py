@@ -8,6 +8,7 @@ from stackwise.config import configurable
 from stackwise.data.sources import cycled
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
+from stackwise.optimizers.wrappers import as_optimizer
 from stackwise.supervised.lr_schedules import Schedule
 
 _END = object()
@@ -76,7 +77,7 @@ class TrainTask(_Task):
             the model's outputs: usually `(inputs, targets, weights)`. Checkpoints hold the position
             in a list, or in an iterator that has `get_state` and `set_state`.
         loss_layer: Maps the model's outputs and the rest of the batch to a scalar.
-        optimizer: Updates the weights.
+        optimizer: Updates the weights. It may be an optax transformation.
         lr_schedule: Maps the step to a learning rate, in place of the optimizer's own.
         n_steps_per_checkpoint: How often `Loop` evaluates and saves, unless it is told otherwise.
         n_steps_per_permanent_checkpoint: How often it saves a checkpoint that is never replaced.
@@ -89,7 +90,7 @@ class TrainTask(_Task):
         self,
         labeled_data: Iterable[Tree],
         loss_layer: Layer,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Any,
         lr_schedule: Schedule | None = None,
         n_steps_per_checkpoint: int = 100,
         n_steps_per_permanent_checkpoint: int | None = None,
@@ -98,7 +99,7 @@ class TrainTask(_Task):
         export_prefix: str | None = None,
     ) -> None:
         _require_instance("loss_layer", loss_layer, Layer, "tl.CrossEntropyLoss()")
-        _require_instance("optimizer", optimizer, Optimizer, "optimizers.Adam(0.001)")
+        optimizer = as_optimizer(optimizer)
         if lr_schedule is not None and not callable(lr_schedule):
             raise TypeError(f"lr_schedule must be a function, such as `constant({lr_schedule})`.")
         super().__init__(labeled_data, sample_batch, export_prefix)

@@ -22,7 +22,7 @@ from stackwise.distributed import meshes
 from stackwise.distributed.layout import Sharding
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
-from stackwise.optimizers.trainable import Trainable
+from stackwise.optimizers.trainable import Arrays
 from stackwise.supervised import parts, saved_config
 from stackwise.supervised.lr_schedules import Schedule, multifactor
 from stackwise.supervised.retention import StepPredicate, at_first_and_every
@@ -108,7 +108,8 @@ def train(
         loss_fn: The loss, which is also reported as `eval/loss`.
         inputs: The data.
         optimizer: The optimizer.
-        lr_schedule_fn: The schedule; None uses the optimizer's own learning rate.
+        lr_schedule_fn: The schedule; None uses the optimizer's own learning rate, as optax's and a
+            `Partition` do by default.
         trainer_class: What trains if `use_loop` is false.
         steps: The total number of steps to reach.
         checkpoints_at: The steps at which to save, in place of every evaluation.
@@ -171,11 +172,12 @@ def train(
         return trainer.state
 
     n_parts = meshes.n_batch_parts(num_devices(), mesh)
+    optimizer = parts.made("optimizer", optimizer, Optimizer)
     task = TrainTask(
         data.train_stream(n_parts),
         parts.made("loss_fn", loss_fn, tl.Layer),
-        parts.made("optimizer", optimizer, Optimizer),
-        schedule,
+        optimizer,
+        None if optimizer._has_own_rates and lr_schedule_fn is multifactor else schedule,
         n_steps_per_checkpoint=eval_frequency,
         n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
     )
@@ -223,8 +225,10 @@ def train(
     if lr_schedule_fn is not None:
         _warn_about_a_bound_learning_rate(task.optimizer)
     if loop.step < steps:
-        trained = Trainable.of(train_model).picked(fastmath.tree_leaves(train_model.weights))
-        n_weights = sum(np.size(w) for w in trained)
+        pairs = zip(
+            Arrays(train_model).slots, fastmath.tree_leaves(train_model.weights), strict=True
+        )
+        n_weights = sum(np.size(w) for slot, w in pairs if not slot.is_frozen)
         place = "" if output_dir is None else f", saving in {output_dir}"
         loop._display.say(f"Training {n_weights:,} weights up to step {steps}{place}.")
         with files.in_use():  # For callbacks.

@@ -19,6 +19,7 @@ from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.types import Key, Tree
 from stackwise.supervised import saved_config
 from stackwise.supervised.callbacks import TrainingStepCallback
+from stackwise.supervised.eval_model import EvalModel
 from stackwise.supervised.evaluation import Evaluator
 from stackwise.supervised.history import History, history_key
 from stackwise.supervised.interrupts import deferring_interrupts
@@ -140,8 +141,7 @@ class Loop:
         self._last_learner = self._learners[0]
         self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
         self._run_state = RunState(model, self._learners, self._eval_tasks)
-        self._given_eval_model = eval_model
-        self._eval_view: Layer | None = None
+        self._eval_model = EvalModel(model, eval_model, self._learners)
         if self._output_dir is not None:
             self._open_folder(self._output_dir)
 
@@ -191,7 +191,7 @@ class Loop:
                 for learner in self._learners:
                     learner.trainer._dispatch_waiting()
                 self._summaries.close_logs()
-                self._sync_eval_model()
+                self._eval_model.update()
                 if may_save and self.step != saved_step:
                     self.save_checkpoint("model")
         self._announce_end()
@@ -272,7 +272,7 @@ class Loop:
             self._model.weights = weights
         if state is not None:
             self._model.state = state
-        self._sync_eval_model()
+        self._eval_model.update()
 
     def new_rng(self) -> Key:
         """Returns a new random key, without affecting those that training uses."""
@@ -304,13 +304,8 @@ class Loop:
 
     @property
     def eval_model(self) -> Layer:
-        """The model in eval mode, with the current weights and state."""
-        if self._given_eval_model is not None:
-            self._sync_eval_model()
-            return self._given_eval_model
-        if self._eval_view is None:
-            self._eval_view = self._model.with_mode("eval")
-        return self._eval_view
+        """The model in eval mode, with the current weights or their `MovingAverage`."""
+        return self._eval_model.get()
 
     @property
     def tasks(self) -> list[TrainTask]:
@@ -409,7 +404,7 @@ class Loop:
         return basenames
 
     def _evaluate(self) -> dict[str, float]:
-        self._sync_eval_model()
+        self._eval_model.update()
         with fastmath.use_precision(self._precision):
             results = [evaluator.evaluate() for evaluator in self._evaluators]
         self._last_evaluation = {name: x for result in results for name, x in result.items()}
@@ -424,11 +419,6 @@ class Loop:
         loss = self._tasks[index if is_paired else 0].loss_layer
         prefix, rng = metric_prefix("eval", self._eval_tasks, index), self._key(_EVALUATION, index)
         return Evaluator(self.eval_model, task, loss, prefix, rng, self._layout, self._display.say)
-
-    def _sync_eval_model(self) -> None:
-        if (eval_model := self._given_eval_model) is not None:
-            eval_model.weights, eval_model.state = self._model.weights, self._model.state
-            eval_model._input_signature = self._model._input_signature
 
     def _attached(self, callback: Callback) -> TrainingStepCallback:
         if not isinstance(callback, TrainingStepCallback):

@@ -6,8 +6,10 @@ wrong number. So shapes must agree here, apart from last axes of size 1.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.combinators import Serial
@@ -16,7 +18,25 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Shape
 
-_denominators: ContextVar[tuple[object, list[Array]] | None] = ContextVar("totals", default=None)
+
+class _Watch(NamedTuple):
+    """What is done to the denominators of the means that are taken under one trace."""
+
+    trace: object
+    replace: Callable[[Array], Array]
+    n_parts: int
+
+
+_watch: ContextVar[_Watch | None] = ContextVar("denominators", default=None)
+
+
+@contextlib.contextmanager
+def _watching(replace: Callable[[Array], Array], n_parts: int) -> Iterator[None]:
+    token = _watch.set(_Watch(active().current_trace(), replace, n_parts))
+    try:
+        yield
+    finally:
+        _watch.reset(token)
 
 
 @contextlib.contextmanager
@@ -26,18 +46,29 @@ def noting_denominators() -> Iterator[list[Array]]:
     With it, the means of several batches combine into the mean of them all.
     """
     noted: list[Array] = []
-    token = _denominators.set((active().current_trace(), noted))
-    try:
+
+    def note(total: Array) -> Array:
+        noted.append(total)
+        return total
+
+    with _watching(note, 1):
         yield noted
-    finally:
-        _denominators.reset(token)
 
 
-def _noted(denominator: Array) -> Array:
+def as_part_of_a_batch(n_parts: int, denominators: list[Array]) -> AbstractContextManager[None]:
+    """Makes the plain mean of the parts' losses that of the whole batch.
+
+    `denominators` are the means, over the parts, of those that `noting_denominators` gives.
+    """
+    rest = iter(denominators)
+    return _watching(lambda _: next(rest), n_parts)
+
+
+def denominator(total: Array) -> Array:
+    """Returns what a mean whose weights add up to `total` divides by."""
+    watch = _watch.get()
     # One from inside a transformation could not get out.
-    if (collector := _denominators.get()) and collector[0] == active().current_trace():
-        collector[1].append(denominator)
-    return denominator
+    return watch.replace(total) if watch and watch.trace == active().current_trace() else total
 
 
 def aligned(targets: Array, shape: Shape) -> Array:
@@ -70,9 +101,9 @@ def _without_last_ones(shape: Shape) -> Shape:
     return shape
 
 
-def ratio(numerator: Array, denominator: Array) -> Array:
+def ratio(numerator: Array, total: Array) -> Array:
     """Divides, where a zero denominator goes with a zero numerator and gives 0."""
-    return numerator / np.where(denominator == 0, 1.0, denominator)
+    return numerator / np.where(total == 0, 1.0, total)
 
 
 def weighted_sum(values: Array, weights: Array) -> Array:
@@ -84,12 +115,12 @@ def weighted_sum(values: Array, weights: Array) -> Array:
 def weighted_mean(values: Array, weights: Array) -> Array:
     """Computes `sum(weights * values) / sum(weights)`, or 0 if every weight is 0."""
     weights = aligned_weights(weights, values.shape)
-    return ratio(weighted_sum(values, weights), _noted(np.sum(weights)))
+    return ratio(weighted_sum(values, weights), denominator(np.sum(weights)))
 
 
 def mean(values: Array) -> Array:
     """Computes the mean of all the values."""
-    _noted(math.prod(values.shape))
+    denominator(math.prod(values.shape))
     return np.mean(values)
 
 
@@ -100,8 +131,8 @@ def WeightedSum() -> PureLayer:
 
 
 def _sum_of_one_batch(values: Array, weights: Array) -> Array:
-    _noted(1)
-    return weighted_sum(values, weights)
+    denominator(1)
+    return weighted_sum(values, weights) * (watch.n_parts if (watch := _watch.get()) else 1)
 
 
 def weighted_mean_layer() -> PureLayer:

@@ -1,0 +1,102 @@
+"""The base class of optimizers that are built on others, or on all the weights at once."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+from stackwise import fastmath
+from stackwise.fastmath.trees import ordered_like
+from stackwise.fastmath.types import Array, Function, Key, Tree
+from stackwise.optimizers.base import Optimizer, Params, in_full_precision
+from stackwise.optimizers.trainable import Arrays
+
+Update = tuple[list[Array], Sequence[Tree], dict[str, Array]]  # Weights, slots and metrics.
+
+
+class OnAllWeights(Optimizer):
+    """Subclasses write `_init` and `_update`, for flat lists of float32 weights."""
+
+    _takes_stacks = False
+
+    def _init(self, weights: list[Array]) -> Sequence[Tree]:
+        raise NotImplementedError
+
+    def _update(
+        self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
+    ) -> Update:
+        raise NotImplementedError
+
+    def tree_init(self, weight_tree: Tree) -> tuple[Tree, Params]:
+        slots = tuple(self._init([in_full_precision(w) for w in fastmath.tree_leaves(weight_tree)]))
+        self._keep(slots)
+        return slots, self.opt_params
+
+    def _update_all(
+        self,
+        step: Array,
+        grad_tree: Tree,
+        weight_tree: Tree,
+        slots: Sequence[Tree],
+        opt_params: Params,
+        are_stacked: Sequence[bool] | None = None,
+    ) -> tuple[Tree, Tree, dict[str, Array]]:
+        old = fastmath.tree_leaves(weight_tree)
+        if slots is None or len(slots) != len(old):
+            raise ValueError("The slots are not those of these weights. Call `tree_init` first.")
+        grads = fastmath.tree_leaves(ordered_like(weight_tree, grad_tree))
+        grads, weights = fastmath.nested_map(in_full_precision, (grads, old))
+        weights, slots, metrics = self._update(step, grads, weights, slots, opt_params)
+        weights = [w.astype(like.dtype) for w, like in zip(weights, old, strict=True)]
+        return fastmath.tree_unflatten(weights, weight_tree, [None])[0], tuple(slots), metrics
+
+
+class Wrapper(OnAllWeights):
+    """Adds something to one optimizer, and leaves it the rest."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__()
+        self._inner = as_optimizer(optimizer)
+        self._opt_params = self._inner.opt_params
+        self._has_own_rates = self._inner._has_own_rates
+        self._splits_batches = self._inner._splits_batches
+
+    def _trains(self, arrays: Arrays) -> list[bool]:
+        return self._inner._trains(arrays)
+
+    def _bound_to(self, arrays: Arrays) -> Self:
+        bound = copy.copy(self)
+        bound._inner = self._inner._bound_to(arrays)
+        return bound
+
+    def _rates(self, step: int, given: Tree) -> Tree:
+        return self._inner._rates(step, given)
+
+    def _gradients(
+        self, objective: Function, weights: Tree, state: Tree, batch: Tree, key: Key
+    ) -> Tree:
+        return self._inner._gradients(objective, weights, state, batch, key)
+
+
+def as_optimizer(optimizer: Any) -> Optimizer:
+    """Returns an optimizer as it is, and an optax transformation as one."""
+    from stackwise.optimizers.from_optax import FromOptax, is_optax
+
+    if is_optax(optimizer):
+        return FromOptax(optimizer)
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "optimizer must be an instance of Optimizer, as in optimizers.Adam(0.001), or an optax "
+            f"transformation; got {getattr(optimizer, '__name__', repr(optimizer))}."
+        )
+    return optimizer
+
+
+def prefixed(prefix: str, params: Params) -> Params:
+    """Returns an inner optimizer's numbers, named apart from those of others."""
+    return {f"{prefix}/{name}": value for name, value in params.items()}
+
+
+def unprefixed(prefix: str, params: Params) -> Params:
+    """Undoes `prefixed`."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): x for name, x in params.items() if name.startswith(start)}
