@@ -24,7 +24,8 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Surrogates stand for what could n
 def opened(path: Path) -> Iterator[Any]:
     """Yields a file's bytes as a stream, unpacked if they are gzipped."""
     if not path.is_file():
-        raise FileNotFoundError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+        problem = "is a folder" if path.is_dir() else "does not exist"
+        raise FileNotFoundError(f"{path} {problem}. Give the path of a file.")
     with path.open("rb") as file:
         try:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file

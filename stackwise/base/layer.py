@@ -56,6 +56,9 @@ class Layer:
     _state_has_fixed_shapes = False  # If true, the state is no cache, and all modes share it.
     _title: str | None = None  # What paths call it, where its `name` has to stay Trax's.
     _predicts_next_token = False  # If true, it is a language model that does not shift its input.
+    _n_member_axes = 0  # The first axes of its weights that count the members of ensembles.
+    _is_frozen_at_first = False
+    _state_copies_sublayers = False  # If true, replacing a layer inside it outdates its state.
     _origin = ""  # JSON that says where a pretrained model came from.
     _input_signature: shapes.Signature = None  # That of the last `init`, for checkpoints.
     # `with_mode` sets these three on a view.

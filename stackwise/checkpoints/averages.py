@@ -11,3 +11,8 @@ def average_in(slots: Tree) -> Array:
     """Returns the average, with zeros where the weights are pruned; or None if there is none."""
     found = {at[-1]: x for at, x in leaves_with_positions(slots) if at}
     return found[AVERAGE] * found[MASK] if {AVERAGE, MASK} <= found.keys() else found.get(AVERAGE)
+
+
+def has_average_or_mask(slots: Tree) -> bool:
+    """Tells whether the slots hold either."""
+    return any(at[-1] in (AVERAGE, MASK) for at, _ in leaves_with_positions(slots) if at)

@@ -13,12 +13,16 @@ from stackwise.data import Inputs
 from stackwise.data.run_files import RunFiles
 from stackwise.supervised import parts, saved_config, trainer_lib
 
+_SUFFIXES_IN_A_RUN = (".gin", ".gz", ".json", ".jsonl", ".safetensors")
+
 
 class Run:
     """A run folder. Opening it binds its config, and then the command's own options."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.folder = Path(arguments.run_dir).expanduser()
+        if self.folder.is_file():
+            raise NotADirectoryError(f"{self.folder} is a file. Give the run's folder.")
         self._checkpoint = find_checkpoint(self.folder) or self.folder / "model.safetensors"
         config = self.folder / saved_config.FILE_NAME
         for path in (self._checkpoint, config):
@@ -49,3 +53,16 @@ class Run:
         self.files.purpose = purpose
         with self.files.in_use():
             return parts.made("inputs", trainer_lib.configured("inputs"), Inputs)
+
+
+def output_path(name: str | Path, data: str | None = None) -> Path:
+    """Returns where a command may write, which is neither its data nor a file that a run needs."""
+    path = Path(name).expanduser()
+    if path.is_file() and data and path.samefile(Path(data).expanduser()):
+        raise ValueError(f"The output would replace the data, {path}. Choose another file.")
+    is_in_a_run = path.with_name(saved_config.FILE_NAME).exists()
+    if path.is_file() and is_in_a_run and path.suffix in _SUFFIXES_IN_A_RUN:
+        raise ValueError(
+            f"The output would replace {path}, which a run needs. Choose another file."
+        )
+    return path

@@ -16,7 +16,7 @@ from stackwise.base import Layer
 from stackwise.base.stack import as_items
 from stackwise.checkpoints.files import replacing
 from stackwise.cli.commands import load_configs
-from stackwise.cli.runs import Run
+from stackwise.cli.runs import Run, output_path
 from stackwise.config import shipped_configs
 from stackwise.data import FileInputs, Inputs, run_files
 from stackwise.data.bpe import tokenizer_from
@@ -87,9 +87,7 @@ def predict(arguments: argparse.Namespace) -> None:
     if arguments.output is None:
         _write_predictions(run.model(), inputs, sys.stdout)
         return
-    path = Path(arguments.output).expanduser()
-    if path.exists() and path.samefile(Path(arguments.data).expanduser()):
-        raise ValueError(f"--output would replace the data, {path}. Choose another file.")
+    path = output_path(arguments.output, arguments.data)
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         _write_predictions(run.model(), inputs, file)
     print(f"Wrote {len(inputs._cells):,} predictions to {path}.")
@@ -129,8 +127,14 @@ def _predictions(model: Layer, inputs: FileInputs) -> Iterator[dict[str, str]]:
 def summary(arguments: argparse.Namespace) -> None:
     """Prints a table of the layers of a config's model, or of a run's."""
     name = arguments.run_dir
+    signature: Any = None
     if Path(name).expanduser().is_dir() and name not in shipped_configs():
-        model, signature = Run(arguments).model(), None
+        if arguments.gin:
+            raise ValueError("--gin changes a config, and not a trained model. Leave it out.")
+        if _is_a_run(name):
+            model = Run(arguments).model()
+        else:
+            model, signature = interop.from_pretrained(name), np.zeros((1, 8), np.int32)
     else:
         load_configs([name], arguments)
         with run_files.RunFiles().in_use():
@@ -139,7 +143,7 @@ def summary(arguments: argparse.Namespace) -> None:
         signature = next(iter(inputs.train_stream(1)))
     print(model.summary(signature))
     if arguments.diagram:
-        with replacing(Path(arguments.diagram).expanduser()) as partial:
+        with replacing(output_path(arguments.diagram, arguments.data)) as partial:
             partial.write_text(inspection.diagram(model), encoding="utf-8")
         print(f"Wrote {arguments.diagram}.")
 
@@ -154,7 +158,7 @@ def export(arguments: argparse.Namespace) -> None:
         interop.save_pretrained(run.model(), path)
         print(f"Wrote {path}, which transformers' `from_pretrained` loads.")
         return
-    interop.export(run.model(), path)
+    interop.export(run.model(), output_path(path))
     print(
         f"Wrote {path}. With JAX and flatbuffers alone, run it as\n"
         f"  jax.export.deserialize(bytearray(open({str(path)!r}, 'rb').read())).call(*inputs)"

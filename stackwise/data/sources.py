@@ -65,8 +65,8 @@ def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> 
                 raise ValueError(f"There is no column {missing[0]!r} among {list(item)}.")
             item = [item[name] for name in columns or item]
         if isinstance(item, (tuple, list)):
-            return tuple(x if isinstance(x, str) else np.asarray(x) for x in item)
-        return item if isinstance(item, str) else np.asarray(item)
+            return tuple(map(_as_array, item))
+        return _as_array(item)
 
     def repeated(iterator: Iterator[Any]) -> Iterator[Any]:
         while first := list(itertools.islice(iterator, 1)):
@@ -78,6 +78,17 @@ def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> 
         return mapped(converted, iterator if has_position(iterator) else repeated(iterator))
 
     return source
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_array(x) for key, x in value.items()}
+    if isinstance(value, (tuple, list)) and any(hasattr(x, "numpy") for x in value):
+        raise ValueError(
+            "An item holds a list of tensors, whose batch axis is unclear; PyTorch's loaders make "
+            "those of lists. Let the data set give arrays or tensors instead."
+        )
+    return value if isinstance(value, str) else np.asarray(value)
 
 
 def cycled(

@@ -14,7 +14,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer, find_layers
 from stackwise.base.binding import Slot
 from stackwise.base.initialising import initialise, initialising
-from stackwise.base.paths import Selector, layers_within, require_layers
+from stackwise.base.paths import Selector, layers_within, require_layers, walk
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.config import configurable
 from stackwise.layers.blocks import LoRA
@@ -63,13 +63,7 @@ def with_replaced(model: Layer, selector: Selector, make_layer: Callable[[], Lay
             )
         return new
 
-    result: Layer = _rebuilt(model, replacement, {})
-    signature = model._input_signature
-    if signature is None and model._predicts_next_token and model._weights_slot.is_initialised:
-        signature = shapes.ShapeDtype((1, 1), numpy.int32)
-    if signature is not None:
-        _init_the_rest(result, signature)
-    return result
+    return _changed(model, replacement)
 
 
 @configurable("trax.layers")
@@ -91,11 +85,11 @@ def with_lora(
             _init_the_rest(new, shapes.ShapeDtype((1, weights[0].shape[0])))
         return new
 
-    return unfreeze(freeze(_rebuilt(model, adapted, {}), "*"), "*LoRA/1.Adapter")
+    return unfreeze(freeze(_changed(model, adapted), "*"), "*LoRA/1.Adapter")
 
 
 def with_lora_merged(model: Layer) -> Layer:
-    """Returns a copy with each `LoRA` added into its `Dense`, and with nothing frozen."""
+    """Returns a copy with each `LoRA` added into its `Dense`, and frozen as a new model is."""
 
     def merged(old: Layer) -> Layer | None:
         if not isinstance(old, LoRA):
@@ -106,13 +100,27 @@ def with_lora_merged(model: Layer) -> Layer:
         dense.weights = (new_w, *rest) if rest else new_w
         return dense
 
-    return unfreeze(_rebuilt(model, merged, {}), "*")
+    result = _changed(model, merged)
+    for layer, _, _ in walk(result):
+        layer._weights_slot.set_frozen(layer._is_frozen_at_first)
+    return result
 
 
 def copy_of(model: Layer) -> Layer:
     """Returns a copy whose weights start as the same arrays, and then go their own way."""
     copied: Layer = _rebuilt(model, lambda _: None, {})
     return copied
+
+
+def _changed(model: Layer, replacement: Callable[[Layer], Layer | None]) -> Layer:
+    """Returns a copy with replacements, and initialises what that lacks if the model was."""
+    result: Layer = _rebuilt(model, replacement, {})
+    signature = model._input_signature
+    if signature is None and model._predicts_next_token and model._weights_slot.is_initialised:
+        signature = shapes.ShapeDtype((1, 1), numpy.int32)
+    if signature is not None:
+        _init_the_rest(result, signature)
+    return result
 
 
 def _rebuilt(
@@ -133,7 +141,10 @@ def _rebuilt(
             return new
         new = made[id(value)] = copy.copy(value)
         vars(new).update({name: _rebuilt(x, replacement, made) for name, x in vars(new).items()})
-        if not all(layer._weights_slot.is_initialised for layer in new.sublayers):
+        is_outdated = new._state_copies_sublayers and str(new) != str(value)
+        if is_outdated:
+            new._state_slot = Slot()
+        if is_outdated or not all(layer._weights_slot.is_initialised for layer in new.sublayers):
             new._weights_slot = Slot(new._weights_slot.value)
     return made[id(value)]
 

@@ -23,13 +23,15 @@ class Accumulate(Wrapper):
     state changes `n` times in a step. Part `i` has the rows `i, i + n, i + 2n...`.
     """
 
+    _splits_batches = True
+
     def __init__(self, optimizer: Any, n: int) -> None:
         super().__init__(optimizer)
-        if self._splits_batches:
+        if any(each._splits_batches for each in self._inner._nested()):
             raise ValueError("The optimizer accumulates already. Use one `Accumulate`.")
         if not isinstance(n, int) or n < 1:
             raise ValueError(f"n must be a positive integer; got {n!r}.")
-        self._n, self._splits_batches = n, True
+        self._n = n
         self._takes_stacks = self._inner._takes_stacks and self._inner._is_built_in
 
     def _init(self, weights: list[Array]) -> Sequence[Tree]:

@@ -19,6 +19,8 @@ class MovingAverage(Wrapper):
     commands that use a run. `init_from_file(..., averaged=True)` loads it. State is not averaged.
     """
 
+    _has_the_last_word = True
+
     def __init__(self, optimizer: Any, decay: float = 0.999) -> None:
         super().__init__(optimizer)
         if not 0 < decay < 1:

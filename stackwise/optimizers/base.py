@@ -36,6 +36,8 @@ class Optimizer:
     _takes_stacks = True  # Whether `_update_all` takes the stacked weights of scanned blocks.
     _has_own_rates = False  # If so, `train` does not give it the default schedule.
     _splits_batches = False
+    _has_the_last_word = False  # If so, its slots hold only if nothing else changes its weights.
+    _has_joint_slots = False  # If so, arrays cannot join or leave it in the middle of a run.
 
     def __init__(
         self,
@@ -155,6 +157,10 @@ class Optimizer:
     def _is_built_in(self) -> bool:
         """A user's optimizer may look at the whole tree, or count on a call for each weight."""
         return is_our_code(self.tree_update) and is_our_code(self.update)
+
+    def _nested(self) -> list["Optimizer"]:
+        """Returns itself, and all the optimizers inside it."""
+        return [self]
 
     def _trains(self, arrays: Arrays) -> list[bool]:
         """Tells, for each array of weights, whether it changes that one."""

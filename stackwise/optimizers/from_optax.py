@@ -28,7 +28,7 @@ class FromOptax(OnAllWeights):
         options: That function's arguments.
     """
 
-    _has_own_rates = True
+    _has_own_rates = _has_joint_slots = True
 
     def __init__(self, transformation: Any, options: Mapping[str, Any] | None = None) -> None:
         super().__init__(learning_rate=1.0)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.optimizers.base import Params, l2_norm
+from stackwise.optimizers.base import Optimizer, Params, l2_norm
 from stackwise.optimizers.trainable import Arrays
 from stackwise.optimizers.wrappers import Update, Wrapper, as_optimizer, prefixed, unprefixed
 
@@ -16,19 +16,27 @@ class Graft(Wrapper):
     """Steps by `d * |m| / |d|`, where `m` is the step of `magnitude`, and `d` that of `direction`.
 
     Where `d` is zero, so is the step. A schedule sets the rate of `magnitude`. The norms are those
-    of each array, or with `globally`, those of all together.
+    of each array, or with `globally`, those of all together. `d` is measured on the weights, so
+    give `direction` a usual rate: a tiny one would be lost to rounding.
     """
 
     def __init__(self, magnitude: Any, direction: Any, *, globally: bool = False) -> None:
         super().__init__(magnitude)
         self._direction, self._globally = as_optimizer(direction), globally
-        if self._direction._splits_batches:
-            raise ValueError("Both optimizers share each batch. Put `Accumulate` around `Graft`.")
+        for each in self._nested():
+            if each._splits_batches or each._has_the_last_word:
+                raise ValueError(
+                    f"Graft takes the steps of neither optimizer. Put `{type(each).__name__}` "
+                    "around it, and not inside."
+                )
         self._opt_params = {
             **prefixed("magnitude", self._inner.opt_params),
             **prefixed("direction", self._direction.opt_params),
             "learning_rate": self._inner.opt_params["learning_rate"],
         }
+
+    def _nested(self) -> list[Optimizer]:
+        return super()._nested() + self._direction._nested()
 
     def _trains(self, arrays: Arrays) -> list[bool]:
         return list(map(min, self._inner._trains(arrays), self._direction._trains(arrays)))

@@ -39,7 +39,7 @@ class Partition(OnAllWeights):
         self._selectors = list(parts)
         self._optimizers: list[Optimizer] = [as_optimizer(optimizer) for optimizer, _ in pairs]
         self._schedules: list[Callable[[int], float] | None] = [schedule for _, schedule in pairs]
-        if any(optimizer._splits_batches for optimizer in self._optimizers):
+        if any(each._splits_batches for each in self._nested()):
             raise ValueError("All parts share each batch. Put `Accumulate` around the `Partition`.")
         self._members: list[list[int]] | None = None
         self._opt_params = {
@@ -47,6 +47,9 @@ class Partition(OnAllWeights):
         }
         for i, optimizer in enumerate(self._optimizers):
             self._opt_params |= prefixed(f"part{i}", optimizer.opt_params)
+
+    def _nested(self) -> list[Optimizer]:
+        return [self, *(each for part in self._optimizers for each in part._nested())]
 
     def _divide(self, arrays: Arrays) -> list[list[int]]:
         """Returns the indices of each part's arrays."""

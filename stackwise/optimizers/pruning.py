@@ -32,6 +32,8 @@ class Prune(Wrapper):
         targets: Other targets by selector, as in `{'*Embedding*': 0}`; the first that fits counts.
     """
 
+    _has_the_last_word = True
+
     def __init__(
         self,
         optimizer: Any,
@@ -50,11 +52,13 @@ class Prune(Wrapper):
             raise ValueError("Pruning needs 0 <= first_step <= last_step, and every >= 1.")
         self._first, self._last, self._every = first_step, last_step, every
         self._targets: list[float] | None = None
+        self._n_member_axes: list[int] = []
 
     def _bound_to(self, arrays: Arrays) -> Self:
         bound, values = super()._bound_to(arrays), list(self._by_selector.values())
         owners = arrays.first_to_pick(list(self._by_selector))
         bound._targets = [self._default if i is None else values[i] for i in owners]
+        bound._n_member_axes = arrays.n_member_axes()
         return bound
 
     def _targets_of(self, weights: list[Array]) -> list[float]:
@@ -63,7 +67,8 @@ class Prune(Wrapper):
                 "`targets` needs the model's paths. Use it in a `Loop` or a `Trainer`."
             )
         targets = self._targets or [self._default] * len(weights)
-        return [x * (len(w.shape) > 1) for x, w in zip(targets, weights, strict=True)]
+        each = zip(targets, weights, self._n_member_axes or [0] * len(weights), strict=True)
+        return [target * (len(w.shape) - n > 1) for target, w, n in each]
 
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
         each = zip(

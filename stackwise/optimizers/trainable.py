@@ -27,6 +27,13 @@ class Arrays:
         """Returns some of them."""
         return Arrays(self._model, [self.slots[i] for i in indices])
 
+    def n_member_axes(self) -> list[int]:
+        """Returns, for each array, how many of its first axes count the members of ensembles."""
+        known = {
+            place.layer._weights_slot: place.layer._n_member_axes for place in walk(self._model)
+        }
+        return [known[slot] for slot in self.slots]
+
     def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
         """Returns, for each array, the index of the first selector that picks a layer around it."""
         # Paths start at the model, or at the loss if only that has such a layer.

@@ -180,9 +180,15 @@ class Trainer:
         """Drops the slots of weights that have been frozen, and makes those of the unfrozen."""
         if self._n_freezings == Slot.n_freezings:
             return
-        before = self._trainable
+        before, bound = self._trainable, self._bound
         self._choose_weights()
         if before.flags != self._trainable.flags:
+            if any(each._has_joint_slots for each in bound._nested()):
+                self._trainable, self._bound, self._n_freezings = before, bound, -1
+                raise ValueError(
+                    "Weights were frozen or unfrozen, which the state of an optax optimizer cannot "
+                    "follow. Undo that, or train on with a new `Loop` in a new folder."
+                )
             each = zip(
                 before.flags, self._trainable.flags, self.slots, self._new_slots(), strict=True
             )

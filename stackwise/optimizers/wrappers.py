@@ -57,8 +57,9 @@ class Wrapper(OnAllWeights):
         super().__init__()
         self._inner = as_optimizer(optimizer)
         self._opt_params = self._inner.opt_params
-        self._has_own_rates = self._inner._has_own_rates
-        self._splits_batches = self._inner._splits_batches
+
+    def _nested(self) -> list[Optimizer]:
+        return [self, *self._inner._nested()]
 
     def _trains(self, arrays: Arrays) -> list[bool]:
         return self._inner._trains(arrays)

@@ -6,6 +6,7 @@ from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.checkpoints.averages import average_in
 from stackwise.layers.surgery import copy_of
+from stackwise.optimizers import MovingAverage
 from stackwise.supervised.learner import Learner
 
 
@@ -17,7 +18,7 @@ class EvalModel:
         self._averagers = [
             learner.trainer
             for learner in learners
-            if any(average_in(slots) is not None for slots in learner.trainer.slots)
+            if any(isinstance(x, MovingAverage) for x in learner.task.optimizer._nested())
         ]
 
     def get(self) -> Layer:

@@ -3,15 +3,17 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.paths import walk
+from stackwise.checkpoints.averages import has_average_or_mask
 from stackwise.distributed.feeding import TrainingFeed
 from stackwise.distributed.layout import Layout
 from stackwise.fastmath.backends import active
@@ -192,6 +194,18 @@ class Learner:
             kept = [x for i, x in enumerate(values) if i not in bad] if bad else values
             # One by one, so that the sum does not depend on how the steps were dispatched.
             tally.totals[name] = functools.reduce(operator.add, kept, tally.totals.get(name, 0.0))
+
+
+def refuse_clashes(learners: Sequence[Learner]) -> None:
+    """Refuses a task that changes weights behind the back of another's average or mask."""
+    for one, other in itertools.permutations(learners, 2):
+        n_arrays = len(fastmath.tree_leaves(one.trainer.model_with_loss.sublayers[0].weights))
+        pairs = zip(one.trainer.slots[:n_arrays], other.trainer._trainable.flags, strict=False)
+        if any(is_trained and has_average_or_mask(slots) for slots, is_trained in pairs):
+            raise ValueError(
+                "One task averages or prunes weights that another trains. Give each task its own "
+                "weights with `Partition`, or mix the batches in one task."
+            )
 
 
 def _is_not_finite(x: float) -> bool:

@@ -173,11 +173,12 @@ def train(
 
     n_parts = meshes.n_batch_parts(num_devices(), mesh)
     optimizer = parts.made("optimizer", optimizer, Optimizer)
+    has_own_rates = any(each._has_own_rates for each in optimizer._nested())
     task = TrainTask(
         data.train_stream(n_parts),
         parts.made("loss_fn", loss_fn, tl.Layer),
         optimizer,
-        None if optimizer._has_own_rates and lr_schedule_fn is multifactor else schedule,
+        None if has_own_rates and lr_schedule_fn is multifactor else schedule,
         n_steps_per_checkpoint=eval_frequency,
         n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
     )

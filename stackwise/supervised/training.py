@@ -23,7 +23,7 @@ from stackwise.supervised.eval_model import EvalModel
 from stackwise.supervised.evaluation import Evaluator
 from stackwise.supervised.history import History, history_key
 from stackwise.supervised.interrupts import deferring_interrupts
-from stackwise.supervised.learner import Diverged, Learner
+from stackwise.supervised.learner import Diverged, Learner, refuse_clashes
 from stackwise.supervised.placement import place_on_devices
 from stackwise.supervised.progress import Display
 from stackwise.supervised.retention import Retention, StepPredicate, at_first_and_every
@@ -138,6 +138,7 @@ class Loop:
             )
             for i, task in enumerate(self._tasks)
         ]
+        refuse_clashes(self._learners)
         self._last_learner = self._learners[0]
         self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
         self._run_state = RunState(model, self._learners, self._eval_tasks)

@@ -359,6 +359,11 @@ def test_every_built_in_layer_pickles():
         "EncDecAttention": lambda: tl.EncDecAttention(exact=True),
         "Parallel": lambda: tl.Parallel([], []),
         "Branch": lambda: tl.Branch([], []),
+        "Ensemble": lambda: tl.Ensemble(lambda: tl.Dense(1), 2),
+        "LoRA": lambda: tl.LoRA(tl.Dense(1)),
+        "MemoryAttention": lambda: tl.MemoryAttention(1, np.ones((2, 1)), np.ones((2, 1)), 1),
+        "MomentumEncoder": lambda: tl.MomentumEncoder(tl.Dense(1)),
+        "TiedLogits": lambda: tl.TiedLogits(tl.Embedding(1, 1)),
     }
     names = {name for name in tl.__all__ if name[0].isupper() and not name.isupper()}
     for name in names - {"LayerError", "AtariConvInit"}:

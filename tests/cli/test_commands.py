@@ -110,7 +110,7 @@ def test_a_mistake_in_a_config_gets_one_message_with_its_line(stackwise, old, ne
         (["train", "quikstart"], "Did you mean 'quickstart'?"),
         (["train", "tiny.gin", "--steps", "0"], "at least 1"),
         (["train", "tiny.gin", "--data", "absent.txt"], "absent.txt does not exist"),
-        (["train", "tiny.gin", "--data", "."], "is a folder"),
+        (["train", "tiny.gin", "--data", "abc.txt", "--label-column", "y"], "%LABEL_COLUMN"),
         (["train", "tiny.gin", "--data", "abc.txt", "--gin", "text_inputs.path=None"], "%DATA"),
         (["train", "tiny.gin", "--gin", "Dropout.rate"], "<Dropout.rate>:1: "),
         (["train", "tiny.gin", "--output-dir", "abc.txt"], "abc.txt"),
@@ -135,10 +135,9 @@ def test_generate_imports_nothing_unless_allowed(stackwise):
 
 def test_configs_lists_each_shipped_file(stackwise):
     names = [line.split()[0] for line in stackwise("configs")[1].split("\n\n")[0].splitlines()]
-    assert (
-        names
-        == list(config.shipped_configs())
-        == ["char_lm", "quickstart", "siamese", "skipping_lm"]
+    assert names == list(config.shipped_configs())
+    assert names == sorted(
+        path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.gin")
     )
 
 

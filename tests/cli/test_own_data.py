@@ -95,6 +95,7 @@ def test_columns_are_matched_by_name(stackwise, regression):
 
 def test_export(stackwise, regression):
     pytest.importorskip("flatbuffers")
+    assert "which a run needs" in stackwise("export", "run", "-o", "run/model.safetensors")[2]
     assert stackwise("export", "run")[0] == 0
     model = jax.export.deserialize(bytearray(Path("run/model.stablehlo").read_bytes()))
     assert_allclose(model.call(np.float32([[3, 1]])), [[5]], atol=1e-3)

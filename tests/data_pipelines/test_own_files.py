@@ -197,6 +197,15 @@ def test_an_iterable_repeats_as_arrays():
     assert len(list(data.FromIterable(iter([(1,), (2,)]))())) == 2
 
 
+@pytest.mark.slow
+def test_a_pytorch_loader_gives_arrays_unless_its_axes_are_unclear():
+    loader = pytest.importorskip("torch.utils.data").DataLoader
+    x, y = next(data.FromIterable(loader([({"a": np.ones(3)}, 1)] * 2, 2))())
+    assert (type(x["a"]), x["a"].shape, y.tolist()) == (np.ndarray, (2, 3), [1, 1])
+    with pytest.raises(ValueError, match="batch axis is unclear"):
+        next(data.FromIterable(loader([([1.0, 2.0], 1)] * 2, 2))())
+
+
 def test_a_folder_of_texts_is_one_text(tmp_path):
     (tmp_path / "in" / "b").mkdir(parents=True)
     for name, content in {

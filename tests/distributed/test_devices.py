@@ -1,5 +1,6 @@
 import collections
 import functools
+import re
 
 import gin
 import jax
@@ -321,5 +322,5 @@ def test_shipped_configs_divide_by_four():
     for name in config.shipped_configs():
         gin.clear_config()
         config.load_config(name)
-        inputs = gin.query_parameter("train.inputs").scoped_configurable_fn()
-        assert len(next(inputs.train_stream(4))[0]) % 4 == 0
+        (size,) = re.findall(r"(?m)^\w+\.batch_size = (\d+)", gin.config_str())
+        assert int(size) % 4 == 0

@@ -265,6 +265,42 @@ def test_auxiliary_losses_reach_the_gradients_from_anywhere(wrap, any_layout):
     )
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: tl.Ensemble(lambda: x, 3),
+        lambda x: [tl.Branch(x, tl.MomentumEncoder(x)), tl.Add()],
+    ],
+)
+def test_an_auxiliary_loss_counts_once_among_copies(build):
+    part = tl.Serial(tl.Branch(tl.Dense(2), [mean_square(), tl.AuxiliaryLoss()]))
+    loop = make_loop(tl.Serial(build(part)), [(X,)], mean_square())
+    loop.run(2)
+    assert loop.metrics["train/auxiliary_loss"] == pytest.approx(np.mean(X**2))
+
+
+def test_an_ensemble_refuses_to_train_frozen_members():
+    with pytest.raises(tl.LayerError, match="frozen only as a whole"):
+        tl.Ensemble(lambda: [tl.freeze(tl.Dense(2)), tl.Dense(2)], 2).init(shapes.signature(X))
+
+
+@pytest.mark.parametrize(
+    "change", [tl.with_lora, lambda x: tl.with_replaced(x, tl.Dense, lambda: tl.Dense(5))]
+)
+def test_a_momentum_encoder_follows_new_layers(change):
+    encoder = tl.Serial(tl.Dense(3))
+    model = tl.Branch(encoder, tl.MomentumEncoder(encoder))
+    model.init(shapes.signature(X))
+    assert_allclose(*change(model)(X), atol=1e-6)
+
+
+def test_merging_adapters_leaves_a_table_frozen():
+    model = tl.MemoryAttention(4, X, OTHER, 2)
+    model.init(shapes.signature((X[None], np.zeros((1, 1), int))))
+    summary = tl.with_lora_merged(tl.with_lora(model)).summary()
+    assert summary.n_weights - summary.n_trainable == X.size + OTHER.size
+
+
 def test_an_auxiliary_loss_that_would_get_no_gradient_is_refused():
     inner = tl.Serial(tl.Dense(4), tl.Branch([], tl.AuxiliaryLoss()))
     model = tl.Serial(tl.Dup(), tl.ReversibleSerial(tl.ReversibleHalfResidual(inner)), tl.Add())

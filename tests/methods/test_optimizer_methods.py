@@ -218,6 +218,38 @@ def test_all_together_across_a_resume(prunes_last, devices, tmp_path):
     assert_array_equal(resumed[0] == 0, resumed[4] == 0)
 
 
+def test_no_task_trains_what_another_averages():
+    tasks = [TrainTask([BATCH], tl.L2Loss(), x) for x in (SGD(), MovingAverage(SGD()))]
+    with pytest.raises(ValueError, match="averages or prunes weights that another trains"):
+        Loop(make_model(), tasks)
+
+
+def test_weights_that_are_unfrozen_later_are_averaged():
+    model = tl.freeze(make_model(), "0")
+    loop = make_loop(Partition({"0": MovingAverage(SGD(0.1), 0.5), "*": SGD()}), model=model)
+    tl.unfreeze(model)
+    first, second = (loop.run(1) or leaves(model)[0] for _ in range(2))
+    assert_allclose(leaves(loop.eval_model)[0], (first + 2 * second) / 3, atol=1e-6)
+
+
+def test_optax_refuses_other_weights_until_that_is_undone():
+    loop = make_loop(optax.adam(0.1))
+    loop.run(1)
+    tl.freeze(loop.model, "0")
+    for _ in range(2):
+        with pytest.raises(ValueError, match="optax optimizer cannot follow"):
+            loop.run(1)
+    tl.unfreeze(loop.model)
+    loop.run(2)
+    assert_close(leaves(loop.model), history_under(optax.adam(0.1))[-1], 1e-5)
+
+
+def test_pruning_leaves_the_vectors_of_an_ensemble_whole():
+    model = tl.Ensemble(lambda: tl.Dense(2), 2)
+    make_loop(Prune(SGD(), 0.5, 0, 1), loss=tl.PerMember(tl.L2Loss()), model=model).run(1)
+    assert [np.mean(x == 0) for x in leaves(model)] == [0.5, 0]
+
+
 def test_from_gin():
     config.load_config(
         bindings="""
@@ -248,6 +280,8 @@ def test_from_gin():
         (lambda: Partition({"*Conv*": SGD()}), "picks no layer"),
         (lambda: Partition({"*": SGD(), "0": SGD()}), "narrower selectors first"),
         (lambda: Partition({"*": Accumulate(SGD(), 2)}), "around the `Partition`"),
+        (lambda: Graft(SGD(), MovingAverage(SGD())), "Put `MovingAverage` around it"),
+        (lambda: Graft(Prune(SGD(), 0.5, 1, 2), SGD()), "Put `Prune` around it"),
         (lambda: Prune(SGD(), 90, 1, 2), "from 0 up to 1"),
     ],
 )

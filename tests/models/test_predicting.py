@@ -25,6 +25,8 @@ LOCAL = partial(tl.SelfAttention, chunk_len=2, n_chunks_before=1)
 LSH = partial(tl.LSHSelfAttention, chunk_len=3, predict_mem_len=8)
 
 MODELS = {
+    "GPT2": partial(models.GPT2, **ONE),
+    "Llama": partial(models.Llama, **ONE, n_kv_heads=1),
     "RNNLM": partial(models.RNNLM, 7, 4),
     "RNNLM of GRUs": partial(models.RNNLM, 7, 4, 1, tl.GRUCell, 1),
     "GRULM": partial(models.GRULM, 7, 4, 2),
@@ -144,4 +146,4 @@ def test_an_eval_view_of_a_predicting_model_remembers_no_source(name):
 
 def test_every_model_that_can_predict_is_covered():
     names = {name for name in models.__all__ if name[0].isupper() and "Encoder" not in name}
-    assert names - set(MODELS) == {"MLP", "NeuralGPU", "Resnet50", "WideResnet"}
+    assert names - set(MODELS) == {"BagOfTokens", "MLP", "NeuralGPU", "Resnet50", "WideResnet"}

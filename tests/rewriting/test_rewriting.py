@@ -54,9 +54,9 @@ def assert_trains_as_written(monkeypatch, *arguments):
 def _no_falling_back(monkeypatch):
     init = Rewritten.__init__
 
-    def only_rewriting(self, model, plainly=False):
+    def only_rewriting(self, model, plainly=False, **options):
         assert not plainly
-        init(self, model)
+        init(self, model, **options)
 
     monkeypatch.setattr(Rewritten, "__init__", only_rewriting)
 
@@ -124,7 +124,7 @@ def test_an_error_in_a_scanned_block_has_its_own_path():
             [BATCH, (X[..., :3], *BATCH[1:])], tl.CrossEntropyLossWithLogSoftmax(), optimizers.SGD()
         ),
     )
-    with pytest.raises(tl.LayerError, match=r"Serial/0\.Serial/0\.Branch/1\.Parallel/.*Dense_4"):
+    with pytest.raises(tl.LayerError, match=r"Serial/0\.Residual/0\.Branch/1\.Parallel/.*Dense_4"):
         loop.run(1)
     assert model(X).shape == (3, 7, 5)
 

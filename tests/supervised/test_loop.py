@@ -80,8 +80,8 @@ def test_a_run_learns_and_fills_its_folder(tmp_path, capsys):
         "train",
     }
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines[:2]] == ["Compiling"] * 2
-    assert [line.split()[:3] for line in lines[2:]] == [
+    assert [line.split()[0] for line in lines[:3]] == ["Using", "Compiling", "Compiling"]
+    assert [line.split()[:3] for line in lines[3:]] == [
         ["step", s, "train/loss"] for s in ("1", "20", "40")
     ]
 

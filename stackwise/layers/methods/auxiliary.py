@@ -50,6 +50,16 @@ def without_auxiliary_losses(state: Tree) -> Tree:
     return fastmath.tree_unflatten(leaves, state)[0]
 
 
+def with_new_losses_scaled(before: Tree, after: Tree, factor: float) -> Tree:
+    """Returns the later state, with what the losses have grown by since multiplied by `factor`."""
+    old = dict(leaves_with_positions(before))
+    leaves = [
+        old[at] + factor * (x - old[at]) if _is_a_loss(at) else x
+        for at, x in leaves_with_positions(after)
+    ]
+    return fastmath.tree_unflatten(leaves, after)[0]
+
+
 def refuse_losses_without_gradients(model: Layer) -> None:
     """A hand-written gradient knows nothing of the state."""
     for layer, _, path in walk(model):

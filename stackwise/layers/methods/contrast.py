@@ -21,6 +21,7 @@ from stackwise.fastmath.collectives import first_own_row, rows_of_all_devices
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers._validation import require_size
+from stackwise.layers.methods.auxiliary import without_auxiliary_losses
 from stackwise.layers.metrics.weighting import mean
 
 
@@ -34,7 +35,7 @@ class MomentumEncoder(Wrapper):
     this layer's state.
     """
 
-    _state_has_fixed_shapes = True
+    _state_has_fixed_shapes = _state_copies_sublayers = True
 
     def __init__(self, encoder: Layer, momentum: float = 0.999, *, mode: str = "train") -> None:
         super().__init__(encoder)
@@ -53,7 +54,11 @@ class MomentumEncoder(Wrapper):
         inputs = fastmath.nested_map(fastmath.stop_gradient, inputs)
         outputs, new_state = self.sublayer.pure_fn(inputs, average, state, self.rng)
         if self.mode == "train":
-            own = average, ordered_like(state, new_state), np.ones((), bool)
+            own = (
+                average,
+                without_auxiliary_losses(ordered_like(state, new_state)),
+                np.ones((), bool),
+            )
             write_state({self._state_slot: own})
         return outputs
 

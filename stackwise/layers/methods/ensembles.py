@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.binding import read
 from stackwise.base.initialising import initialise, initialising
+from stackwise.base.paths import walk
 from stackwise.base.stack import as_items, as_stack
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import Layers, as_one_layer
@@ -15,6 +17,7 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import ordered_like, stack_leaves
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers._validation import require_size
+from stackwise.layers.methods.auxiliary import with_new_losses_scaled
 
 
 @configurable("trax.layers")
@@ -23,7 +26,8 @@ class Ensemble(Layer):
 
     The members have the layers of `make_layer()`, and their own initial weights and random draws.
     Weights and state are a member's, with a first axis of `n`. For a shared trunk, put layers
-    before it. `distributed.ShardFirstAxis(Ensemble)` spreads the members over devices.
+    before it. `distributed.ShardFirstAxis(Ensemble)` spreads the members over devices. Selectors
+    pick an ensemble only as a whole, and its auxiliary losses are the means over the members.
     """
 
     _state_has_fixed_shapes = True
@@ -34,11 +38,14 @@ class Ensemble(Layer):
         member = as_one_layer(make_layer())
         super().__init__(member.n_in, member.n_out, f"Ensemble_{n}", [member])
         self._member, self._n = member, require_size("n", n)
+        self._n_member_axes = 1 + max(place.layer._n_member_axes for place in walk(member))
 
     def forward(self, inputs: Tree) -> Tree:
         run = fastmath.vmap(functools.partial(self._member.pure_fn, inputs))
         outputs, state = run(self.weights, self.state, fastmath.random.split(self.rng, self._n))
-        self.state = ordered_like(self.state, state)
+        self.state = with_new_losses_scaled(
+            self.state, ordered_like(self.state, state), 1 / self._n
+        )
         return fastmath.nested_map(
             lambda y: np.swapaxes(y, 0, 1) if len(y.shape) > 1 else y, outputs
         )
@@ -49,6 +56,16 @@ class Ensemble(Layer):
             with initialising(self._member, key, store=False) as binding:
                 initialise(self._member, input_signature, binding)
                 members.append((self._member.weights, self._member.state))
+                are_frozen = {
+                    place.layer._weights_slot.is_frozen
+                    for place in walk(self._member)
+                    if fastmath.tree_leaves(read(place.layer._weights_slot))
+                }
+        if True in are_frozen:
+            raise ValueError(
+                "A member has frozen weights, but an Ensemble is frozen only as a whole. Put those "
+                "layers before it, or unfreeze them."
+            )
         self.weights, self.state = stack_leaves(members, np.stack)
 
 

@@ -89,7 +89,7 @@ def _loaded(array: ArrayOrFile) -> Array:
 class _MemoryTable(Layer):
     """Maps `(queries, is_query[, documents])` to `(results, ids, weights)`."""
 
-    _state_has_fixed_shapes = True
+    _state_has_fixed_shapes = _is_frozen_at_first = True
 
     def __init__(self, keys: Array, values: Array, documents: Array, k: int) -> None:
         super().__init__(2 if documents is None else 3, 3, "MemoryTable")
