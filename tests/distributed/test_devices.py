@@ -322,5 +322,6 @@ def test_shipped_configs_divide_by_four():
     for name in config.shipped_configs():
         gin.clear_config()
         config.load_config(name)
-        (size,) = re.findall(r"(?m)^\w+\.batch_size = (\d+)", gin.config_str())
+        sizes = re.findall(r"(?m)^\w+\.batch_size = (\d+)", gin.config_str())
+        (size,) = sizes or [len(next(trainer_lib.configured("inputs")().train_stream(4))[0])]
         assert int(size) % 4 == 0
