@@ -26,7 +26,7 @@ def train_tokenizer(
     """
     if not isinstance(vocab_size, int) or vocab_size < 257:
         raise ValueError(f"vocab_size must be at least 257, for the bytes; got {vocab_size!r}.")
-    library = import_extra("tokenizers", "hf")
+    library = _library()
     tokenizer, bytewise = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
     tokenizer.pre_tokenizer = bytewise(add_prefix_space=lowercase)
     tokenizer.decoder = library.decoders.ByteLevel()
@@ -48,7 +48,7 @@ def train_tokenizer(
 
 def tokenizer_from(content: Any) -> Any:
     """Returns the tokenizer that a `tokenizer.json` describes, set to cut and pad nothing."""
-    library = import_extra("tokenizers", "hf")
+    library = _library()
     try:
         tokenizer = library.Tokenizer.from_str(json.dumps(content))
     except Exception as error:  # It raises the base class.
@@ -56,3 +56,13 @@ def tokenizer_from(content: Any) -> Any:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _library() -> Any:
+    library = import_extra("tokenizers", "hf")
+    if not hasattr(library, "trainers"):
+        raise ImportError(
+            f"tokenizers {library.__version__} has another interface, and cannot train. Run "
+            "`pip install 'stackwise[hf]'` for one below 1.0."
+        )
+    return library
