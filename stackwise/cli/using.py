@@ -85,6 +85,8 @@ def predict(arguments: argparse.Namespace) -> None:
             "For a language model, use `stackwise generate`."
         )
     if arguments.output is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # As in a file, so that no label is garbled.
         _write_predictions(run.model(), inputs, sys.stdout)
         return
     path = output_path(arguments.output, arguments.data)

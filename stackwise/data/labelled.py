@@ -66,6 +66,8 @@ def text_classification_inputs(
     training, evaluation = reader.divided(parts, held_out)
 
     def new_tokenizer() -> Any:
+        if not any(text for text, _, _ in training):
+            raise ValueError(f"All the texts in {columns} are empty. Is it the right column?")
         texts = (text for text, _, _ in training)
         return json.loads(train_tokenizer(texts, vocab_size, lowercase=True).to_str())
 

@@ -4,6 +4,7 @@ import collections
 import math
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -46,6 +47,15 @@ class Labels:
                 f"{self._first_places[key]}: the label {key} is no category. Fill it in; or to "
                 "predict numbers, set `regression=True`."
             )
+        lookalikes: dict[str, str] = {}
+        for key in keys:
+            first = lookalikes.setdefault(unicodedata.normalize("NFKC", key).rstrip("."), key)
+            if first != key:
+                warnings.warn(
+                    f"{self._first_places[key]}: the labels {key!r} and {first!r} count as two. "
+                    "If they are one, spell them alike.",
+                    stacklevel=2,
+                )
         are_numbers = all(_WHOLE_NUMBER.fullmatch(key) or key in fractions for key in keys)
         keys.sort(key=float if are_numbers else str)
         return [self._spellings[key].most_common(1)[0][0] for key in keys]
@@ -77,8 +87,9 @@ def numbers_in(cell: Any, column: str, place: str, decimal: str) -> np.ndarray:
     if isinstance(cell, str):
         if (other := "," if decimal == "." else ".") in cell and any(map(str.isdigit, cell)):
             advice = f"For such decimals set `decimal={other!r}`; write thousands without a mark."
+        plain = cell.replace(",", ".").replace("\N{MINUS SIGN}", "-")
         try:
-            value = np.asarray(math.nan if other in cell else float(cell.replace(",", ".")))
+            value = np.asarray(math.nan if other in cell else float(plain))
         except ValueError:
             value = np.asarray(math.nan)
     else:

@@ -80,6 +80,7 @@ def test_bare_quotes_in_a_tsv_swallow_no_row(texts, tmp_path):
         ("a.csv", "Text,TEXT,label\nx,y,1\n", "more than one column 'text'"),
         ("a.csv", "text,label\n", "a.csv has no rows"),
         ("a.csv", "", "a.csv is empty"),
+        ("a.csv", "text,label\n,a\n,b\n", "All the texts in"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "a.csv.gz is damaged"),
         (
             "a.jsonl",
@@ -89,7 +90,7 @@ def test_bare_quotes_in_a_tsv_swallow_no_row(texts, tmp_path):
         ("a.jsonl", '{"text": null, "label": 1}', "a.jsonl:1: 'text' holds no text"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text', "a.jsonl:2: the line is not JSON"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_what_is_unclear_is_refused_with_its_line(name, content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
@@ -108,12 +109,14 @@ def test_labels_are_named_in_order_whatever_their_spelling(tmp_path):
 
     assert names_and_ids(["pos", "Neg", " POS", "pos"]) == (["Neg", "pos"], [1, 0, 1, 1])
     assert names_and_ids(["10", 2, "2.0", -1]) == (["-1", "2", "10"], [2, 1, 1, 0])
+    with pytest.warns(UserWarning, match="example 2: the labels 'a.' and 'a' count as two"):
+        names_and_ids(["a", "b", "a."])
     with pytest.raises(ValueError, match="regression=True"):
         names_and_ids(np.linspace(0, 1, 50))
 
 
 def test_numbers_in_a_table(tmp_path):
-    path = written(tmp_path, "a.csv", "a;price;b\n1,5;3;2\n-1,25;4,5;1e2\n")
+    path = written(tmp_path, "a.csv", "a;price;b\n1,5;3;2\n\N{MINUS SIGN}1,25;4,5;1e2\n")
     options = {"label_column": "price", "eval_source": path, "regression": True}
     with pytest.raises(ValueError, match=r"a.csv:2: 'a' holds '1,5'.*decimal=','"):
         data.array_inputs(path, **options)
