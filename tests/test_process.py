@@ -32,6 +32,7 @@ print(page_faults(), stackwise.tune_allocator(), page_faults())
     assert int(after) < int(before) / 10
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_the_compiled_step(tmp_path):
     code = """
 import jax, numpy as np, stackwise

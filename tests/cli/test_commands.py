@@ -25,6 +25,7 @@ def arrays(folder):
     return safetensors.numpy.load_file(Path(folder, "model.safetensors"))
 
 
+@pytest.mark.slow
 def test_train_then_generate_without_the_data(stackwise):
     status, output, errors = stackwise("train", "tiny.gin", "--data", "abc.txt")
     assert (status, errors) == (0, "")

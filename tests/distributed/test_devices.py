@@ -150,6 +150,7 @@ def test_a_checkpoint_opens_on_any_other_mesh(tmp_path):
     assert_allclose(np.ravel(parts), straight, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sharded_model_can_be_called_and_moved_back_to_one_device():
     model = make_loop(transformer(), TEXT, sharding=FullyShard()).eval_model
     logits, ids = (

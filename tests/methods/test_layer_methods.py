@@ -308,6 +308,7 @@ def test_an_auxiliary_loss_that_would_get_no_gradient_is_refused():
         make_loop(model, [(X,)], mean_square())
 
 
+@pytest.mark.slow
 def test_weight_noise_is_gaussian_only_in_training_and_can_be_replayed(any_layout, tmp_path):
     def build(**options):
         model = tl.WeightNoise(

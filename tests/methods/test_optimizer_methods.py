@@ -184,7 +184,10 @@ def test_pruning(devices):
     "transformation",
     [
         optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(optax.linear_schedule(0.1, 0, 5))),
-        optax.MultiSteps(optax.noisy_sgd(0.1, key=0), 2).gradient_transformation(),
+        pytest.param(
+            optax.MultiSteps(optax.noisy_sgd(0.1, key=0), 2).gradient_transformation(),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["chain", "keys"],
 )

@@ -85,7 +85,11 @@ def outputs_of(model, pieces, transform=lambda f: f):
 
 def as_fed(name):
     """In predict mode the caller does the shifting, for the models that have any."""
-    return IDS if name.endswith("Decoder") else np.pad(IDS, [(0, 0), (1, 0)])[:, :-1]
+    return (
+        IDS
+        if name.endswith(("Decoder", "GPT2", "Llama"))
+        else np.pad(IDS, [(0, 0), (1, 0)])[:, :-1]
+    )
 
 
 def check_predicting(name, by_view, transform):

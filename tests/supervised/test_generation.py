@@ -355,7 +355,7 @@ def test_text_from_a_model_that_cannot_predict_comes_from_whole_passes(mixer, on
     assert "ab" + "".join(sample_text(model, "ab", 12, 0.0, seed=0)) == expected
 
 
-@pytest.mark.parametrize("name", ["TransformerLM", "RNNLM"])
+@pytest.mark.parametrize("name", ["TransformerLM", pytest.param("RNNLM", marks=pytest.mark.slow)])
 def test_unequal_prompts_are_continued_as_each_would_be_alone(name):
     model, prompts = MODELS[name](), [[3, 1, 4], [], [2]]
     model.init(shapes.signature(PROMPT))

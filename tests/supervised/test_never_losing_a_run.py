@@ -100,6 +100,7 @@ def make_loop(folder=None, batches=(BATCH,), layers=(), rate=0.1, **options):
     return Loop(model, task, output_dir=folder, random_seed=0, **options)
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_while_the_first_lives_and_after_it_has_moved_on(tmp_path):
     idle = make_loop(tmp_path)
     with start(tmp_path, 10**6) as first:
@@ -191,6 +192,7 @@ def root():
     return tl.Fn("Root", lambda x: jnp.sqrt(x * 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "batches", "message"),
     [
