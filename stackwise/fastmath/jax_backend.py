@@ -20,6 +20,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from stackwise import shapes
 from stackwise.fastmath import jax_sharding
 from stackwise.fastmath.jax_kernels import KERNELS
+from stackwise.fastmath.optimizations import optimizations_are_on
 from stackwise.fastmath.protocol import IndexOperation, Operations, Pooling
 from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
@@ -101,6 +102,12 @@ class JaxBackend(Operations):
         return lax.conv_general_dilated(x, w, strides, padding, x_dilation, w_dilation, axes)
 
     def pool(self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
+        may_be_faster = kind == "max" and optimizations_are_on()
+        if (
+            may_be_faster
+            and (y := self.kernels["max_pool"](x, window, strides, padding)) is not None
+        ):
+            return y
         lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
         start, combine = (lowest, lax.max) if kind == "max" else (0, lax.add)
         constant = np.array(start, x.dtype)  # JAX differentiates this only for a known start.

@@ -1,13 +1,16 @@
 """Faster forms, for JAX, of functions in `kernels`. Each returns None where it does not apply."""
 
 import functools
+import itertools
+import math
+from collections.abc import Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from stackwise.fastmath.precision import current_precision
-from stackwise.fastmath.types import Array, Function
+from stackwise.fastmath.types import Array, Function, Shape
 
 
 def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float, center: bool) -> Array:
@@ -64,6 +67,40 @@ def _matmul_jvp_of_w(dw: Array, _: Array, x: Array, w: Array) -> Array:
 _matmul.defjvps(lambda dx, _, x, w: jnp.matmul(dx, w), _matmul_jvp_of_w)
 
 
+def max_pool(x: Array, window: Shape, strides: Shape, padding: Sequence[tuple[int, int]]) -> Array:
+    """Pools images whose windows tile them, without XLA's slow general gradient."""
+    is_tiled = tuple(window) == tuple(strides) and not any(map(any, padding)) and x.ndim == 4
+    is_small = math.prod(window) <= 16 and jnp.issubdtype(x.dtype, jnp.floating)
+    if not (is_tiled and is_small and jax.default_backend() == "cpu"):
+        return None
+    (batch, height, width, depth), (a, b) = x.shape, window
+    x = x[:, : height // a * a, : width // b * b]
+    return _tile_maxima(jnp.reshape(x, (batch, height // a, a, width // b, b, depth)))
+
+
+def _tile_elements(tiles: Array) -> list[Array]:
+    places = itertools.product(range(tiles.shape[2]), range(tiles.shape[4]))
+    return [tiles[:, :, i, :, j] for i, j in places]
+
+
+@jax.custom_jvp
+def _tile_maxima(tiles: Array) -> Array:
+    return functools.reduce(jnp.maximum, _tile_elements(tiles))
+
+
+@_tile_maxima.defjvp
+def _tile_maxima_jvp(tiles: Array, tangents: Array) -> tuple[Array, Array]:
+    """Of equal maxima the first counts, as it does for XLA."""
+    (tiles,), (tangents,) = tiles, tangents
+    maxima, (_, _, a, _, b, _) = _tile_maxima(tiles), tiles.shape
+    first = jnp.zeros(maxima.shape, jnp.int8)
+    for i, element in reversed(list(enumerate(_tile_elements(tiles)))):
+        first = jnp.where(element == maxima, i, first)
+    places = jnp.reshape(jnp.arange(a * b, dtype=jnp.int8), (a, 1, b, 1))
+    is_chosen = first[:, :, None, :, None] == places
+    return maxima, jnp.sum(jnp.where(is_chosen, tangents, 0), axis=(2, 4))
+
+
 def causal_attention(queries: Array, keys: Array, values: Array) -> Array:
     """Uses cuDNN's fused attention, which stores no scores, and which takes only 16 bits."""
     is_square = queries.ndim == 3 and queries.shape == keys.shape == values.shape
@@ -94,4 +131,6 @@ def _cudnn_takes(shape: tuple[int, ...]) -> bool:
     return True
 
 
-KERNELS: dict[str, Function] = {f.__name__: f for f in (causal_attention, layer_norm, matmul)}
+KERNELS: dict[str, Function] = {
+    f.__name__: f for f in (causal_attention, layer_norm, matmul, max_pool)
+}

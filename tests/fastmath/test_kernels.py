@@ -125,3 +125,15 @@ def test_fused_attention(monkeypatch):
     plain = value_and_gradients()
     with fastmath.use_precision("bfloat16"):
         assert_allclose(value_and_gradients(), plain, atol=0.06)
+
+
+@pytest.mark.parametrize("window", [(2, 2), (3, 2)])
+def test_tiled_max_pooling_has_xlas_values_and_gradients_even_at_ties(window):
+    x = np.random.default_rng(0).integers(0, 3, (2, 7, 5, 3)).astype(np.float32)
+
+    def results(is_optimized):
+        fastmath.set_optimizations(is_optimized)
+        y, pull_back = jax.vjp(lambda x: fastmath.max_pool(x, window, window, "VALID"), x)
+        return jax.device_get((y, pull_back(np.arange(y.size, dtype=np.float32).reshape(y.shape))))
+
+    np.testing.assert_equal(results(True), results(False))
