@@ -134,6 +134,7 @@ def test_tensor_parallel_pairs_columns_with_rows():
     assert [dense.weights[0].sharding.spec for dense in denses] == expected
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_on_any_other_mesh(tmp_path):
     def build(**options):
         model = tl.Serial(tl.Dense(8), tl.BatchNorm(axis=0), tl.Dropout(0.5), tl.Dense(2))

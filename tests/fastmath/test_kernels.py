@@ -112,6 +112,7 @@ def test_in_bfloat16_the_factors_and_the_product_are_rounded(make_layer, referen
     assert_allclose(layer(x), reference(x, np.asarray(w)), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_fused_attention(monkeypatch):
     if jax.default_backend() != "gpu":  # XLA's own form then checks all but cuDNN itself.
         monkeypatch.setattr(jax_kernels, "_cudnn_takes", lambda shape: True)

@@ -180,14 +180,12 @@ def test_pruning(devices):
     assert loop.metrics["train/sparsity"] == pytest.approx(32 / 48)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transformation",
     [
         optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(optax.linear_schedule(0.1, 0, 5))),
-        pytest.param(
-            optax.MultiSteps(optax.noisy_sgd(0.1, key=0), 2).gradient_transformation(),
-            marks=pytest.mark.slow,
-        ),
+        optax.MultiSteps(optax.noisy_sgd(0.1, key=0), 2).gradient_transformation(),
     ],
     ids=["chain", "keys"],
 )
@@ -200,7 +198,8 @@ def test_optax_resumes_and_is_sharded(transformation, devices, tmp_path):
     assert {x.addressable_shards[0].data.size * loop.n_devices // x.size for x in matrices} == {1}
 
 
-@pytest.mark.parametrize("prunes_last", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("prunes_last", [False, True])
 def test_all_together_across_a_resume(prunes_last, devices, tmp_path):
     def run(n_parts, n_steps, **options):
         wrappers = [lambda x: Prune(x, 0.5, 1, 5, every=2), lambda x: MovingAverage(x, 0.8)]

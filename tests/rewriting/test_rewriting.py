@@ -154,6 +154,7 @@ def test_fusing_the_loss_saves_most_of_the_memory_of_the_logits():
     assert fused < temporary_bytes() / 4
 
 
+@pytest.mark.slow
 def test_remat_changes_nothing_but_what_is_stored():
     def make_model(wrap):
         return tl.Serial(wrap(block()), tl.Dropout(0.1), wrap(block()), tl.Dense(5))

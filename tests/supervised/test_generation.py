@@ -386,6 +386,7 @@ def test_top_k_and_top_p_draw_among_the_likeliest(options, expected):
     assert_array_equal(shares == 0, np.equal(expected, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:, :0]])
 def test_a_stream_yields_what_generate_returns(prompt):
     model, options = MODELS["TransformerLM"](), {"max_new_tokens": 4, "seed": 1, "eos_id": 2}

@@ -208,8 +208,11 @@ def test_a_layer_that_cannot_switch_to_eval_mode_is_reported_once():
     [
         optimizers.SGD,
         optimizers.AdamW,
-        optimizers.SM3,
-        functools.partial(optimizers.Adafactor, do_momentum=True, momentum_in_bfloat16=True),
+        pytest.param(optimizers.SM3, marks=pytest.mark.slow),
+        pytest.param(
+            functools.partial(optimizers.Adafactor, do_momentum=True, momentum_in_bfloat16=True),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 @pytest.mark.parametrize("suffix", formats.SUFFIXES)

@@ -175,6 +175,7 @@ def test_a_step_that_prints_does_not_wait():
     make_loop(batches(look), tl.Fn("Note", note)).run(5)
 
 
+@pytest.mark.slow
 def test_training_works_with_jit_disabled(monkeypatch):
     compiled = make_loop()
     monkeypatch.setattr(fastmath.transforms, "_jit_is_disabled", True)
