@@ -6,6 +6,7 @@ import copy
 import inspect
 import types
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stackwise.base.binding import ShadowSlot, Slot
@@ -71,14 +72,9 @@ class Viewer:
 
     def view_of(self, value: Any, mode: str, made: dict[int, Layer]) -> Any:
         """Returns `value` with each layer in it replaced by its view; `made` has those by id."""
-        if type(value) in (list, tuple):
-            return type(value)(self.view_of(item, mode, made) for item in value)
-        if type(value) is dict:
-            return {key: self.view_of(item, mode, made) for key, item in value.items()}
-        if isinstance(value, types.MethodType) and _is_layer(value.__self__):
-            return types.MethodType(value.__func__, self.view_of(value.__self__, mode, made))
-        if not _is_layer(value):
-            return value
+        return map_layers(lambda layer: self._view_of_layer(layer, mode, made), value)
+
+    def _view_of_layer(self, value: Layer, mode: str, made: dict[int, Layer]) -> Layer:
         if id(value) not in made:
             mode = "eval" if mode == "predict" and not value._can_predict else mode
             view = made[id(value)] = copy.copy(value)
@@ -91,6 +87,17 @@ class Viewer:
             view._viewer = self
             self._views.setdefault(value._weights_slot, view)
         return made[id(value)]
+
+
+def map_layers(f: Callable[[Layer], Layer], value: Any) -> Any:
+    """Returns an attribute's value with `f(layer)` for each layer that it holds or is bound to."""
+    if type(value) in (list, tuple):
+        return type(value)(map_layers(f, item) for item in value)
+    if type(value) is dict:
+        return {key: map_layers(f, item) for key, item in value.items()}
+    if isinstance(value, types.MethodType) and _is_layer(value.__self__):
+        return types.MethodType(value.__func__, map_layers(f, value.__self__))
+    return f(value) if _is_layer(value) else value
 
 
 def _switch(view: Layer, mode: str) -> None:

@@ -44,10 +44,14 @@ def walk(model: Layer) -> Iterator[Place]:
             ]
 
 
+def roots_of(model: Layer) -> Sequence[Layer]:
+    """Returns where paths start: at the model, or at the parts that training has joined in it."""
+    return [model] if model._is_part_of_paths else model.sublayers
+
+
 def paths_of_leaves(model: Layer) -> dict[Slot, str]:
     """Returns, by their weights' slots, the paths of the layers that hold no others."""
-    roots = [model] if model._is_part_of_paths else model.sublayers
-    places = [place for root in reversed(roots) for place in walk(root)]
+    places = [place for root in reversed(roots_of(model)) for place in walk(root)]
     return {layer._weights_slot: path for layer, _, path in places if not layer.sublayers}
 
 

@@ -23,6 +23,7 @@ from stackwise.config import configurable
 from stackwise.data.bpe import tokenizer_from
 from stackwise.distributed import to_host
 from stackwise.interop.families import Family, Tensor, family_of
+from stackwise.models.next_token import config_of
 
 _IDS = shapes.ShapeDtype((1, 1), np.int32)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -104,11 +105,6 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
     for name in _COMPANIONS:
         with contextlib.suppress(FileNotFoundError, shutil.SameFileError):
             shutil.copyfile(source / name, target / name)
-
-
-def config_of(model: tl.Layer) -> dict[str, Any]:
-    """Returns the content of a pretrained model's `config.json`, and for any other nothing."""
-    return dict(json.loads(model._origin)["config"]) if model._origin else {}
 
 
 def _folder(name_or_folder: str | os.PathLike[str], patterns: list[str]) -> Path:

@@ -4,7 +4,6 @@ Selectors are those of `find_layers`. The `with_` functions return a new model a
 """
 
 import copy
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer, find_layers
 from stackwise.base.binding import Slot
 from stackwise.base.initialising import initialise, initialising
+from stackwise.base.modes import map_layers
 from stackwise.base.paths import Selector, layers_within, require_layers, walk
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.config import configurable
@@ -108,13 +108,12 @@ def with_lora_merged(model: Layer) -> Layer:
 
 def copy_of(model: Layer) -> Layer:
     """Returns a copy whose weights start as the same arrays, and then go their own way."""
-    copied: Layer = _rebuilt(model, lambda _: None, {})
-    return copied
+    return _rebuilt(model, lambda _: None, {})
 
 
 def _changed(model: Layer, replacement: Callable[[Layer], Layer | None]) -> Layer:
     """Returns a copy with replacements, and initialises what that lacks if the model was."""
-    result: Layer = _rebuilt(model, replacement, {})
+    result = _rebuilt(model, replacement, {})
     signature = model._input_signature
     if signature is None and model._predicts_next_token and model._weights_slot.is_initialised:
         signature = shapes.ShapeDtype((1, 1), numpy.int32)
@@ -124,23 +123,15 @@ def _changed(model: Layer, replacement: Callable[[Layer], Layer | None]) -> Laye
 
 
 def _rebuilt(
-    value: Any, replacement: Callable[[Layer], Layer | None], made: dict[int, Layer]
-) -> Any:
-    """Returns `value` with each layer in it replaced or copied; `made` has those by id."""
-    if type(value) in (list, tuple):
-        return type(value)(_rebuilt(item, replacement, made) for item in value)
-    if type(value) is dict:
-        return {key: _rebuilt(item, replacement, made) for key, item in value.items()}
-    if isinstance(value, types.MethodType) and isinstance(value.__self__, Layer):
-        return types.MethodType(value.__func__, _rebuilt(value.__self__, replacement, made))
-    if not isinstance(value, Layer):
-        return value
+    value: Layer, replacement: Callable[[Layer], Layer | None], made: dict[int, Layer]
+) -> Layer:
+    """Returns a layer's replacement, or its copy with rebuilt layers; `made` has those by id."""
     if id(value) not in made:
         if (new := replacement(value)) is not None:
             made[id(value)] = new
             return new
         new = made[id(value)] = copy.copy(value)
-        vars(new).update({name: _rebuilt(x, replacement, made) for name, x in vars(new).items()})
+        vars(new).update(map_layers(lambda x: _rebuilt(x, replacement, made), vars(new)))
         is_outdated = new._state_copies_sublayers and str(new) != str(value)
         if is_outdated:
             new._state_slot = Slot()

@@ -8,7 +8,9 @@ blocks are named `Block`, and the last layer `Head`. They take `TransformerLM`'s
 """
 
 import functools
+import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from stackwise import layers as tl
 from stackwise.base.paths import walk
@@ -124,6 +126,11 @@ def _language_model(
     model = tl.Serial(embedding, body, head, name=name)
     model._predicts_next_token = True
     return model
+
+
+def config_of(model: tl.Layer) -> dict[str, Any]:
+    """Returns the content of a pretrained model's `config.json`, and for any other nothing."""
+    return dict(json.loads(model._origin)["config"]) if model._origin else {}
 
 
 def predicts_next_token(model: tl.Layer) -> bool:

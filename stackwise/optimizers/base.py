@@ -128,10 +128,7 @@ class Optimizer:
         are_stacked: Sequence[bool] | None = None,
     ) -> tuple[Tree, Tree, dict[str, Array]]:
         """Is `tree_update`, where weights may be stacked, and then each slice is one of its own."""
-        weights = fastmath.tree_leaves(weight_tree)
-        grads = fastmath.tree_leaves(ordered_like(weight_tree, grad_tree))
-        if slots is None or len(slots) != len(weights):
-            raise ValueError("The slots are not those of these weights. Call `tree_init` first.")
+        grads, weights = flat_arrays(grad_tree, weight_tree, slots)
         norms = {"gradients_l2": l2_norm(grads), "weights_l2": l2_norm(weights)}
         if self._clip_grad_norm is not None:
             grads = clip_grads(grads, self._clip_grad_norm)
@@ -196,6 +193,17 @@ class SGD(Optimizer):
         self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
     ) -> tuple[Array, None]:
         return weights - opt_params["learning_rate"] * grads, None
+
+
+def flat_arrays(
+    grad_tree: Tree, weight_tree: Tree, slots: Sequence[Tree]
+) -> tuple[list[Array], list[Array]]:
+    """Returns the gradients and the weights in the order of the slots, which must be theirs."""
+    weights = fastmath.tree_leaves(weight_tree)
+    grads = fastmath.tree_leaves(ordered_like(weight_tree, grad_tree))
+    if slots is None or len(slots) != len(weights):
+        raise ValueError("The slots are not those of these weights. Call `tree_init` first.")
+    return grads, weights
 
 
 def l2_norm(tree: Tree) -> Array:

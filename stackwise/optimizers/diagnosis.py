@@ -7,7 +7,7 @@ from collections.abc import Callable
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.binding import read, write
-from stackwise.base.paths import label, walk
+from stackwise.base.paths import label, roots_of, walk
 from stackwise.base.running import is_differentiable, watching
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
@@ -55,10 +55,7 @@ class _Call:
 
 class _Watcher:
     def __init__(self, model_with_loss: Layer) -> None:
-        roots = (
-            [model_with_loss] if model_with_loss._is_part_of_paths else model_with_loss.sublayers
-        )
-        places = itertools.chain(*map(walk, reversed(roots)))
+        places = itertools.chain(*map(walk, reversed(roots_of(model_with_loss))))
         self._paths = {place.layer._weights_slot: place.path for place in places}
         self.started: list[_Call] = []
         self.finished: list[_Call] = []

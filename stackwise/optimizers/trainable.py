@@ -7,7 +7,7 @@ from typing import Any
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.binding import Slot
-from stackwise.base.paths import Selector, find_layers, layers_within, walk
+from stackwise.base.paths import Selector, find_layers, layers_within, roots_of, walk
 from stackwise.fastmath.types import Tree
 
 
@@ -37,7 +37,7 @@ class Arrays:
     def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
         """Returns, for each array, the index of the first selector that picks a layer around it."""
         # Paths start at the model, or at the loss if only that has such a layer.
-        roots = [self._model] if self._model._is_part_of_paths else self._model.sublayers
+        roots = roots_of(self._model)
         owners: dict[Slot, int] = {}
         for i, selector in reversed(list(enumerate(selectors))):
             fitting = [root for root in roots if find_layers(root, selector)] or roots

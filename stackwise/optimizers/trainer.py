@@ -122,10 +122,11 @@ class Trainer:
         Returns:
             The loss, and a dict with `loss`, `gradients_l2` and `weights_l2`.
         """
+        batch = copied_from_numpy(batch)
         if not self._has_own_layout:
             return self._one_step(batch, rng, step, learning_rate)
         self._layout.require_division(n_rows(batch))
-        data = self._layout.placed_batch(copied_from_numpy(batch))
+        data = self._layout.placed_batch(batch)
         try:
             return self._one_step(data, rng, step, learning_rate)
         except LayerError as error:
@@ -139,9 +140,8 @@ class Trainer:
         self, batch: Tree, rng: Key, step: int, learning_rate: Tree
     ) -> tuple[Array, Metrics]:
         self._heed_freezing()
-        data = copied_from_numpy(batch)
         arguments = (
-            Batch(data, numpy.int32(step), self._rate(learning_rate, step)),
+            Batch(batch, numpy.int32(step), self._rate(learning_rate, step)),
             self._optimizer.opt_params,
             rng,
         )

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from stackwise import fastmath
-from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Function, Key, Tree
-from stackwise.optimizers.base import Optimizer, Params, in_full_precision
+from stackwise.optimizers.base import Optimizer, Params, flat_arrays, in_full_precision
 from stackwise.optimizers.trainable import Arrays
 
 Update = tuple[list[Array], Sequence[Tree], dict[str, Array]]  # Weights, slots and metrics.
@@ -40,10 +39,7 @@ class OnAllWeights(Optimizer):
         opt_params: Params,
         are_stacked: Sequence[bool] | None = None,
     ) -> tuple[Tree, Tree, dict[str, Array]]:
-        old = fastmath.tree_leaves(weight_tree)
-        if slots is None or len(slots) != len(old):
-            raise ValueError("The slots are not those of these weights. Call `tree_init` first.")
-        grads = fastmath.tree_leaves(ordered_like(weight_tree, grad_tree))
+        grads, old = flat_arrays(grad_tree, weight_tree, slots)
         grads, weights = fastmath.nested_map(in_full_precision, (grads, old))
         weights, slots, metrics = self._update(step, grads, weights, slots, opt_params)
         weights = [w.astype(like.dtype) for w, like in zip(weights, old, strict=True)]

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import itertools
-import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ import numpy as np
 from stackwise import shapes
 from stackwise.base import Layer, LayerError
 from stackwise.distributed import to_host
-from stackwise.models.next_token import predicts_next_token
+from stackwise.models.next_token import config_of, predicts_next_token
 from stackwise.supervised.compiled import compiled
 from stackwise.supervised.decoding_loop import likeliest
 from stackwise.supervised.generation import generate, generate_stream
@@ -70,7 +69,7 @@ def _until_the_end(
     model: Layer, ids: list[int], n_tokens: int, seed: int | None, options: dict[str, Any]
 ) -> Iterator[list[int]]:
     """Stops at the ids that end a pretrained model's texts."""
-    config = json.loads(model._origin)["config"] if model._origin else {}
+    config = config_of(model)
     ends = np.ravel(config.get("eos_token_id", [])).tolist()
     prompt = [ids or [config.get("bos_token_id") or 0]]
     stream = generate_stream(model, prompt, max_new_tokens=n_tokens, seed=seed, **options)
