@@ -9,7 +9,7 @@ import pytest
 
 from stackwise import fastmath, shapes
 
-RECORDINGS = Path(__file__).parent / "data" / "trax"
+RECORDINGS = Path(__file__).parent / "fixtures" / "trax"
 replay = runpy.run_path(str(RECORDINGS / "replay.py"))
 CASES = [
     case

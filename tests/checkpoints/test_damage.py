@@ -20,7 +20,7 @@ from stackwise.checkpoints import CheckpointError
 from stackwise.checkpoints.formats import read_checkpoint
 
 X = np.ones((2, 3), np.float32)
-FROM_TRAX = Path(__file__).parents[1] / "data" / "trax" / "checkpoints" / "mlp"
+FROM_TRAX = Path(__file__).parents[1] / "fixtures" / "trax" / "checkpoints" / "mlp"
 
 
 @st.composite

@@ -19,7 +19,7 @@ from stackwise import models, optimizers, shapes
 from stackwise.checkpoints import CheckpointError, formats
 from stackwise.supervised import Loop, TrainTask
 
-TRAX = Path(__file__).parents[1] / "data" / "trax" / "checkpoints"
+TRAX = Path(__file__).parents[1] / "fixtures" / "trax" / "checkpoints"
 X = np.arange(12, dtype=np.float32).reshape(2, 6) / 10
 
 

@@ -12,7 +12,7 @@ import pytest
 from stackwise.compat import unsupported
 from stackwise.config import registry
 
-API = (Path(__file__).parents[1] / "data" / "trax" / "api.txt").read_text(encoding="utf-8")
+API = (Path(__file__).parents[1] / "fixtures" / "trax" / "api.txt").read_text(encoding="utf-8")
 # The tables behind Trax's backends. What they export is checked under `trax.fastmath`.
 INTERNAL = ("trax.fastmath.jax", "trax.fastmath.numpy", "trax.fastmath.tf", "trax.trax2keras")
 

@@ -15,7 +15,7 @@ from stackwise.checkpoints import CheckpointError
 from stackwise.cli import main
 from stackwise.supervised import Loop, TrainTask, decoding
 
-RECORDED = Path(__file__).parents[1] / "data" / "transformers"
+RECORDED = Path(__file__).parents[1] / "fixtures" / "transformers"
 IDS = np.random.default_rng(0).integers(0, 16, (2, 9), np.int32)
 LLAMA = {
     "vocab_size": 16,

@@ -1,4 +1,4 @@
-"""`tests/data/format1` is what `make_loop(folder).run(3)` wrote. It must never be written anew."""
+"""`fixtures/format1` is what `make_loop(folder).run(3)` wrote. It must never be written anew."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from stackwise import data, optimizers
 from stackwise import layers as tl
 from stackwise.supervised import EvalTask, Loop, TrainTask
 
-FIXTURE = Path(__file__).parents[1] / "data" / "format1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format1"
 X = np.sin(np.arange(60, dtype=np.float32)).reshape(20, 3)
 Y = (X[:, 0] > 0).astype(np.int32)
 
