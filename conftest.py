@@ -9,7 +9,7 @@ import pytest
 
 from stackwise import fastmath
 
-collect_ignore = ["stackwise/fastmath/tensorflow_backend"]  # It needs an extra.
+collect_ignore = ["stackwise/fastmath/backends/tensorflow"]  # It needs an extra.
 
 
 @pytest.fixture(autouse=True)

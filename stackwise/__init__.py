@@ -6,8 +6,8 @@ Subpackages are imported on first use, so that `import stackwise` costs nothing.
 import importlib
 from types import ModuleType
 
-from stackwise._process import cache_compilations, tune_allocator
 from stackwise.compat import hooks as _hooks
+from stackwise.process import cache_compilations, tune_allocator
 
 __all__ = [
     "cache_compilations",
@@ -15,6 +15,7 @@ __all__ = [
     "config",
     "data",
     "distributed",
+    "errors",
     "fastmath",
     "inspection",
     "interop",

@@ -11,7 +11,7 @@ import stackwise
 
 MODULES = [module.name for module in pkgutil.walk_packages(stackwise.__path__, "stackwise.")]
 # TensorFlow prints as it loads, and may be absent.
-MODULES = [name for name in MODULES if ".tensorflow_backend." not in name]
+MODULES = [name for name in MODULES if ".backends.tensorflow." not in name]
 
 
 def python(code, *options):

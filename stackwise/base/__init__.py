@@ -1,6 +1,5 @@
 """The `Layer` class, and the machinery that runs, initialises and saves layers."""
 
-from stackwise.base.errors import LayerError
 from stackwise.base.layer import Layer
 from stackwise.base.nesting import (
     EMPTY_STATE,
@@ -13,6 +12,7 @@ from stackwise.base.nesting import (
 from stackwise.base.paths import find_layers
 from stackwise.base.pure import Fn, PureLayer, to_list
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
+from stackwise.errors import LayerError
 
 __all__ = [
     "EMPTY_STATE",

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Self
 
+from stackwise.errors import TracedStateError
 from stackwise.fastmath import random
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.transforms import is_traced
@@ -235,10 +236,6 @@ def _is_same(tree: Tree, other: Tree) -> bool:
     if not ours:
         return tree is other
     return ours.keys() == theirs.keys() and all(ours[place] is theirs[place] for place in ours)
-
-
-class TracedStateError(RuntimeError):
-    """State that was computed inside a transformation was about to be stored on a layer."""
 
 
 def refuse_traced_state(values: list[Tree]) -> None:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from stackwise.base import nesting
-from stackwise.base.binding import Binding, Slot, TracedStateError, read
+from stackwise.base.binding import Binding, Slot, read
 from stackwise.base.errors import layer_error, passing_through
 from stackwise.base.paths import paths_of_leaves, walk
 from stackwise.base.running import run
+from stackwise.errors import TracedStateError
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Function, Key, Tree
 

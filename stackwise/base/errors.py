@@ -1,4 +1,4 @@
-"""`LayerError`, and what goes into one."""
+"""Builds a `LayerError`: the path of the layer that failed, its inputs, and the remedy."""
 
 from __future__ import annotations
 
@@ -10,68 +10,12 @@ from stackwise import shapes
 from stackwise.base.binding import current_binding, read
 from stackwise.base.paths import label, walk
 from stackwise.config.locations import calling_line
+from stackwise.errors import LayerError
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Tree
 
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
-
-
-class LayerError(Exception):
-    """A layer failed. The original exception, if there was one, is the `__cause__`.
-
-    Args:
-        layer_name: The layer's path from the root of the model.
-        function_name: The method that failed.
-        caller: The `filename` and `lineno` at which the layer was made.
-        input_signature: What the layer was given.
-        traceback_string: What went wrong, and what to do about it.
-    """
-
-    def __init__(
-        self,
-        layer_name: str,
-        function_name: str,
-        caller: dict[str, Any],
-        input_signature: shapes.Signature,
-        traceback_string: str,
-    ) -> None:
-        super().__init__(layer_name)
-        self._layer_name = layer_name
-        self._details = (function_name, caller, input_signature, traceback_string)
-        self._layers: list[Layer] = []  # The layer that failed, and then those around it.
-
-    @property
-    def path(self) -> str:
-        """The path of the layer that failed."""
-        if not self._layers:
-            return self._layer_name
-        paths = {id(place.layer): place.path for place in walk(self._layers[-1])}
-        unlisted: list[str] = []  # Layers that their holder calls, but has not among its sublayers.
-        for layer in self._layers:
-            if id(layer) in paths:
-                break
-            unlisted.insert(0, label(layer))
-        return "/".join([paths[id(layer)], *unlisted])
-
-    @property
-    def message(self) -> str:
-        """The whole text of the error."""
-        function_name, caller, input_signature, problem = self._details
-        lines = [
-            problem,
-            f"  layer:   {self.path} (in {function_name})",
-            f"  inputs:  {shapes.describe(input_signature)}",
-        ]
-        if caller:
-            lines.append(f"  made at: {caller['filename']}:{caller['lineno']}")
-        return "\n".join(lines)
-
-    def __str__(self) -> str:
-        return self.message
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LayerError, (self.path, *self._details)
 
 
 def layer_error(layer: Layer, method: str, inputs: Tree, problem: str) -> LayerError:
@@ -81,15 +25,16 @@ def layer_error(layer: Layer, method: str, inputs: Tree, problem: str) -> LayerE
     except TypeError:  # Bad inputs may be the very problem.
         signature = inputs
     error = LayerError(label(layer), method, layer._made_at, signature, problem)
-    error._layers.append(layer)
+    error.layers.append(layer)
     return error
 
 
 def passing_through(layer: Layer, method: str, inputs: Tree, cause: Exception) -> LayerError:
     """Returns the error to raise when `cause` leaves a method of `layer`."""
     if isinstance(cause, LayerError):
-        if cause._layers and layer._is_part_of_paths:
-            cause._layers.append(layer)
+        if cause.layers and layer._is_part_of_paths:
+            cause.layers.append(layer)
+            cause.path = _path_through(cause.layers)
         # The path replaces the frames of the layers in between; the cause keeps its own.
         return cause.with_traceback(None)
     first_paragraph = str(cause).strip().split("\n\n")[0]
@@ -102,6 +47,17 @@ def passing_through(layer: Layer, method: str, inputs: Tree, cause: Exception) -
     error = layer_error(layer, method, inputs, problem)
     error.__cause__ = cause
     return error
+
+
+def _path_through(layers: list[Layer]) -> str:
+    """Returns the path of the first layer, given all the layers whose calls enclose its call."""
+    paths = {id(place.layer): place.path for place in walk(layers[-1])}
+    unlisted: list[str] = []  # Layers that their holder calls, but does not list as sublayers.
+    for layer in layers:
+        if id(layer) in paths:
+            break
+        unlisted.insert(0, label(layer))
+    return "/".join([paths[id(layer)], *unlisted])
 
 
 def _lacks_init(layer: Layer) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stackwise.base.binding import Slot, read
-from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import leaves_with_positions
 
 if TYPE_CHECKING:

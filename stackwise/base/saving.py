@@ -12,10 +12,11 @@ from stackwise.base.binding import Slot, read, write
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import Place, walk
 from stackwise.checkpoints.averages import average_in
-from stackwise.checkpoints.files import CheckpointError, naming_damage
+from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.formats import find_checkpoint, read_checkpoint, write_checkpoint
 from stackwise.checkpoints.record import Record, signature_in, signature_to_json
 from stackwise.checkpoints.trax_format import SUFFIX, FlatCheckpoint
+from stackwise.errors import CheckpointError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import trees
 from stackwise.fastmath.backends import active

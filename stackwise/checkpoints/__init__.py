@@ -1,5 +1,5 @@
 """Named arrays to and from files. This package knows nothing of layers."""
 
-from stackwise.checkpoints.files import CheckpointError
+from stackwise.errors import CheckpointError
 
 __all__ = ["CheckpointError"]

@@ -12,9 +12,7 @@ from pathlib import Path
 
 import safetensors
 
-
-class CheckpointError(ValueError):
-    """A checkpoint is damaged, is in an unknown format, or does not fit the model."""
+from stackwise.errors import CheckpointError
 
 
 def damaged(path: Path, evidence: str) -> CheckpointError:

@@ -4,7 +4,7 @@ import gzip
 import os
 from pathlib import Path
 
-from stackwise.checkpoints.files import CheckpointError
+from stackwise.errors import CheckpointError
 
 _FACTOR = "STACKWISE_CHECKPOINT_LIMIT_FACTOR"
 

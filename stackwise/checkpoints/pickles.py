@@ -10,8 +10,8 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
-from stackwise.checkpoints.files import CheckpointError
 from stackwise.checkpoints.limits import max_objects, over_the_limit
+from stackwise.errors import CheckpointError
 from stackwise.shapes import ShapeDtype
 
 

@@ -18,7 +18,8 @@ import safetensors
 import safetensors.numpy
 
 from stackwise import fastmath, shapes
-from stackwise.checkpoints.files import CheckpointError, damaged, naming_damage, replacing
+from stackwise.checkpoints.files import damaged, naming_damage, replacing
+from stackwise.errors import CheckpointError
 from stackwise.fastmath.types import Array, Tree
 
 FORMAT_VERSION = 1

@@ -3,7 +3,6 @@
 Each save makes a new folder, which counts only once that file is replaced. So the two are atomic.
 """
 
-import importlib.util
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,20 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from stackwise.checkpoints.files import CheckpointError, damaged
-from stackwise.fastmath.jax_lazily import jax, jnp, multihost_utils
-from stackwise.fastmath.jax_sharding import is_spread
+from stackwise.checkpoints.files import damaged
+from stackwise.errors import CheckpointError
+from stackwise.extras import require_extra
+from stackwise.fastmath.backends.jax.lazy import jax, jnp, multihost_utils
+from stackwise.fastmath.backends.jax.sharding import is_spread
 from stackwise.fastmath.types import Array
 
 
 def require_orbax() -> None:
     """Raises an error that names the extra, unless Orbax is installed."""
-    if importlib.util.find_spec("orbax") is None:
-        raise ModuleNotFoundError(
-            "A checkpoint of weights that are sharded across processes needs Orbax. Run "
-            "`pip install 'stackwise[distributed]'`.",
-            name="orbax",
-        )
+    require_extra("orbax", "distributed")
 
 
 def write_shards(path: Path, arrays: Mapping[str, Array]) -> dict[str, Any]:

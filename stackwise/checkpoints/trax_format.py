@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from stackwise.checkpoints.array_streams import np_from_file, writing_gzip
-from stackwise.checkpoints.files import CheckpointError, naming_damage
+from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.limits import refuse_a_bomb
 from stackwise.checkpoints.pickles import PickledHistory, dump_pickle, load_pickle
 from stackwise.checkpoints.record import (
@@ -26,6 +26,7 @@ from stackwise.checkpoints.record import (
     is_scattered,
     signature_in,
 )
+from stackwise.errors import CheckpointError
 from stackwise.fastmath.trees import tree_flatten, tree_leaves
 from stackwise.shapes import Signature
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import gin
 
-from stackwise.config import ConfigError, registry
+from stackwise.config import registry
 from stackwise.config.reports import macro_is_referenced
 from stackwise.config.statements import Assignment, read_file
+from stackwise.errors import ConfigError
 
 # For each option: its macro, and a parameter that might take it.
 _MACROS = {

@@ -8,7 +8,8 @@ from pathlib import Path
 from stackwise import compat
 from stackwise.cli.bindings import bind_data_options, is_bound, refuse_to_forget_the_data
 from stackwise.compat.alias import alias_imports
-from stackwise.config import ConfigError, load_config, registry, shipped_configs
+from stackwise.config import load_config, registry, shipped_configs
+from stackwise.errors import ConfigError
 
 
 def train(arguments: argparse.Namespace) -> None:

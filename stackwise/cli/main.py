@@ -14,8 +14,8 @@ import stackwise
 from stackwise import compat
 from stackwise.cli import commands
 from stackwise.cli.parser import make_parser
-from stackwise.config import ConfigError
 from stackwise.config.reports import explain
+from stackwise.errors import ConfigError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

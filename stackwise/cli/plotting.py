@@ -5,8 +5,8 @@ import json
 import math
 from pathlib import Path
 
-from stackwise._extras import import_extra
-from stackwise._text_files import read_lines
+from stackwise.extras import import_extra
+from stackwise.text_files import read_lines
 
 _HIDDEN = ("gradients_l2", "learning_rate", "steps_per_second", "weights_l2")
 

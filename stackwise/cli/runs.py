@@ -8,9 +8,10 @@ from stackwise.base import Layer
 from stackwise.checkpoints.formats import find_checkpoint
 from stackwise.cli.bindings import bind_data_options, is_bound
 from stackwise.compat.alias import alias_imports
-from stackwise.config import ConfigError, load_config
+from stackwise.config import load_config
 from stackwise.data import Inputs
 from stackwise.data.run_files import RunFiles
+from stackwise.errors import ConfigError
 from stackwise.supervised import parts, saved_config, trainer_lib
 
 _SUFFIXES_IN_A_RUN = (".gin", ".gz", ".json", ".jsonl", ".safetensors")

@@ -79,7 +79,7 @@ def predict(arguments: argparse.Namespace) -> None:
     """Writes each row with the model's prediction, as CSV."""
     run = Run(arguments)
     inputs = run.inputs("prediction")
-    if not isinstance(inputs, FileInputs) or not inputs._cells:
+    if not isinstance(inputs, FileInputs) or not inputs.cells:
         raise ValueError(
             "predict needs a run whose inputs are `text_classification_inputs` or `array_inputs`. "
             "For a language model, use `stackwise generate`."
@@ -92,14 +92,14 @@ def predict(arguments: argparse.Namespace) -> None:
     path = output_path(arguments.output, arguments.data)
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         _write_predictions(run.model(), inputs, file)
-    print(f"Wrote {len(inputs._cells):,} predictions to {path}.")
+    print(f"Wrote {len(inputs.cells):,} predictions to {path}.")
 
 
 def _write_predictions(model: Layer, inputs: FileInputs, file: io.TextIOBase | Any) -> None:
-    columns = list(dict.fromkeys(name for cells in inputs._cells for name in cells))
+    columns = list(dict.fromkeys(name for cells in inputs.cells for name in cells))
     writer = csv.writer(file, lineterminator="\n")
     for i, (cells, results) in enumerate(
-        zip(inputs._cells, _predictions(model, inputs), strict=True)
+        zip(inputs.cells, _predictions(model, inputs), strict=True)
     ):
         if i == 0:
             writer.writerow([*columns, *(f"new_{x}" if x in columns else x for x in results)])

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from stackwise.compat import lookup, spellings, unsupported
+from stackwise.compat import lookup, moved, spellings, unsupported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def serve_old_paths() -> None:
-    """Makes Trax's module paths importable under the name `stackwise`."""
+    """Makes the module paths of Trax and of earlier releases importable under `stackwise`."""
     # First in line, or `models.research.rezero` would be found as a file and be run a second time.
     sys.meta_path.insert(0, lookup.Finder("stackwise"))
 
@@ -22,8 +22,8 @@ def serve_old_paths() -> None:
 def serve_old_names(*packages: str) -> None:
     """Lets imported packages, given by their full names, and their modules answer to old names."""
     tables = spellings.BORROWED_NAMES, spellings.CONSTANTS, spellings.NAMES, unsupported.NAMES
-    parents = {lookup.our_path(old.rpartition(".")[0]) for old in spellings.MODULES}
-    for path in {*parents, *itertools.chain(*tables)}:
+    parents = {lookup.our_path(old.rpartition(".")[0]) for old in lookup.OLD_MODULES}
+    for path in {*parents, *moved.NAMES, *itertools.chain(*tables)}:
         if f"stackwise.{path.partition('.')[0]}".rstrip(".") in packages:
             members = vars(lookup.module_at(path))
             members["__getattr__"] = functools.partial(_look_up, path, members.get("__getattr__"))

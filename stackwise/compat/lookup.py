@@ -1,4 +1,4 @@
-"""Finds modules and their attributes by Trax's names, through the tables beside this file."""
+"""Finds modules and attributes by their names in Trax or in earlier releases."""
 
 import functools
 import importlib
@@ -9,16 +9,19 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from stackwise.compat import spellings, unsupported
+from stackwise.compat import moved, spellings, unsupported
+from stackwise.errors import UnsupportedModuleError
+
+OLD_MODULES = spellings.MODULES | moved.MODULES
 
 
 def our_path(path: str) -> str:
-    """Returns the module path, without a root, that one of Trax's stands for."""
+    """Returns the module path, without a root, that an old one stands for."""
     if path in unsupported.MODULES:
         problem = unsupported.message(f"module trax.{path}", unsupported.MODULES[path])
         raise UnsupportedModuleError(problem)
-    if path in spellings.MODULES:
-        return spellings.MODULES[path]
+    if path in OLD_MODULES:
+        return OLD_MODULES[path]
     parent, _, child = path.rpartition(".")
     return f"{our_path(parent)}.{child}" if parent else child
 
@@ -28,18 +31,14 @@ def module_at(path: str) -> ModuleType:
     return importlib.import_module(f"stackwise.{path}".rstrip("."))
 
 
-class UnsupportedModuleError(ImportError, NotImplementedError):
-    """A module of Trax that Stackwise lacks was imported."""
-
-
 def attribute(path: str, name: str) -> Any:
-    """Returns what Trax has as `name` in our module `path`, or raises an `AttributeError`."""
+    """Returns what `name` used to be in our module `path`, or raises an `AttributeError`."""
     children = _old_submodules(path)
     if name in children:
         return module_at(children[name])
     if name == "__path__" and children:  # Python imports submodules only from packages.
         return []
-    if location := spellings.NAMES.get(path, {}).get(name):
+    if location := (spellings.NAMES.get(path, {}) | moved.NAMES.get(path, {})).get(name):
         other, _, new_name = location.rpartition(".")
         return getattr(module_at(other), new_name)
     if name in spellings.CONSTANTS.get(path, {}):
@@ -48,8 +47,8 @@ def attribute(path: str, name: str) -> Any:
         return unsupported.stand_in(name)
     if f"{path}.{name}".lstrip(".") in unsupported.MODULES:
         return _UnsupportedModule(f"{path}.{name}".lstrip("."))
-    for other in () if name.startswith("_") else spellings.BORROWED_NAMES.get(path, ()):
-        if hasattr(module_at(other), name):
+    for other in spellings.BORROWED_NAMES.get(path, ()):
+        if not name.startswith("_") and hasattr(module_at(other), name):
             return getattr(module_at(other), name)
     raise AttributeError(f"module {module_at(path).__name__!r} has no attribute {name!r}")
 
@@ -58,7 +57,7 @@ def attribute(path: str, name: str) -> Any:
 def _old_submodules(path: str) -> dict[str, str]:
     return {
         old.rpartition(".")[2]: new
-        for old, new in spellings.MODULES.items()
+        for old, new in OLD_MODULES.items()
         if our_path(old.rpartition(".")[0]) == path
     }
 

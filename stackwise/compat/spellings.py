@@ -48,11 +48,11 @@ MODULES = {
 BORROWED_NAMES = {
     "data.inputs": [
         "data",
-        "data.bucketing",
-        "data.counting",
-        "data.datasets",
-        "data.preprocessing",
-        "data.synthetic",
+        "data.legacy.bucketing",
+        "data.legacy.counting",
+        "data.legacy.datasets",
+        "data.legacy.preprocessing",
+        "data.legacy.synthetic",
     ],
     "fastmath.ops": ["fastmath"],
 }

@@ -2,8 +2,8 @@
 
 from stackwise.config.decorator import configurable
 from stackwise.config.loader import load_config, shipped_configs
-from stackwise.config.locations import ConfigError
 from stackwise.config.reports import warn_about_unused_bindings
+from stackwise.errors import ConfigError
 
 __all__ = [
     "ConfigError",

@@ -10,7 +10,7 @@ from typing import Any
 import gin
 
 from stackwise.config import registry
-from stackwise.config.locations import ConfigError, LocatedReference, loaded_bindings
+from stackwise.config.locations import LocatedReference, loaded_bindings
 from stackwise.config.registry import BindingKey
 from stackwise.config.statements import (
     Assignment,
@@ -22,6 +22,7 @@ from stackwise.config.statements import (
     read_text,
     shipped_configs,
 )
+from stackwise.errors import ConfigError
 
 __all__ = ["load_config", "shipped_configs"]
 

@@ -9,16 +9,13 @@ from typing import Any
 import gin.config
 
 from stackwise.config.registry import BindingKey
+from stackwise.errors import ConfigError
 
 # The `file:line` and the value of each binding that the loader made.
 loaded_bindings: dict[BindingKey, tuple[str, Any]] = {}
 
 # The references that are being called now, outermost first, each with the scope it was called in.
 _calls: ContextVar[tuple[tuple["LocatedReference", str], ...]] = ContextVar("calls", default=())
-
-
-class ConfigError(ValueError):
-    """A mistake in a gin file or binding. The message starts with its file and line."""
 
 
 class LocatedReference(gin.config.ConfigurableReference):  # type: ignore[misc]

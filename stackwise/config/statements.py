@@ -10,9 +10,9 @@ from typing import Any
 
 from gin import config_parser
 
-from stackwise._text_files import decode_text
-from stackwise.config.locations import ConfigError
 from stackwise.config.registry import suggestion
+from stackwise.errors import ConfigError
+from stackwise.text_files import decode_text
 
 
 @dataclasses.dataclass(frozen=True)

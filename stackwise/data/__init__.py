@@ -2,35 +2,14 @@
 
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
-from stackwise.data.arrays import read_arrays
-from stackwise.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
 from stackwise.data.bpe import train_tokenizer
-from stackwise.data.bucketing import batcher
-from stackwise.data.counting import CountAndSkip, get_data_counters, set_data_counters
-from stackwise.data.datasets import TFDS, data_streams
 from stackwise.data.debug_data_pipeline import Log, debug_pipeline
-from stackwise.data.editing import (
-    AddLossWeights,
-    AppendValue,
-    CastTo,
-    Dup,
-    PadToLength,
-    TruncateToLength,
-    add_loss_weights,
-)
 from stackwise.data.file_inputs import FileInputs
-from stackwise.data.filtering import FilterByLength, FilterEmptyExamples
 from stackwise.data.inputs import Inputs, make_additional_stream, make_inputs, make_parallel_stream
-from stackwise.data.labelled import array_inputs, text_classification_inputs
-from stackwise.data.mixing import Parallel
-from stackwise.data.noise import (
-    MLM,
-    consume_noise_mask,
-    generate_random_noise_mask,
-    random_spans_noise_mask,
-)
-from stackwise.data.orders import split
-from stackwise.data.preprocessing import (
+from stackwise.data.legacy.bucketing import batcher
+from stackwise.data.legacy.counting import CountAndSkip, get_data_counters, set_data_counters
+from stackwise.data.legacy.datasets import TFDS, data_streams
+from stackwise.data.legacy.preprocessing import (
     add_eos_to_output_features,
     concat_preprocess,
     filter_dataset_on_len,
@@ -39,11 +18,7 @@ from stackwise.data.preprocessing import (
     squeeze_targets_preprocess,
     truncate_dataset_on_len,
 )
-from stackwise.data.run_files import n_labels
-from stackwise.data.sequences import ConcatenateToLMInput, PrefixLM, generate_sequential_chunks
-from stackwise.data.sources import FromIterable, FromSequence
-from stackwise.data.streams import Filter, Map, Prefetch, Serial, Shuffle, UniformlySeek, shuffle
-from stackwise.data.synthetic import (
+from stackwise.data.legacy.synthetic import (
     addition_input_stream,
     addition_inputs,
     random_inputs,
@@ -51,9 +26,43 @@ from stackwise.data.synthetic import (
     simple_sequence_copy_inputs,
     sine_inputs,
 )
-from stackwise.data.tables import read_table
-from stackwise.data.text import text_inputs, text_pair_inputs
-from stackwise.data.tokenizing import (
+from stackwise.data.presets import array_inputs, text_classification_inputs
+from stackwise.data.readers.arrays import read_arrays
+from stackwise.data.readers.tables import read_table
+from stackwise.data.run_files import n_labels
+from stackwise.data.stages.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
+from stackwise.data.stages.editing import (
+    AddLossWeights,
+    AppendValue,
+    CastTo,
+    Dup,
+    PadToLength,
+    TruncateToLength,
+    add_loss_weights,
+)
+from stackwise.data.stages.filtering import FilterByLength, FilterEmptyExamples
+from stackwise.data.stages.mixing import Parallel
+from stackwise.data.stages.noise import (
+    MLM,
+    consume_noise_mask,
+    generate_random_noise_mask,
+    random_spans_noise_mask,
+)
+from stackwise.data.stages.pipelines import (
+    Filter,
+    Map,
+    Prefetch,
+    Serial,
+    Shuffle,
+    UniformlySeek,
+    shuffle,
+)
+from stackwise.data.stages.sequences import (
+    ConcatenateToLMInput,
+    PrefixLM,
+    generate_sequential_chunks,
+)
+from stackwise.data.stages.tokenizing import (
     ConvertToUnicode,
     SentencePieceTokenize,
     Tokenize,
@@ -63,6 +72,9 @@ from stackwise.data.tokenizing import (
     tokenize,
     vocab_size,
 )
+from stackwise.data.streams.orders import split
+from stackwise.data.streams.sources import FromIterable, FromSequence
+from stackwise.data.text import text_inputs, text_pair_inputs
 
 __all__ = [
     "MLM",

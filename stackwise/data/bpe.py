@@ -2,18 +2,35 @@
 
 import json
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, cast
 
-from stackwise._extras import import_extra
-from stackwise.data.text_files import text_pieces
+from stackwise.data.readers.text_files import text_pieces
+from stackwise.extras import import_extra, install_advice
 
 _PADDING = "<pad>"
 
 
+class Encoding(Protocol):
+    """A text as tokens."""
+
+    @property
+    def ids(self) -> list[int]: ...
+
+
+class Tokenizer(Protocol):
+    """What Stackwise needs of a tokenizer. Hugging Face's `tokenizers.Tokenizer` is one."""
+
+    def encode(self, sequence: str, *, add_special_tokens: bool = True) -> Encoding: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+    def get_vocab_size(self) -> int: ...
+    def to_str(self) -> str:
+        """Returns the content of its `tokenizer.json`."""
+
+
 def train_tokenizer(
     texts: str | os.PathLike[str] | Iterable[str], vocab_size: int, *, lowercase: bool = False
-) -> Any:
+) -> Tokenizer:
     """Returns a `tokenizers.Tokenizer` with up to `vocab_size` ids. It needs the extra `hf`.
 
     It merges pairs of bytes, so it can encode any text. Id 0 is for padding.
@@ -46,7 +63,7 @@ def train_tokenizer(
     return tokenizer_from(json.loads(tokenizer.to_str()) | {"added_tokens": []})
 
 
-def tokenizer_from(content: Any) -> Any:
+def tokenizer_from(content: Any) -> Tokenizer:
     """Returns the tokenizer that a `tokenizer.json` describes, set to cut and pad nothing."""
     library = _library()
     try:
@@ -55,14 +72,14 @@ def tokenizer_from(content: Any) -> Any:
         raise ValueError(f"tokenizer.json is damaged ({error}). Restore it.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return tokenizer
+    return cast(Tokenizer, tokenizer)
 
 
 def _library() -> Any:
     library = import_extra("tokenizers", "hf")
     if not hasattr(library, "trainers"):
         raise ImportError(
-            f"tokenizers {library.__version__} has another interface, and cannot train. Run "
-            "`pip install 'stackwise[hf]'` for one below 1.0."
+            f"tokenizers {library.__version__} has another interface, and cannot train; it must "
+            f"be below 1.0. {install_advice('hf')}"
         )
     return library

@@ -6,8 +6,8 @@ from typing import Any
 
 from stackwise import fastmath, shapes
 from stackwise.config import configurable
-from stackwise.data.positions import Example, Held, staged
-from stackwise.data.streams import Stage
+from stackwise.data.stages.pipelines import Stage
+from stackwise.data.streams.positions import Example, Held, staged
 
 __all__ = ["Log", "debug_pipeline"]
 

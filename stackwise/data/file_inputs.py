@@ -7,7 +7,7 @@ from typing import Any
 
 from stackwise.data import run_files
 from stackwise.data.inputs import Inputs, StreamMaker
-from stackwise.data.positions import Example
+from stackwise.data.streams.positions import Example
 
 
 class FileInputs(Inputs):
@@ -28,9 +28,9 @@ class FileInputs(Inputs):
         super().__init__(train_stream, lambda _: eval_batches)
         self.tokenizer = tokenizer
         self.label_names: list[str] | None = files.value(run_files.LABELS)
-        self._files = files
-        self._cells: Sequence[dict[str, Any]] = ()  # Of each example to predict.
+        self.files = files
+        self.cells: Sequence[dict[str, Any]] = ()  # Of each example to predict.
 
     def save_to(self, folder: str | os.PathLike[str]) -> None:
         """Writes `tokenizer.json`, `labels.json` and `columns.json`, where it has them."""
-        run_files.write_files(self._files.texts, Path(folder).expanduser())
+        run_files.write_files(self.files.texts, Path(folder).expanduser())

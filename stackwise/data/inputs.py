@@ -8,10 +8,10 @@ import gin
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.batching import pad_to_max_dims
-from stackwise.data.mixing import Parallel
-from stackwise.data.positions import Example, Stream
-from stackwise.data.streams import Serial, Stage
+from stackwise.data.stages.batching import pad_to_max_dims
+from stackwise.data.stages.mixing import Parallel
+from stackwise.data.stages.pipelines import Serial, Stage
+from stackwise.data.streams.positions import Example, Stream
 
 __all__ = [
     "Inputs",

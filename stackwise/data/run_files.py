@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal
 
-from stackwise._text_files import read_lines
 from stackwise.checkpoints.files import replacing
 from stackwise.config import configurable
+from stackwise.text_files import read_lines
 
 TOKENIZER, LABELS, COLUMNS = _NAMES = "tokenizer.json", "labels.json", "columns.json"
 

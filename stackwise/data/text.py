@@ -12,11 +12,11 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data import run_files
-from stackwise.data.bpe import tokenizer_from, train_tokenizer
+from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
 from stackwise.data.file_inputs import FileInputs
-from stackwise.data.positions import Example
-from stackwise.data.spooling import Computed, spooled_bytes
-from stackwise.data.text_files import text_pieces
+from stackwise.data.readers.text_files import text_pieces
+from stackwise.data.streams.positions import Example
+from stackwise.data.streams.spooling import Computed, spooled_bytes
 
 _BYTES_AT_ONCE = 2**16
 
@@ -100,7 +100,8 @@ class _Text:
     def __init__(self, path: str | os.PathLike[str] | None, held_out: float) -> None:
         if not 0 < held_out < 1:
             raise ValueError(f"held_out must lie strictly between 0 and 1; got {held_out}.")
-        self._name, self._held_out, self._tokenizer = path or "The text", held_out, None
+        self._name, self._held_out = path or "The text", held_out
+        self._tokenizer: Tokenizer | None = None
         self._files = run_files.current_files()
         self._trains = self._files.purpose == "training"
         text = spooled_bytes(piece.encode() for piece in text_pieces(path))

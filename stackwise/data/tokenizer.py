@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stackwise._text_files import decode_text
+from stackwise.text_files import decode_text
 
 __all__ = ["corpus_token_counts", "decode", "encode", "vocab_token_counts"]
 

@@ -14,9 +14,9 @@ from stackwise import fastmath, shapes
 from stackwise.checkpoints.packing import pack, unpack
 from stackwise.distributed import processes
 from stackwise.distributed.layout import Layout, map_rows, n_rows
+from stackwise.fastmath.backends.jax.lazy import jax
 from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.host import copied_from_numpy
-from stackwise.fastmath.jax_lazily import jax
 from stackwise.fastmath.types import Array, Tree
 
 

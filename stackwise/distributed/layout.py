@@ -18,9 +18,9 @@ from stackwise.base.paths import walk
 from stackwise.distributed import processes
 from stackwise.distributed.meshes import make_mesh
 from stackwise.distributed.rules import Rule, Spec, Splitter
+from stackwise.fastmath.backends.jax.lazy import jax, jnp
+from stackwise.fastmath.backends.jax.sharding import is_spread, put
 from stackwise.fastmath.collectives import BATCH, assuming_batch_axis
-from stackwise.fastmath.jax_lazily import jax, jnp
-from stackwise.fastmath.jax_sharding import is_spread, put
 from stackwise.fastmath.types import Array, Function, Key, Shape, Tree
 
 Form: TypeAlias = tuple[Shape, "jax.sharding.Sharding"]

@@ -10,8 +10,8 @@ from typing import TypeAlias, Union
 import numpy as np
 
 from stackwise import fastmath
+from stackwise.fastmath.backends.jax.lazy import jax
 from stackwise.fastmath.collectives import BATCH
-from stackwise.fastmath.jax_lazily import jax
 
 MeshOrSizes: TypeAlias = Union["jax.sharding.Mesh", Mapping[str, int]]
 

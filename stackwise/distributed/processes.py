@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from stackwise import fastmath
-from stackwise.fastmath.jax_lazily import jax, jnp, multihost_utils
+from stackwise.fastmath.backends.jax.lazy import jax, jnp, multihost_utils
 from stackwise.fastmath.types import Array
 
 

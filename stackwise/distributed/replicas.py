@@ -7,8 +7,8 @@ import numpy as np
 
 from stackwise import fastmath, shapes
 from stackwise.base.paths import matches
-from stackwise.fastmath import jax_sharding
-from stackwise.fastmath.jax_lazily import jax, jnp
+from stackwise.fastmath.backends.jax import sharding as jax_sharding
+from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import reshape_by_device

@@ -41,14 +41,12 @@ from stackwise.fastmath.ops import (
     sort_key_val,
     top_k,
 )
-from stackwise.fastmath.optimizations import set_optimizations
-from stackwise.fastmath.precision import use_precision
+from stackwise.fastmath.settings import disable_jit, set_optimizations, use_precision
 from stackwise.fastmath.transforms import (
     abstract_eval,
     cond,
     custom_grad,
     custom_vjp,
-    disable_jit,
     fori_loop,
     grad,
     jit,

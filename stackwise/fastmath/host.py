@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stackwise.fastmath.backends import active, use_backend
-from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import Tree
 

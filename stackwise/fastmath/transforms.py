@@ -10,10 +10,9 @@ from typing import Any
 
 from stackwise import shapes
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.settings import jit_is_disabled
 from stackwise.fastmath.trees import tree_flatten
 from stackwise.fastmath.types import Array, Function, Tree
-
-_jit_is_disabled = False
 
 
 def cond(pred: Array, *args: Any, **kwargs: Any) -> Tree:
@@ -64,15 +63,20 @@ def fori_loop(lower: Array, upper: Array, body_fn: Function, init_val: Tree) -> 
     return active().fori_loop(lower, upper, body_fn, init_val)
 
 
+def while_loop(goes_on: Function, body: Function, init: Tree) -> Tree:
+    """Runs `value = body(value)` for as long as `goes_on(value)`. It has no gradient.
+
+    XLA updates the value's arrays in place here, but copies them around a `cond` in a `fori_loop`.
+
+    >>> int(while_loop(lambda x: x < 100, lambda x: 2 * x, 3))
+    192
+    """
+    return active().while_loop(goes_on, body, init)
+
+
 def jit(fun: Function, **options: Any) -> Function:
     """Compiles `fun`; `options` are those of `jax.jit`. The `numpy` backend returns `fun`."""
-    return fun if _jit_is_disabled else active().jit(fun, **options)
-
-
-def disable_jit() -> None:
-    """Makes `jit` return its function uncompiled from now on, for debugging."""
-    global _jit_is_disabled
-    _jit_is_disabled = True
+    return fun if jit_is_disabled() else active().jit(fun, **options)
 
 
 def vmap(

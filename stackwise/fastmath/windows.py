@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy
 
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.precision import in_compute_dtype
-from stackwise.fastmath.protocol import Pooling
+from stackwise.fastmath.backends.protocol import Pooling
+from stackwise.fastmath.settings import in_compute_dtype
 from stackwise.fastmath.types import Array, Pairs
 
 Padding: TypeAlias = str | Sequence[Sequence[int]]

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stackwise import fastmath, shapes
-from stackwise._extras import import_extra
 from stackwise.base import Layer
 from stackwise.base.stack import as_items, as_stack
 from stackwise.checkpoints.files import replacing
 from stackwise.distributed import to_host
-from stackwise.fastmath.jax_lazily import jax
-from stackwise.fastmath.optimizations import optimizations_are_on, set_optimizations
+from stackwise.extras import import_extra
+from stackwise.fastmath.backends.jax.lazy import jax
+from stackwise.fastmath.settings import optimizations_are_on, set_optimizations
 from stackwise.fastmath.types import Tree
 
 

@@ -15,15 +15,16 @@ import safetensors.numpy
 
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
-from stackwise._extras import import_extra
-from stackwise._text_files import read_lines
 from stackwise.base.paths import walk
-from stackwise.checkpoints.files import CheckpointError, naming_damage, replacing
+from stackwise.checkpoints.files import naming_damage, replacing
 from stackwise.config import configurable
 from stackwise.data.bpe import tokenizer_from
 from stackwise.distributed import to_host
+from stackwise.errors import CheckpointError
+from stackwise.extras import import_extra
 from stackwise.interop.families import Family, Tensor, family_of
 from stackwise.models.next_token import config_of
+from stackwise.text_files import read_lines
 
 _IDS = shapes.ShapeDtype((1, 1), np.int32)
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"

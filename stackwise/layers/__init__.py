@@ -8,7 +8,6 @@ from stackwise.base import (
     GET_WEIGHTS_FROM_CACHE,
     Fn,
     Layer,
-    LayerError,
     PureLayer,
     find_layers,
     flatten_weights_and_state,
@@ -44,6 +43,7 @@ from stackwise.combinators import (
     outputs_onto_stack,
 )
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
+from stackwise.errors import LayerError
 from stackwise.layers import (
     acceleration,
     activation_fns,
@@ -85,6 +85,13 @@ from stackwise.layers.activation_fns import (
     Swish,
     Tanh,
     ThresholdedLinearUnit,
+)
+from stackwise.layers.adapters.surgery import (
+    freeze,
+    unfreeze,
+    with_lora,
+    with_lora_merged,
+    with_replaced,
 )
 from stackwise.layers.assert_shape import AssertFunction, AssertShape, assert_shape
 from stackwise.layers.attention import (
@@ -224,7 +231,6 @@ from stackwise.layers.rnn import (
     MakeZeroState,
     ScanSRUCell,
 )
-from stackwise.layers.surgery import freeze, unfreeze, with_lora, with_lora_merged, with_replaced
 
 __all__ = [
     "EMPTY_STATE",

@@ -10,11 +10,11 @@ from stackwise.base.initialising import init_sublayer
 from stackwise.combinators import Branch, Multiply, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.precision import in_compute_dtype
+from stackwise.fastmath.settings import in_compute_dtype
 from stackwise.fastmath.types import Array, Key, Shape
-from stackwise.layers._validation import require_size
 from stackwise.layers.activation_fns import Swish
 from stackwise.layers.core import Dense, Embedding
+from stackwise.layers.validation import require_size
 
 __all__ = ["GatedFeedForward", "LoRA", "TiedLogits"]
 

@@ -10,7 +10,6 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array
 from stackwise.fastmath.windows import Padding
-from stackwise.layers._validation import require_size, require_sizes
 from stackwise.layers.initializers import (
     DEFAULT_BIAS,
     DEFAULT_KERNEL,
@@ -18,6 +17,7 @@ from stackwise.layers.initializers import (
     LeCunNormalInitializer,
     draw,
 )
+from stackwise.layers.validation import require_size, require_sizes
 
 __all__ = ["CausalConv", "CausalDepthwiseConv", "Conv", "Conv1d"]
 

@@ -10,7 +10,7 @@ from stackwise import fastmath
 from stackwise.base import Fn, PureLayer
 from stackwise.config import configurable
 from stackwise.fastmath.types import Function
-from stackwise.layers._validation import require_sizes
+from stackwise.layers.validation import require_sizes
 
 __all__ = ["AvgPool", "MaxPool", "SumPool"]
 

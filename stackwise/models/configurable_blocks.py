@@ -20,7 +20,7 @@ from stackwise import layers as tl
 from stackwise.base.modes import checked_mode
 from stackwise.combinators.serial import Layers
 from stackwise.fastmath.types import Array, Tree
-from stackwise.models._parts import Parts
+from stackwise.models.parts import Parts
 
 __all__ = [
     "ApplyAttentionLayer",

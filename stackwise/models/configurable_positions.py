@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stackwise import layers as tl
-from stackwise.models._parts import whole_sequence_mode
+from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["EmbeddingAndPositionalEncodings", "PositionalEncoder"]
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.config import configurable
-from stackwise.models._parts import classifier_head, sequence_to_sequence
 from stackwise.models.configurable_blocks import (
     ApplyAttentionLayer,
     DecoderBlock,
@@ -21,6 +20,7 @@ from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
 )
+from stackwise.models.parts import classifier_head, sequence_to_sequence
 
 __all__ = [
     "ApplyAttentionLayer",

@@ -14,7 +14,7 @@ from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.models._parts import Parts
+from stackwise.models.parts import Parts
 
 __all__ = [
     "EveryOtherLayerDropTransformerLM",

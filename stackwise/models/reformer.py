@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from stackwise import layers as tl
 from stackwise.config import configurable
 from stackwise.fastmath.types import Array
-from stackwise.models._parts import as_encoder
 from stackwise.models.configurable_blocks import flat_mask, logits_layer
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
 )
+from stackwise.models.parts import as_encoder
 from stackwise.models.reformer_blocks import (
     ALONG_POSITIONS,
     DecoderBlock,

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.fastmath.types import Array
-from stackwise.models._parts import whole_sequence_mode
 from stackwise.models.configurable_blocks import ApplyAttentionLayer, FeedForwardWithOptions
+from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock"]
 

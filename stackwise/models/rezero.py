@@ -11,7 +11,7 @@ from stackwise.combinators.serial import Layers, flatten_layers
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key
-from stackwise.models._parts import Parts, classifier_head, sequence_to_sequence
+from stackwise.models.parts import Parts, classifier_head, sequence_to_sequence
 
 __all__ = [
     "ReZeroTransformer",

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.config import configurable
-from stackwise.models._parts import (
+from stackwise.models.parts import (
     Parts,
     classifier_head,
     sequence_to_sequence,

@@ -10,7 +10,7 @@ from stackwise.base import Layer
 from stackwise.base.binding import Slot
 from stackwise.base.paths import walk
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.step import Step, Variables

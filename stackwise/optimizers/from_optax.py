@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stackwise.config import configurable
-from stackwise.fastmath.jax_lazily import jax, jnp
+from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.types import Array, Tree
 from stackwise.optimizers.base import Params, l2_norm
 from stackwise.optimizers.wrappers import OnAllWeights, Update

@@ -10,9 +10,10 @@ from stackwise.base.binding import Slot
 from stackwise.distributed.layout import Form, Layout
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
-from stackwise.layers.methods.auxiliary import auxiliary_losses, without_auxiliary_losses
+from stackwise.layers.metrics.auxiliary import auxiliary_losses, without_auxiliary_losses
 from stackwise.optimizers.base import Optimizer, Params
 from stackwise.optimizers.trainable import Trainable
 from stackwise.rewriting import Rewritten, stacked, unstacked
@@ -49,7 +50,7 @@ class Step:
         optimizer: Optimizer,
         trainable: Trainable,
         layout: Layout,
-        precision: str,
+        precision: Precision,
         skips: bool,
         on_trace: Callable[[Tree], None],
         plainly: bool = False,

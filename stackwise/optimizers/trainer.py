@@ -6,18 +6,18 @@ from typing import Any
 import numpy
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, LayerError
+from stackwise.base import Layer
 from stackwise.base.binding import Slot
 from stackwise.distributed.layout import Layout, n_rows
 from stackwise.distributed.meshes import requested_mesh
+from stackwise.errors import LayerError
 from stackwise.fastmath.collectives import lacks_batch_axis
 from stackwise.fastmath.host import copied_from_numpy
-from stackwise.fastmath.optimizations import optimizations_are_on
-from stackwise.fastmath.precision import checked_precision
+from stackwise.fastmath.settings import Precision, checked_precision, optimizations_are_on
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import Accelerate
-from stackwise.layers.methods.auxiliary import refuse_losses_without_gradients
+from stackwise.layers.metrics.auxiliary import refuse_losses_without_gradients
 from stackwise.optimizers import waiting
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.borrowed import Borrowed, Result
@@ -51,7 +51,7 @@ class Trainer:
         n_devices: int | None = None,
         adasum: bool = False,
         *,
-        precision: str = "float32",
+        precision: Precision = "float32",
         skip_non_finite: bool = False,
         _layout: Layout | None = None,
     ) -> None:

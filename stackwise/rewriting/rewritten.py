@@ -15,7 +15,7 @@ from stackwise.base.likeness import Likeness
 from stackwise.base.paths import paths_of_leaves, walk
 from stackwise.combinators import Serial
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import stack_leaves
 from stackwise.fastmath.types import Key, Tree
 from stackwise.rewriting.fused_loss import with_fused_loss

@@ -8,8 +8,7 @@ from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.binding import Slot
 from stackwise.base.paths import walk
-from stackwise.fastmath.optimizations import optimizations_are_on
-from stackwise.fastmath.precision import current_precision
+from stackwise.fastmath.settings import current_precision, optimizations_are_on
 from stackwise.fastmath.types import Function, Tree
 
 # By the slot that a model shares with its views. A function that held its model would keep its own

@@ -9,7 +9,7 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.checkpoints.packing import pack, unpack
 from stackwise.checkpoints.record import Record
-from stackwise.data.positions import has_position
+from stackwise.data.streams.positions import has_position
 from stackwise.distributed import processes
 from stackwise.supervised.tasks import EvalTask, TrainTask
 

@@ -8,7 +8,7 @@ from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.loops import while_loop
+from stackwise.fastmath.transforms import while_loop
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.supervised.stepping import Stepper
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.checkpoints.averages import average_in
-from stackwise.layers.surgery import copy_of
+from stackwise.layers.adapters.surgery import copy_of
 from stackwise.optimizers import MovingAverage
 from stackwise.supervised.learner import Learner
 

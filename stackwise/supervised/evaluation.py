@@ -7,9 +7,10 @@ from collections.abc import Callable
 import numpy
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, LayerError
+from stackwise.base import Layer
 from stackwise.distributed.feeding import evaluation_batches
 from stackwise.distributed.layout import Layout
+from stackwise.errors import LayerError
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.metrics.weighting import ratio
 from stackwise.rewriting import Rewritten

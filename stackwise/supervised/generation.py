@@ -10,9 +10,10 @@ from collections.abc import Hashable, Iterator
 import numpy
 
 from stackwise import fastmath
-from stackwise.base import Layer, LayerError
+from stackwise.base import Layer
 from stackwise.base.binding import Slot
 from stackwise.distributed import to_host
+from stackwise.errors import LayerError
 from stackwise.fastmath.types import Array
 from stackwise.models.next_token import predicts_next_token
 from stackwise.supervised import decoding_loop

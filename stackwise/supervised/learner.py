@@ -16,8 +16,10 @@ from stackwise.base.paths import walk
 from stackwise.checkpoints.averages import has_average_or_mask
 from stackwise.distributed.feeding import TrainingFeed
 from stackwise.distributed.layout import Layout
+from stackwise.errors import Diverged
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.host import copied_from_numpy
+from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Array, Key
 from stackwise.layers import SummaryScalar
 from stackwise.optimizers import Trainer
@@ -34,17 +36,6 @@ _REACTIONS = ("stop", "skip", "debug")
 
 # Steps that went to the device together, and their metrics: scalars, or vectors that may be longer.
 Dispatch = tuple[list[int], dict[str, Array]]
-
-
-class Diverged(FloatingPointError):
-    """Training has produced numbers that are not finite."""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.args[0]} No checkpoint was replaced since. Lower the learning rate, or check "
-            "the data; a new run in the same folder goes on from the last checkpoint. With "
-            "on_non_finite='debug' it names the layer, and with 'skip' it leaves out such steps."
-        )
 
 
 @dataclasses.dataclass
@@ -68,7 +59,7 @@ class Learner:
         say: Callable[[str], None],
         *,
         chose_devices: bool,
-        precision: str,
+        precision: Precision,
         on_non_finite: str,
     ) -> None:
         if on_non_finite not in _REACTIONS:

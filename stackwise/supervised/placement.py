@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from stackwise import fastmath
-from stackwise.base import Layer, LayerError
+from stackwise.base import Layer
 from stackwise.checkpoints.shards import require_orbax
 from stackwise.distributed import meshes
 from stackwise.distributed.layout import Layout, Sharding, n_rows
+from stackwise.errors import LayerError
 from stackwise.fastmath.collectives import lacks_batch_axis
 from stackwise.fastmath.types import Key
 from stackwise.supervised.heads import WithLoss, init_what_is_missing

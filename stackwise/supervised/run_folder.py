@@ -9,15 +9,12 @@ from pathlib import Path
 
 import filelock
 
-from stackwise.checkpoints.files import CheckpointError, remove_partial_files, replacing
+from stackwise.checkpoints.files import remove_partial_files, replacing
 from stackwise.checkpoints.formats import find_checkpoint
 from stackwise.distributed import processes
+from stackwise.errors import CheckpointError, FolderInUse
 
 _THIS_INTERPRETER = uuid.uuid4().hex
-
-
-class FolderInUse(RuntimeError):
-    """Another run writes, or has written, to the folder."""
 
 
 class FolderLock:

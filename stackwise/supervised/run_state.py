@@ -10,18 +10,19 @@ import numpy as np
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, saving
 from stackwise.base.binding import Slot, write
-from stackwise.checkpoints.files import CheckpointError, naming_damage
+from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.formats import read_checkpoint, write_checkpoint
 from stackwise.checkpoints.record import Record, is_scattered
 from stackwise.checkpoints.trax_format import SUFFIX, FlatCheckpoint
-from stackwise.data import counting
+from stackwise.data.legacy import counting
 from stackwise.distributed import processes
-from stackwise.fastmath.jax_sharding import is_spread
+from stackwise.errors import CheckpointError, Diverged
+from stackwise.fastmath.backends.jax.sharding import is_spread
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.fastmath.types import Tree
 from stackwise.supervised import data_positions
 from stackwise.supervised.history import History
-from stackwise.supervised.learner import Diverged, Learner, Tally
+from stackwise.supervised.learner import Learner, Tally
 from stackwise.supervised.tasks import EvalTask
 
 

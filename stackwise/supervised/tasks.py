@@ -5,17 +5,14 @@ from typing import Any
 
 from stackwise.base import Layer
 from stackwise.config import configurable
-from stackwise.data.sources import cycled
+from stackwise.data.streams.sources import cycled
+from stackwise.errors import OutOfData
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
 from stackwise.optimizers.wrappers import as_optimizer
 from stackwise.supervised.lr_schedules import Schedule
 
 _END = object()
-
-
-class OutOfData(RuntimeError):
-    """A task's stream of batches has ended."""
 
 
 class _Task:

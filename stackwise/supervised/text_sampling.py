@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from stackwise import shapes
-from stackwise.base import Layer, LayerError
+from stackwise.base import Layer
 from stackwise.distributed import to_host
+from stackwise.errors import LayerError
 from stackwise.models.next_token import config_of, predicts_next_token
 from stackwise.supervised.compiled import compiled
 from stackwise.supervised.decoding_loop import likeliest

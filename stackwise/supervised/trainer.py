@@ -11,8 +11,8 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.data import Inputs
-from stackwise.data.positions import has_position
-from stackwise.data.sources import cycled
+from stackwise.data.streams.positions import has_position
+from stackwise.data.streams.sources import cycled
 from stackwise.distributed.meshes import n_batch_parts
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer

@@ -20,6 +20,7 @@ from stackwise.data import FileInputs, Inputs, batcher
 from stackwise.data.run_files import RunFiles, write_files
 from stackwise.distributed import meshes
 from stackwise.distributed.layout import Sharding
+from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
 from stackwise.optimizers.trainable import Arrays
@@ -91,7 +92,7 @@ def train(
     additional_eval_tasks: Sequence[EvalTask] | None = None,
     additional_eval_streams: Sequence[NamedStream] | None = None,
     *,
-    precision: str = "float32",
+    precision: Precision = "float32",
     mesh: meshes.MeshOrSizes | None = None,
     sharding: Sharding = None,
     parallelism: str = "auto",
@@ -286,7 +287,7 @@ def _inputs_and_files(
     saved = RunFiles.saved_in(folder) if goes_on else RunFiles()
     with saved.in_use():
         data = parts.made("inputs", inputs, Inputs)
-    own = data._files if isinstance(data, FileInputs) else saved
+    own = data.files if isinstance(data, FileInputs) else saved
     if changed := [x for x in own.texts if saved.value(x) not in (None, own.value(x))]:
         raise ValueError(
             f"These inputs do not have the run's {folder / changed[0]}. Use another folder, or "

@@ -15,7 +15,9 @@ from stackwise.compat.hooks import accepting_old_keywords
 from stackwise.distributed import processes
 from stackwise.distributed.layout import Sharding
 from stackwise.distributed.meshes import MeshOrSizes
+from stackwise.errors import Diverged, OutOfData
 from stackwise.fastmath.host import computed_on_host
+from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Key, Tree
 from stackwise.supervised import saved_config
 from stackwise.supervised.callbacks import TrainingStepCallback
@@ -23,7 +25,7 @@ from stackwise.supervised.eval_model import EvalModel
 from stackwise.supervised.evaluation import Evaluator
 from stackwise.supervised.history import History, history_key
 from stackwise.supervised.interrupts import deferring_interrupts
-from stackwise.supervised.learner import Diverged, Learner, refuse_clashes
+from stackwise.supervised.learner import Learner, refuse_clashes
 from stackwise.supervised.placement import place_on_devices
 from stackwise.supervised.progress import Display
 from stackwise.supervised.retention import Retention, StepPredicate, at_first_and_every
@@ -31,7 +33,7 @@ from stackwise.supervised.run_folder import common_checkpoint, lock_for
 from stackwise.supervised.run_state import Position, RunState
 from stackwise.supervised.seeds import use_seed
 from stackwise.supervised.summaries import Summaries, add_summary, metric_prefix
-from stackwise.supervised.tasks import EvalTask, OutOfData, TrainTask
+from stackwise.supervised.tasks import EvalTask, TrainTask
 
 __all__ = ["EvalTask", "Loop", "TrainTask"]
 
@@ -102,7 +104,7 @@ class Loop:
         adasum: bool = False,
         callbacks: Sequence[Callback] | None = None,
         *,
-        precision: str = "float32",
+        precision: Precision = "float32",
         mesh: MeshOrSizes | None = None,
         sharding: Sharding = None,
         parallelism: str = "auto",

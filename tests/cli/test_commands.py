@@ -10,7 +10,7 @@ import safetensors.numpy
 from numpy.testing import assert_equal
 
 from stackwise import config
-from stackwise.fastmath.optimizations import optimizations_are_on
+from stackwise.fastmath.settings import optimizations_are_on
 
 # Warnings are part of what the command prints.
 pytestmark = pytest.mark.filterwarnings("always::UserWarning")

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stackwise import data
-from stackwise.data.bucketing import batch_fn
+from stackwise.data.legacy.bucketing import batch_fn
 
 
 def batch_shape(length, training=True, n_devices=1, variable_shapes=True, **options):

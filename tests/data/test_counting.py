@@ -5,7 +5,7 @@ import pytest
 
 from stackwise import data
 from stackwise.checkpoints import CheckpointError
-from stackwise.data.counting import data_counters, load_data_counters, save_data_counters
+from stackwise.data.legacy.counting import data_counters, load_data_counters, save_data_counters
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stackwise import config, data
-from stackwise.data.datasets import dataset_to_stream, download_and_prepare
+from stackwise.data.legacy.datasets import dataset_to_stream, download_and_prepare
 
 tf = pytest.importorskip("tensorflow")
 tfds = pytest.importorskip("tensorflow_datasets")

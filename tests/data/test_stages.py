@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from stackwise import data
-from stackwise.data.batching import pad_to_max_dims
+from stackwise.data.stages.batching import pad_to_max_dims
 
 
 def letters(n):

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import data
-from stackwise.data import synthetic
+from stackwise.data.legacy import synthetic
 
 
 def answer_lengths(stream):

@@ -53,9 +53,9 @@ def test_importing_loads_no_heavy_library():
 def test_a_missing_extra_is_named(monkeypatch, bert):
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(ImportError, match=r"stackwise\[hf\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[hf\]"'):
         data.vocab_size("sentencepiece", **bert)
-    with pytest.raises(ImportError, match=r"stackwise\[tfds\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[tfds\]"'):
         data.TFDS("any")
 
 

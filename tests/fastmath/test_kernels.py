@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
-from stackwise.fastmath import jax_kernels, kernels
+from stackwise.fastmath import kernels
+from stackwise.fastmath.backends.jax import kernels as jax_kernels
 
 
 def normal(*shape):

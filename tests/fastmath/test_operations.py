@@ -129,7 +129,7 @@ def test_without_tensorflow_its_backend_names_the_extra():
         "from stackwise import fastmath; fastmath.set_backend('tensorflow-numpy')"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'stackwise[tensorflow]'" in result.stderr
+    assert 'pip install ".[tensorflow]"' in result.stderr
 
 
 def test_pmap():

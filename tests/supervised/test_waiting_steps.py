@@ -178,7 +178,7 @@ def test_a_step_that_prints_does_not_wait():
 @pytest.mark.slow
 def test_training_works_with_jit_disabled(monkeypatch):
     compiled = make_loop()
-    monkeypatch.setattr(fastmath.transforms, "_jit_is_disabled", True)
+    monkeypatch.setattr(fastmath.settings, "_jit_is_disabled", True)
     plain = make_loop()
     for loop in (compiled, plain):
         loop.run(2)

@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from stackwise._text_files import decode_text
 from stackwise.data.text_encoder.strings import native_to_unicode
+from stackwise.text_files import decode_text
 
 FileName: TypeAlias = str | os.PathLike[str]
 

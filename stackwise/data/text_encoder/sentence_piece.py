@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from stackwise._extras import import_extra
 from stackwise.data.text_encoder.base import FileName
 from stackwise.data.text_encoder.strings import native_to_unicode
+from stackwise.extras import import_extra
 
 
 class SentencePieceEncoder:

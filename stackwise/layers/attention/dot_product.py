@@ -13,9 +13,9 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
-from stackwise.layers._validation import require_dropout_rate
 from stackwise.layers.attention.heads import merge_heads, split_heads
 from stackwise.layers.attention.limits import SizedCache, enforce_limit
+from stackwise.layers.validation import require_dropout_rate
 
 
 class _DotProduct(Layer):

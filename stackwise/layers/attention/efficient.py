@@ -27,7 +27,6 @@ from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
-from stackwise.layers._validation import require_dropout_rate
 from stackwise.layers.attention.chunks import (
     apply_broadcasted_dropout,
     attend,
@@ -35,6 +34,7 @@ from stackwise.layers.attention.chunks import (
 )
 from stackwise.layers.attention.limits import require_sequences
 from stackwise.layers.attention.projections import Heads
+from stackwise.layers.validation import require_dropout_rate
 
 
 class HeadwiseAttention(Layer):

@@ -12,10 +12,10 @@ from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
-from stackwise.layers._validation import require_dropout_rate, require_size, require_sizes
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.positions import advance_position, random_start
 from stackwise.layers.initializers import Initializer, RandomNormalInitializer, draw
+from stackwise.layers.validation import require_dropout_rate, require_size, require_sizes
 
 _STANDARD_NORMAL = RandomNormalInitializer(1.0)
 

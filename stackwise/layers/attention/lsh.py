@@ -9,7 +9,6 @@ from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
-from stackwise.layers._validation import require_size
 from stackwise.layers.attention.hashing import bucket_factors, default_bucket_factors, hash_vecs
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
@@ -19,6 +18,7 @@ from stackwise.layers.attention.self_attention import (
     Window,
 )
 from stackwise.layers.reversible.choices import ChoosingLayer
+from stackwise.layers.validation import require_size
 
 
 @configurable("trax.layers", denylist=["mode"])

@@ -5,8 +5,8 @@ import dataclasses
 from stackwise import fastmath
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
-from stackwise.layers._validation import require_size
 from stackwise.layers.attention.limits import enforce_limit
+from stackwise.layers.validation import require_size
 
 
 @dataclasses.dataclass(frozen=True)

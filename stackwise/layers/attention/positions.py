@@ -14,10 +14,10 @@ from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Key
-from stackwise.layers._validation import require_dropout_rate, require_size
 from stackwise.layers.assert_shape import AssertFunction
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
+from stackwise.layers.validation import require_dropout_rate, require_size
 
 
 @configurable("trax.layers")

@@ -4,11 +4,11 @@ import dataclasses
 
 from stackwise import fastmath
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.precision import in_compute_dtype
+from stackwise.fastmath.settings import in_compute_dtype
 from stackwise.fastmath.types import Array, Function, Key, Tree
-from stackwise.layers._validation import require_size
 from stackwise.layers.attention.chunks import length_normalized
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
+from stackwise.layers.validation import require_size
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,11 +7,11 @@ from stackwise.base.stack import as_items
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
-from stackwise.layers._validation import require_size
 from stackwise.layers.attention.efficient import HeadwiseAttention
 from stackwise.layers.attention.limits import SizedCache, enforce_limit, require_sequences
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
+from stackwise.layers.validation import require_size
 
 DEFAULT_MEMORY_SIZE = 2048
 

@@ -9,7 +9,6 @@ from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
-from stackwise.layers._validation import require_size
 from stackwise.layers.initializers import (
     DEFAULT_BIAS,
     DEFAULT_KERNEL,
@@ -17,6 +16,7 @@ from stackwise.layers.initializers import (
     ScaledInitializer,
     draw,
 )
+from stackwise.layers.validation import require_size
 
 _DEFAULT_TABLE = ScaledInitializer(-1, -2, 1.0, "fan_out", "uniform")
 

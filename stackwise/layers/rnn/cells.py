@@ -10,7 +10,6 @@ from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.layers._validation import require_size
 from stackwise.layers.activation_fns import Sigmoid, Tanh
 from stackwise.layers.convolution import Conv
 from stackwise.layers.core import Dropout
@@ -21,6 +20,7 @@ from stackwise.layers.initializers import (
     RandomUniformInitializer,
     draw,
 )
+from stackwise.layers.validation import require_size
 
 _SMALL_UNIFORM = RandomUniformInitializer(0.01)
 

@@ -1,0 +1,86 @@
+"""Counts of the examples read, with which a restarted run skips what it has seen."""
+
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from stackwise.checkpoints.files import replacing
+from stackwise.checkpoints.pickles import load_pickle
+from stackwise.config import configurable
+from stackwise.data.stages.pipelines import Stage
+from stackwise.data.streams.positions import Example, Held, Stream, staged
+from stackwise.errors import CheckpointError
+
+data_counters: dict[str, int] = {}
+
+
+def count_and_skip(generator: Stream, name: str) -> Iterator[Example]:
+    """Yields the examples beyond the first `data_counters[name]`, and counts them there.
+
+    The count is read anew for each example, so it may be restored after the stream has started.
+    Streams with the same name share it.
+    """
+
+    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+        for example in source:
+            held["n_read"] += 1
+            if held["n_read"] > data_counters.get(name, 0):
+                data_counters[name] = held["n_read"]
+                yield example
+
+    return staged("a count", generator, run, n_read=0)
+
+
+@configurable("trax.data")
+def CountAndSkip(name: str) -> Stage:
+    """The stage for `count_and_skip`."""
+    return lambda stream: count_and_skip(stream, name)
+
+
+def get_data_counters() -> dict[str, int]:
+    """Returns a copy of the counts, which JSON can hold."""
+    return dict(data_counters)
+
+
+def set_data_counters(counters: Mapping[str, int]) -> None:
+    """Replaces all the counts."""
+    counters = _checked(counters)  # A copy, since they may be `data_counters` itself.
+    data_counters.clear()
+    data_counters.update(counters)
+
+
+def save_data_counters(output_dir: str | os.PathLike[str], host_id: int | None = None) -> None:
+    """Writes the counts to `data_counters<host_id>.pkl`, as Trax does. The default host is 0."""
+    with replacing(_file(output_dir, host_id)) as file:
+        file.write_bytes(pickle.dumps(get_data_counters()))
+
+
+def load_data_counters(output_dir: str | os.PathLike[str], host_id: int | None = None) -> None:
+    """Replaces the counts with the saved ones, if there are any. Reading them runs no code."""
+    if _file(output_dir, host_id).exists():
+        set_data_counters(read_data_counters(output_dir, host_id))
+
+
+def read_data_counters(
+    output_dir: str | os.PathLike[str], host_id: int | None = None
+) -> dict[str, int]:
+    """Returns the saved counts, or none if there is no file."""
+    path = _file(output_dir, host_id)
+    try:
+        return _checked(load_pickle(path.read_bytes(), path)) if path.exists() else {}
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise CheckpointError(
+            f"{path} does not hold data counters ({error}). Restore it from a copy, or delete it "
+            "to read the data from its start."
+        ) from error
+
+
+def _checked(counters: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(counters, Mapping) or not all(isinstance(n, int) for n in counters.values()):
+        raise ValueError(f"Data counters must map names to integers; got {counters!r}.")
+    return dict(counters)
+
+
+def _file(output_dir: str | os.PathLike[str], host_id: int | None) -> Path:
+    return Path(output_dir).expanduser() / f"data_counters{host_id or 0}.pkl"

@@ -1,0 +1,135 @@
+"""Functions `(dataset, training) -> dataset` on a `tf.data.Dataset`, for `data_streams`.
+
+Its `bare_preprocess_fn` sees dicts of features, and its `preprocess_fn` sees `(features, targets)`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from stackwise.config import configurable
+from stackwise.extras import import_extra
+
+Dataset: TypeAlias = Any
+Tensor: TypeAlias = Any
+Features: TypeAlias = dict[str, Tensor]
+
+_preprocessor = configurable("trax.data", denylist=["dataset", "training"])
+
+
+def no_preprocess(dataset: Dataset, training: bool) -> Dataset:
+    """Returns the data set as it is."""
+    return dataset
+
+
+@_preprocessor
+def concat_preprocess(dataset: Dataset, training: bool, pad_symbol: int = 0) -> Dataset:
+    """In `(features, targets)`, makes both `inputs` and the targets `pad inputs pad targets`."""
+    tf = import_extra("tensorflow", "tfds")
+
+    def concatenate(features: Features, targets: Tensor) -> tuple[Features, Tensor]:
+        pad = tf.constant([pad_symbol], targets.dtype)
+        ids = tf.concat([pad, features["inputs"], pad, targets], axis=0)
+        return {**features, "inputs": ids}, ids
+
+    return dataset.map(concatenate)
+
+
+@_preprocessor
+def squeeze_targets_preprocess(dataset: Dataset, training: bool) -> Dataset:
+    """In `(features, targets)`, removes the targets' last axis if its size is always 1."""
+
+    def squeeze(features: Features, targets: Tensor) -> tuple[Features, Tensor]:
+        return features, targets[..., 0] if targets.shape[-1:] == [1] else targets
+
+    return dataset.map(squeeze)
+
+
+@_preprocessor
+def lm_token_preprocessing(dataset: Dataset, training: bool) -> Dataset:
+    """Makes both features `inputs 0 targets`, and adds a `mask` that is 1 on the targets."""
+    tf = import_extra("tensorflow", "tfds")
+
+    def concatenate(features: Features) -> Features:
+        prompt, answer = tf.pad(features["inputs"], [[0, 1]]), features["targets"]
+        ids = tf.concat([prompt, answer], axis=0)
+        mask = tf.concat([tf.zeros_like(prompt), tf.ones_like(answer)], axis=0)
+        return {**features, "inputs": ids, "targets": ids, "mask": mask}
+
+    return dataset.map(concatenate)
+
+
+@_preprocessor
+def filter_dataset_on_len(
+    dataset: Dataset,
+    training: bool,
+    len_map: Mapping[str, tuple[int, int]] | None = None,
+    filter_on_eval: bool = False,
+) -> Dataset:
+    """Keeps examples in which each feature's length is within `len_map[name] = (min, max)`.
+
+    Both ends are included. Evaluation keeps all examples, unless `filter_on_eval`.
+    """
+    if not len_map or not (training or filter_on_eval):
+        return dataset
+    tf = import_extra("tensorflow", "tfds")
+
+    def fits(features: Features) -> Tensor:
+        lengths = tf.stack([tf.shape(features[name])[0] for name in len_map])
+        shortest, longest = zip(*len_map.values(), strict=True)
+        return tf.reduce_all((lengths >= shortest) & (lengths <= longest))
+
+    return dataset.filter(fits)
+
+
+@_preprocessor
+def truncate_dataset_on_len(
+    dataset: Dataset,
+    training: bool,
+    len_map: Mapping[str, int] | None = None,
+    truncate_on_eval: bool = False,
+) -> Dataset:
+    """Cuts each feature to `len_map[name]`; in evaluation, only with `truncate_on_eval`."""
+    if not (training or truncate_on_eval):
+        return dataset
+    return _edited(dataset, len_map, lambda feature, length: feature[:length])
+
+
+@_preprocessor
+def pad_dataset_to_length(
+    dataset: Dataset, training: bool, len_map: Mapping[str, int] | None = None
+) -> Dataset:
+    """Pads each feature's first axis with zeros to `len_map[name]`. Longer ones stay so."""
+    tf = import_extra("tensorflow", "tfds")
+
+    def pad(feature: Tensor, length: int) -> Tensor:
+        n_missing = tf.maximum(length - tf.shape(feature)[0], 0)
+        return tf.pad(feature, [[0, n_missing]] + [[0, 0]] * (feature.shape.rank - 1))
+
+    return _edited(dataset, len_map, pad)
+
+
+@_preprocessor
+def add_eos_to_output_features(
+    dataset: Dataset, training: bool, output_features: str | Sequence[str] = "targets", eos: int = 1
+) -> Dataset:
+    """Appends `eos` to one feature, or to each in a list."""
+    tf = import_extra("tensorflow", "tfds")
+
+    def append(feature: Tensor, id_: int) -> Tensor:
+        return tf.pad(feature, [[0, 1]], constant_values=id_)
+
+    names = [output_features] if isinstance(output_features, str) else output_features
+    return _edited(dataset, dict.fromkeys(names, eos), append)
+
+
+def _edited(
+    dataset: Dataset, values: Mapping[str, int] | None, edit: Callable[[Tensor, int], Tensor]
+) -> Dataset:
+    """Replaces the feature of each name in `values` with `edit(feature, values[name])`."""
+    if not values:
+        return dataset
+
+    def edit_features(features: Features) -> Features:
+        return {**features, **{name: edit(features[name], values[name]) for name in values}}
+
+    return dataset.map(edit_features)

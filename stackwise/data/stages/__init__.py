@@ -1,0 +1,1 @@
+"""Stages: functions from one stream of examples to another."""

@@ -1,0 +1,56 @@
+"""Stages that drop examples."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from stackwise.config import configurable
+from stackwise.data.stages.pipelines import Stage
+from stackwise.data.streams.positions import Example, filtered
+
+
+def length_function(keys: Sequence[int] | None, axis: int) -> Callable[[Example], int]:
+    """Returns the function that measures an example for `FilterByLength`."""
+
+    def length(example: Example) -> int:
+        if not isinstance(example, (tuple, list)):
+            return int(np.shape(example)[axis])
+        arrays = (
+            [x for x in example[:2] if np.ndim(x)] if keys is None else [example[k] for k in keys]
+        )
+        return max(int(np.shape(array)[axis]) for array in arrays)
+
+    return length
+
+
+@configurable("trax.data")
+def FilterByLength(
+    max_length: int,
+    min_length: int = 0,
+    length_keys: Sequence[int] | None = None,
+    length_axis: int = 0,
+) -> Stage:
+    """Keeps examples whose length is from `min_length` to `max_length`, both included.
+
+    The length is the greatest size along `length_axis` of the arrays at `length_keys`, by default
+    the first two.
+    """
+    length = length_function(length_keys, length_axis)
+    return lambda stream: filtered(lambda x: min_length <= length(x) <= max_length, stream)
+
+
+@configurable("trax.data")
+def FilterEmptyExamples(axes: Sequence[int] | None = None, debug: bool = False) -> Stage:
+    """Drops examples with an empty array at one of the places `axes`, by default at any.
+
+    With `debug`, it prints them.
+    """
+
+    def is_kept(example: Example) -> bool:
+        arrays = example if isinstance(example, (tuple, list)) else (example,)
+        is_empty = any(np.size(arrays[i]) == 0 for i in axes or range(len(arrays)))
+        if is_empty and debug:
+            print(f"FilterEmptyExamples drops {example}")
+        return not is_empty
+
+    return lambda stream: filtered(is_kept, stream)

@@ -1,0 +1,186 @@
+"""Stages that turn text into ids, with a vocabulary named by its type and its file."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stackwise.config import configurable
+from stackwise.data.stages.pipelines import Stage
+from stackwise.data.streams.positions import Example, Stream, mapped
+from stackwise.data.text_encoder import (
+    BertEncoder,
+    ByteTextEncoder,
+    SubwordTextEncoder,
+    native_to_unicode,
+)
+from stackwise.data.text_encoder.base import FileName
+from stackwise.data.text_encoder.sentence_piece import SentencePieceEncoder
+from stackwise.data.text_encoder.subword import count_tokens
+
+Keys: TypeAlias = Collection[int | str] | None
+Vocabulary: TypeAlias = BertEncoder | ByteTextEncoder | SentencePieceEncoder | SubwordTextEncoder
+
+_READERS: dict[str, Callable[[Path], Vocabulary]] = {
+    "subword": SubwordTextEncoder,
+    "sentencepiece": SentencePieceEncoder,
+    "bert": lambda path: BertEncoder(path, do_lower_case=False),
+    "bert-lowercase": BertEncoder,
+}
+
+
+def tokenize(
+    stream: Stream,
+    keys: Keys = None,
+    vocab_type: str = "subword",
+    vocab_file: FileName | None = None,
+    vocab_dir: FileName | None = None,
+    n_reserved_ids: int = 0,
+) -> Iterator[Example]:
+    """Replaces texts with int64 arrays of their ids. It appends no EOS.
+
+    Args:
+        stream: Texts, as `str` or as UTF-8 `bytes`; or tuples or dicts that hold some.
+        keys: The places of the texts in a tuple or dict; by default all.
+        vocab_type: `subword`, `char` (UTF-8 bytes), `sentencepiece`, `bert` or `bert-lowercase`.
+        vocab_file: A local file. `char` needs none.
+        vocab_dir: Its folder; by default the current one.
+        n_reserved_ids: This is added to every id.
+
+    >>> next(tokenize([("hi", 1)], keys=[0], vocab_type="char"))
+    (array([104, 105]), 1)
+    """
+    if isinstance(stream, (str, bytes)):
+        raise TypeError("Expected a stream of texts, and got one text. Pass `[text]`.")
+    vocabulary = _vocabulary(vocab_type, vocab_file, vocab_dir)
+
+    def ids(text: str) -> np.ndarray:
+        return np.array(vocabulary.encode(text), np.int64) + n_reserved_ids
+
+    return mapped(lambda example: _converted(example, keys, ids), stream)
+
+
+@configurable("trax.data")
+def Tokenize(
+    keys: Keys = None,
+    vocab_type: str = "subword",
+    vocab_file: FileName | None = None,
+    vocab_dir: FileName | None = None,
+    n_reserved_ids: int = 0,
+) -> Stage:
+    """The stage for `tokenize`."""
+    return lambda stream: tokenize(stream, keys, vocab_type, vocab_file, vocab_dir, n_reserved_ids)
+
+
+def detokenize(
+    x: Any,
+    vocab_type: str = "subword",
+    vocab_file: FileName | None = None,
+    vocab_dir: FileName | None = None,
+    n_reserved_ids: int = 0,
+) -> str:
+    """Returns the text of the ids `[length]`, leaving out those below `n_reserved_ids`."""
+    ids = np.asarray(x)
+    if ids.ndim != 1 or np.any(ids % 1):
+        raise ValueError(
+            f"detokenize takes one sequence of integers; got {ids.dtype}{list(ids.shape)}. "
+            "Decode a batch row by row, and take the argmax of scores first."
+        )
+    unshifted = [int(i) - n_reserved_ids for i in ids if not 0 <= i < n_reserved_ids]
+    return _vocabulary(vocab_type, vocab_file, vocab_dir).decode(unshifted)
+
+
+def vocab_size(
+    vocab_type: str = "subword",
+    vocab_file: FileName | None = None,
+    vocab_dir: FileName | None = None,
+    n_reserved_ids: int = 0,
+) -> int:
+    """Returns the number of ids, `n_reserved_ids` included."""
+    return _vocabulary(vocab_type, vocab_file, vocab_dir).vocab_size + n_reserved_ids
+
+
+def build_subword_vocab(
+    texts: Iterable[str], vocab_file: FileName, *, target_size: int = 8192
+) -> int:
+    """Learns a subword vocabulary from texts, writes it to `vocab_file`, and returns its size.
+
+    The size is as near to `target_size` as the texts allow. Ids 0 and 1 are padding and EOS. Any
+    text, even one with unseen characters, comes back unchanged from `tokenize` and `detokenize`.
+    """
+    path = Path(vocab_file).expanduser()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not (counts := count_tokens(texts)):
+        raise ValueError("There is no text to learn from. Has the stream been used up?")
+    # No more than `target_size` pieces can each occur as often as this.
+    highest_min_count = sum((len(token) + 1) * n for token, n in counts.items()) // max(
+        target_size, 1
+    )
+    encoder = SubwordTextEncoder.build_to_target_size(
+        target_size, counts, 1, highest_min_count + 1, max_subtoken_length=32
+    )
+    encoder.store_to_file(path)
+    return encoder.vocab_size
+
+
+def sentencepiece_tokenize(
+    stream: Stream, spm_path: FileName | None = None, extra_ids: int = 0
+) -> Iterator[np.ndarray]:
+    """Yields the ids of each text, or of each tuple's first item, by the model in `spm_path`.
+
+    `<extra_id_n>` has the n-th id from the end of `extra_ids` more that follow the model's own.
+    """
+    vocabulary = SentencePieceEncoder(_local_file(spm_path, None, "spm_path"), extra_ids)
+    texts = mapped(lambda example: example[0] if isinstance(example, tuple) else example, stream)
+    return mapped(lambda text: np.array(vocabulary.encode(text), np.int64), texts)
+
+
+@configurable("trax.data")
+def SentencePieceTokenize(spm_path: FileName | None = None, extra_ids: int = 0) -> Stage:
+    """The stage for `sentencepiece_tokenize`."""
+    return lambda stream: sentencepiece_tokenize(stream, spm_path, extra_ids)
+
+
+@configurable("trax.data")
+def ConvertToUnicode(keys: Keys = None) -> Stage:
+    """Decodes the UTF-8 bytes at `keys`, by default all. It drops invalid ones, with a warning."""
+    return lambda stream: mapped(lambda x: _converted(x, keys, native_to_unicode), stream)
+
+
+def _converted(example: Example, keys: Keys, convert: Callable[[Any], Any]) -> Example:
+    if isinstance(example, (tuple, list)):
+        return tuple(_converted(dict(enumerate(example)), keys, convert).values())
+    if not isinstance(example, Mapping):
+        return convert(example)
+    if keys and not any(key in example for key in keys):
+        raise ValueError(f"keys={keys!r} names no item of an example, which has {list(example)}.")
+    return {key: convert(x) if keys is None or key in keys else x for key, x in example.items()}
+
+
+def _vocabulary(kind: str, file: FileName | None, folder: FileName | None) -> Vocabulary:
+    if kind == "char":
+        return ByteTextEncoder(num_reserved_ids=0)
+    if kind not in _READERS:
+        raise ValueError(f"vocab_type must be one of {['char', *_READERS]}; got {kind!r}.")
+    return _READERS[kind](_local_file(file, folder, "vocab_file"))
+
+
+def _local_file(file: FileName | None, folder: FileName | None, parameter: str) -> Path:
+    if file is None:
+        raise ValueError(f"Give {parameter}, the path of a local file. There is no default.")
+    name = os.path.join(folder or "", file)  # noqa: PTH118 - a `Path` would spoil a URL.
+    if "://" in name:
+        raise ValueError(
+            f"Stackwise downloads no vocabularies. Copy {name} to this machine, for example with "
+            "`gsutil cp`, and name the copy."
+        )
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no file {path.absolute()}. Stackwise downloads no vocabularies: copy one of "
+            "Trax's from gs://trax-ml/vocabs/ and give its folder as vocab_dir, or make your own "
+            "with `data.build_subword_vocab`."
+        )
+    return path

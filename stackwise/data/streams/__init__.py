@@ -1,0 +1,1 @@
+"""Streams of examples that know their position, and their sources."""

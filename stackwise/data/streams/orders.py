@@ -1,0 +1,53 @@
+"""Seeded orders of examples, whose memory does not grow with their number."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stackwise.data.streams.positions import Example
+from stackwise.data.streams.spooling import Computed
+
+_MOST_IN_MEMORY = 2**16
+
+
+def permutation(n: int, *seeds: int) -> Sequence[int]:
+    """Returns the numbers below `n`, in a random order."""
+    generator = np.random.default_rng(seeds)
+    if n <= _MOST_IN_MEMORY:
+        return list(generator.permutation(n).tolist())
+    n_bits, keys = ((n - 1).bit_length() + 1) // 2, generator.integers(2**63, size=6).tolist()
+
+    def permuted(i: int) -> int:
+        """A Feistel network permutes the numbers of `2 * n_bits`; those from `n` go round again."""
+        while True:
+            left, right = divmod(i, 1 << n_bits)
+            for key in keys:
+                mixed = (right + key) * 0x9E3779B97F4A7C15 % 2**64
+                mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 % 2**64
+                left, right = right, left ^ mixed >> (64 - n_bits)
+            if (i := left << n_bits | right) < n:
+                return i
+
+    return Computed(n, permuted)
+
+
+def split(
+    examples: Sequence[Example], held_out: float = 0.1, *, seed: int = 0
+) -> tuple[Sequence[Example], Sequence[Example]]:
+    """Returns examples to train on, and the share `held_out` of them, at random, to evaluate on.
+
+    >>> [len(part) for part in split(range(10), 0.2)]
+    [8, 2]
+    """
+    n = len(examples)
+    n_held_out = max(1, round(n * held_out))
+    if not 0 < held_out < 1 or n_held_out >= n:
+        raise ValueError(
+            f"Cannot hold out {held_out} of {n} example(s). held_out must lie strictly between 0 "
+            "and 1, and leave some to train on."
+        )
+    order = permutation(n, seed)
+    return (
+        Computed(n - n_held_out, lambda i: examples[order[n_held_out + i]]),
+        Computed(n_held_out, lambda i: examples[order[i]]),
+    )

@@ -1,0 +1,113 @@
+"""Sources of examples: what can be indexed, and any iterable."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stackwise import fastmath
+from stackwise.config import configurable
+from stackwise.data.stages.pipelines import Stage
+from stackwise.data.streams.orders import permutation
+from stackwise.data.streams.positions import Example, Held, Tracked, has_position, mapped
+
+
+@configurable("trax.data")
+def FromSequence(
+    examples: Sequence[Example],
+    *,
+    shuffle: bool = True,
+    seed: int | None = None,
+    per_process: bool = False,
+) -> Stage:
+    """Returns a source that repeats `examples` for ever, and that a checkpoint can resume.
+
+    Args:
+        examples: Anything with a length and indices, such as a list or a memory-mapped array.
+        shuffle: Whether each pass has a new random order.
+        seed: Decides the orders; by default it comes from NumPy's global generator.
+        per_process: Whether process `i` of `n` reads only the examples `i, i + n, i + 2n...`.
+
+    >>> stream = FromSequence("abc", shuffle=False)()
+    >>> [next(stream) for _ in range(4)]
+    ['a', 'b', 'c', 'a']
+    """
+    first, stride = (fastmath.process_index(), fastmath.process_count()) if per_process else (0, 1)
+    if len(examples) < stride:
+        raise ValueError(f"FromSequence needs at least {stride} example(s); got {len(examples)}.")
+
+    def source(_: object = None) -> Iterator[Example]:
+        own_seed = (np.random.randint(2**31) if seed is None else int(seed)) if shuffle else None
+        return cycled(examples, own_seed, first, stride)
+
+    return source
+
+
+@configurable("trax.data")
+def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> Stage:
+    """Returns a source that repeats examples or batches for ever, as tuples of NumPy's arrays.
+
+    So it takes PyTorch's loaders, Hugging Face's data sets and Grain's. It reads them as it goes.
+    An iterator with `get_state` and `set_state` keeps its position, and must repeat by itself.
+
+    Args:
+        items: Tuples, lists or dicts. Strings in them stay as they are.
+        columns: The keys to take from dicts; by default all.
+
+    >>> next(FromIterable([{"x": [1, 2], "id": 7, "y": "cat"}], ["x", "y"])())
+    (array([1, 2]), 'cat')
+    """
+
+    def converted(item: Any) -> Example:
+        if isinstance(item, Mapping):
+            if missing := [name for name in columns or () if name not in item]:
+                raise ValueError(f"There is no column {missing[0]!r} among {list(item)}.")
+            item = [item[name] for name in columns or item]
+        if isinstance(item, (tuple, list)):
+            return tuple(map(_as_array, item))
+        return _as_array(item)
+
+    def repeated(iterator: Iterator[Any]) -> Iterator[Any]:
+        while first := list(itertools.islice(iterator, 1)):
+            yield from itertools.chain(first, iterator)
+            iterator = iter(items)
+
+    def source(_: object = None) -> Iterator[Example]:
+        iterator = iter(items)
+        return mapped(converted, iterator if has_position(iterator) else repeated(iterator))
+
+    return source
+
+
+def _as_array(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_array(x) for key, x in value.items()}
+    if isinstance(value, (tuple, list)) and any(hasattr(x, "numpy") for x in value):
+        raise ValueError(
+            "An item holds a list of tensors, whose batch axis is unclear; PyTorch's loaders make "
+            "those of lists. Let the data set give arrays or tensors instead."
+        )
+    return value if isinstance(value, str) else np.asarray(value)
+
+
+def cycled(
+    examples: Sequence[Example], seed: int | None = None, first: int = 0, stride: int = 1
+) -> Iterator[Example]:
+    """Repeats `examples[first::stride]`, each time in a new order if there is a seed."""
+
+    def run(held: Held) -> Iterator[Example]:
+        while order := range(first, len(examples), stride):
+            is_shuffled = held["seed"] is not None
+            if is_shuffled:
+                places = permutation(len(order), held["seed"], held["pass"])
+            for i in range(held["index"], len(order)):
+                example = examples[order[places[i] if is_shuffled else i]]
+                held["index"] = i + 1
+                yield example
+            held.update({"pass": held["pass"] + 1, "index": 0})
+
+    kind = (
+        f"a sequence of {len(examples)}{'' if seed is None else ', shuffled'}, in {stride} part(s)"
+    )
+    return Tracked(kind, [], run, {"seed": seed, "pass": 0, "index": 0})

@@ -1,0 +1,290 @@
+"""The `jax` backend."""
+
+import functools
+import math
+import string
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+from jax import lax
+from jax.experimental.compilation_cache import compilation_cache
+
+from stackwise import shapes
+from stackwise.fastmath.backends.jax import sharding as jax_sharding
+from stackwise.fastmath.backends.jax.kernels import KERNELS
+from stackwise.fastmath.backends.protocol import IndexOperation, Operations, Pooling
+from stackwise.fastmath.settings import optimizations_are_on
+from stackwise.fastmath.trees import nested_map
+from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
+
+
+def _fresh(f: Function) -> Function:
+    """Hides `f` from JAX's trace cache, which would replay the weights that `f` read last time."""
+    return lambda *args, **kwargs: f(*args, **kwargs)
+
+
+_BRIEF_WORK = 2**23  # About a millisecond's, beside which a dispatch no longer counts.
+
+
+def _work(jaxpr: jax.extend.core.Jaxpr) -> float:
+    """Counts the numbers that a program writes, as a rough measure of its time inside a loop."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "conv_general_dilated":  # Inside loops, XLA's are far slower.
+            return math.inf
+        inner = sum(map(_work, jax.extend.core.jaxprs_in_params(equation.params)))
+        own = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
+        total += inner * equation.params.get("length", 1) or own
+    return total
+
+
+def _abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(item.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(item.shape, dtype)
+
+
+def _is_on_one_cpu(x: Array) -> bool:
+    is_on_a_mesh = isinstance(getattr(x, "sharding", None), jax.NamedSharding)
+    return jax.default_backend() == "cpu" and not is_on_a_mesh
+
+
+def cache_compilations_in(folder: Path) -> None:
+    """Turns on JAX's persistent cache, for programs that are quick to compile too."""
+    compilation_cache.reset_cache()  # JAX decides once whether to use it.
+    compilation_cache.set_cache_dir(str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+class JaxBackend(Operations):
+    """Compiles, differentiates, and runs on accelerators."""
+
+    name = "jax"
+    numpy: ModuleType = jnp
+    special: ModuleType = jax.scipy.special
+    kernels = KERNELS
+
+    def __init__(self) -> None:
+        with jax.core.eval_context():
+            self._no_trace = jax.extend.core.get_opaque_trace_state()
+
+    def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
+        values, indices = lax.top_k(x, k)
+        return values, indices
+
+    def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array:
+        return getattr(jnp.asarray(x).at[index], operation)(y)
+
+    def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
+        return lax.dynamic_slice(x, starts, sizes)
+
+    def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array:
+        return lax.dynamic_update_slice(x, update, starts)
+
+    def conv(
+        self,
+        x: Array,
+        w: Array,
+        strides: Shape,
+        padding: Pairs,
+        x_dilation: Shape,
+        w_dilation: Shape,
+    ) -> Array:
+        spatial = string.digits[: len(strides)]
+        axes = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+        return lax.conv_general_dilated(x, w, strides, padding, x_dilation, w_dilation, axes)
+
+    def pool(self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
+        may_be_faster = kind == "max" and optimizations_are_on()
+        if (
+            may_be_faster
+            and (y := self.kernels["max_pool"](x, window, strides, padding)) is not None
+        ):
+            return y
+        lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
+        start, combine = (lowest, lax.max) if kind == "max" else (0, lax.add)
+        constant = np.array(start, x.dtype)  # JAX differentiates this only for a known start.
+        padding = [(0, 0), *padding, (0, 0)]
+        return lax.reduce_window(x, constant, combine, (1, *window, 1), (1, *strides, 1), padding)
+
+    def make_key(self, seed: int) -> Key:
+        return jax.random.PRNGKey(seed)
+
+    def split(self, key: Key, num: int) -> Array:
+        return jax.random.split(self.raw_key(key), num)
+
+    def fold_in(self, key: Key, data: Array) -> Key:
+        return jax.random.fold_in(self.raw_key(key), data)
+
+    def raw_key(self, key: Key) -> Key:
+        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        return jax.random.key_data(key) if is_typed else key
+
+    def uniform(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
+        return jax.random.uniform(key, shape, dtype, low, high)
+
+    def randint(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
+        return jax.random.randint(key, shape, low, high, dtype)
+
+    def normal(self, key: Key, shape: Shape, dtype: DType) -> Array:
+        return jax.random.normal(key, shape, dtype)
+
+    def truncated_normal(self, key: Key, low: float, high: float, shape: Shape) -> Array:
+        return jax.random.truncated_normal(key, low, high, shape, jnp.float32)
+
+    def cond(self, pred: Array, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
+        return lax.cond(pred, _fresh(if_true), _fresh(if_false), *operands)
+
+    def scan(
+        self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
+    ) -> tuple[Tree, Tree]:
+        return lax.scan(_fresh(f), init, xs, length, reverse, unroll)
+
+    def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
+        return lax.fori_loop(lower, upper, _fresh(body), init)
+
+    def while_loop(self, goes_on: Function, body: Function, init: Tree) -> Tree:
+        return lax.while_loop(_fresh(goes_on), _fresh(body), init)
+
+    def jit(self, f: Function, **options: Any) -> Function:
+        return jax.jit(f, **options)
+
+    def vmap(self, f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
+        return jax.vmap(f, in_axes, out_axes, axis_name)
+
+    def remat(self, f: Function, **options: Any) -> Function:
+        @functools.wraps(f, updated=())
+        def rematerialised(*args: Tree, **kwargs: Tree) -> Tree:
+            return jax.checkpoint(_fresh(f), **options)(*args, **kwargs)
+
+        return rematerialised
+
+    def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
+        outputs = jax.eval_shape(_fresh(f), *jax.tree.map(_abstract, signatures))
+        return jax.tree.map(shapes.signature, outputs)
+
+    def abstract_eval_on_axis(self, f: Function, x: Tree, axis_name: Hashable, size: int) -> Tree:
+        trace = jax.make_jaxpr(_fresh(f), axis_env=[(axis_name, size)], return_shape=True)
+        return jax.tree.map(shapes.signature, trace(jax.tree.map(_abstract, x))[1])
+
+    def value_and_grad(
+        self, f: Function, argnums: int | Sequence[int], has_aux: bool, allow_int: bool
+    ) -> Function:
+        return jax.value_and_grad(f, argnums, has_aux, allow_int=allow_int)
+
+    def vjp(self, f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]:
+        return jax.vjp(f, *primals, has_aux=True) if has_aux else jax.vjp(f, *primals)
+
+    def custom_vjp(self, f: Function, forward: Function, backward: Function) -> Function:
+        function = jax.custom_vjp(f)
+        function.defvjp(forward, backward)
+        return function
+
+    def stop_gradient(self, x: Tree) -> Tree:
+        return lax.stop_gradient(x)
+
+    def is_traced(self, x: Array) -> bool:
+        return isinstance(x, jax.core.Tracer)
+
+    def current_trace(self) -> object:
+        trace = jax.extend.core.get_opaque_trace_state()
+        return None if trace == self._no_trace else trace
+
+    def survey(self, jitted: Any, *args: Tree) -> tuple[Tree, bool]:
+        if not hasattr(jitted, "trace"):  # `jit` is disabled.
+            return super().survey(jitted, *args)
+        traced = jitted.trace(*args)
+        is_silent = not traced.jaxpr.effects  # Prints and callbacks would come late.
+        is_brief = _work(traced.jaxpr.jaxpr) < _BRIEF_WORK
+        return shapes.signature(traced.out_info), is_silent and is_brief
+
+    def outside_traces(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = jax.core.eval_context()
+        return context
+
+    def named_scope(self, name: str) -> Any:
+        return jax.named_scope(name)
+
+    def callback(self, f: Function, *args: Array) -> None:
+        jax.debug.callback(f, *args)
+
+    def wait_for_callbacks(self) -> None:
+        jax.effects_barrier()
+
+    def may_use_host(self) -> bool:
+        options = jax.config.values
+        return (
+            self.current_trace() is None
+            and options["jax_default_prng_impl"] == "threefry2x32"
+            and options.get("jax_threefry_partitionable", True)
+            and not options["jax_enable_x64"]
+        )
+
+    def from_host(self, x: Array) -> Array:
+        return jax.device_put(x)  # Unlike `jnp.asarray`, this compiles nothing.
+
+    # On a CPU, NumPy sees the same memory, and needs no program for each shape.
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        if all(map(_is_on_one_cpu, arrays)):
+            return self.from_host(np.stack(arrays))
+        return jax_sharding.stack(arrays)
+
+    def unstack(self, x: Array) -> Sequence[Array]:
+        slices: Sequence[Array]
+        slices = (
+            jax.device_put(list(np.asarray(x))) if _is_on_one_cpu(x) else jax_sharding.unstack(x)
+        )
+        return slices
+
+    def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
+        mapped: Function = jax.pmap(f, axis_name, **options)
+        return mapped
+
+    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+        return getattr(lax, name)(*args, **options)
+
+    def axis_is_bound(self, axis_name: Hashable) -> bool:
+        try:
+            lax.axis_size(axis_name)
+        except NameError:
+            return False
+        return True
+
+    def device_count(self, local: bool) -> int:
+        return jax.local_device_count() if local else jax.device_count()
+
+    def process_count(self) -> int:
+        return int(jax.process_count())
+
+    def process_index(self) -> int:
+        return jax.process_index()
+
+    def placed_like(self, like: Array, x: Array, dtype: DType) -> Array:
+        if jax_sharding.is_spread(like) and like.shape == np.shape(x):
+            return jax_sharding.put(x.astype(dtype) if dtype else x, like.sharding)
+        return jnp.asarray(x, dtype)
+
+    def move(self, x: Tree, to_cpu: bool) -> Tree:
+        device = jax.local_devices(backend="cpu" if to_cpu else None)[0]
+        return nested_map(lambda leaf: jax.device_put(leaf, device), x)
+
+    def spread(self, x: Tree, n_devices: int, split: bool) -> Tree:
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:n_devices]), "devices")
+
+        def put(leaf: Array) -> Array:
+            is_split = split and np.ndim(leaf) > 0 and len(leaf) % n_devices == 0
+            axes = jax.P("devices") if is_split else jax.P()
+            return jax.device_put(leaf, jax.NamedSharding(mesh, axes))
+
+        return nested_map(put, x)
+
+    def is_ready(self, x: Array) -> bool:
+        return not hasattr(x, "is_ready") or bool(x.is_ready())

@@ -1,0 +1,11 @@
+"""Changes a trained model for fine-tuning: freezing, replacing and adapting its layers."""
+
+from stackwise.layers.adapters.surgery import (
+    freeze,
+    unfreeze,
+    with_lora,
+    with_lora_merged,
+    with_replaced,
+)
+
+__all__ = ["freeze", "unfreeze", "with_lora", "with_lora_merged", "with_replaced"]

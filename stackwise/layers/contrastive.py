@@ -1,0 +1,168 @@
+"""Learning from pairs: MoCo, BYOL, and two towers as in CLIP.
+
+The losses take two batches of embeddings `[batch, depth]`, whose rows belong together, and scale
+each to length 1.
+"""
+
+import math
+from collections.abc import Sequence
+
+from stackwise import fastmath, shapes
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.binding import read, write, write_state
+from stackwise.base.initialising import init_sublayer
+from stackwise.base.modes import checked_mode
+from stackwise.base.nesting import check_length
+from stackwise.combinators.wrappers import Wrapper
+from stackwise.config import configurable
+from stackwise.fastmath import kernels
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.collectives import first_own_row, rows_of_all_devices
+from stackwise.fastmath.trees import ordered_like
+from stackwise.fastmath.types import Array, Tree
+from stackwise.layers.metrics.auxiliary import without_auxiliary_losses
+from stackwise.layers.metrics.weighting import mean
+from stackwise.layers.validation import require_size
+
+
+@configurable("trax.layers")
+class MomentumEncoder(Wrapper):
+    """Runs `encoder` with a moving average of its weights, and passes no gradient back.
+
+    Use the same `encoder` elsewhere to train it: `Parallel(encoder, MomentumEncoder(encoder))`.
+    Each call in training first sets `average = momentum * average + (1 - momentum) * weights`;
+    the first call copies the weights. The average, and its own copy of the encoder's state, are
+    this layer's state.
+    """
+
+    _state_has_fixed_shapes = _state_copies_sublayers = True
+
+    def __init__(self, encoder: Layer, momentum: float = 0.999, *, mode: str = "train") -> None:
+        super().__init__(encoder)
+        if not 0 <= momentum <= 1:
+            raise ValueError(f"momentum must lie between 0 and 1; got {momentum}.")
+        self._momentum, self.mode = momentum, checked_mode(mode)
+
+    def forward(self, inputs: Tree) -> Tree:
+        average, state, has_begun = read(self._state_slot)
+        kept = np.where(has_begun, self._momentum if self.mode == "train" else 1.0, 0.0)
+        average = fastmath.nested_map_multiarg(
+            lambda a, w: kept * a + (1 - kept) * fastmath.stop_gradient(w),
+            average,
+            self.sublayer.weights,
+        )
+        inputs = fastmath.nested_map(fastmath.stop_gradient, inputs)
+        outputs, new_state = self.sublayer.pure_fn(inputs, average, state, self.rng)
+        if self.mode == "train":
+            own = (
+                average,
+                without_auxiliary_losses(ordered_like(state, new_state)),
+                np.ones((), bool),
+            )
+            write_state({self._state_slot: own})
+        return outputs
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        init_sublayer(self.sublayer, input_signature)
+        zeros = fastmath.nested_map(lambda w: np.zeros(w.shape, np.float32), self.sublayer.weights)
+        write({self._state_slot: (zeros, self.sublayer.state, np.zeros((), bool))})
+
+    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return read(self._state_slot), sublayer_states[0]
+
+    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+        check_length(self, "state", state, 2)
+        return state[0], state[1:]
+
+
+@configurable("trax.layers")
+class InfoNCELoss(Layer):
+    """MoCo's loss: maps `(queries, keys)` to the cross-entropy of telling each key from a queue.
+
+    The logits are `q . k / temperature`, for the query's own key and for the `queue_size` latest
+    ones before this batch, from all devices. That queue is the state, newest first; it starts
+    random, and moves only in training. Keys get no gradient.
+    """
+
+    _state_has_fixed_shapes = True
+
+    def __init__(
+        self, queue_size: int = 4096, temperature: float = 0.2, *, mode: str = "train"
+    ) -> None:
+        super().__init__(n_in=2)
+        self._queue_size = require_size("queue_size", queue_size)
+        self._temperature, self.mode = _checked(temperature), checked_mode(mode)
+
+    def forward(self, inputs: Tree) -> Array:
+        queries, keys = _unit_pairs(*inputs)
+        keys, queue = fastmath.stop_gradient(keys), self.state
+        own = np.sum(queries * keys, axis=-1, keepdims=True)
+        logits = (
+            np.concatenate([own, np.matmul(queries, np.transpose(queue))], -1) / self._temperature
+        )
+        if self.mode == "train":
+            self.state = np.concatenate([rows_of_all_devices(keys), queue])[: self._queue_size]
+        return mean(fastmath.logsumexp(logits, axis=-1) - logits[:, 0])
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        shape = self._queue_size, input_signature[1].shape[-1]
+        self.state = _unit(fastmath.random.normal(self.rng, shape))
+
+
+@configurable("trax.layers")
+class SymmetricContrastiveLoss(Layer):
+    """CLIP's loss: the mean cross-entropy of finding each row's partner, both ways.
+
+    The logits are `a . b / temperature`, against the rows of all devices. With `learns_temperature`
+    the weight is `-log(temperature)`, and the temperature stays at least 0.01.
+    """
+
+    def __init__(self, temperature: float = 0.07, *, learns_temperature: bool = False) -> None:
+        super().__init__(n_in=2)
+        self._temperature, self._learns = _checked(temperature), learns_temperature
+
+    def forward(self, inputs: Tree) -> Array:
+        a, b = _unit_pairs(*inputs)
+        scale = (
+            np.exp(np.minimum(self.weights, math.log(100)))
+            if self._learns
+            else 1 / self._temperature
+        )
+        partners = first_own_row(a.shape[0]) + np.arange(a.shape[0])
+
+        def one_way(own: Array, other: Array) -> Array:
+            logits = scale * np.matmul(own, np.transpose(rows_of_all_devices(other)))
+            return kernels.cross_entropy(logits, partners, 0.0)
+
+        return mean((one_way(a, b) + one_way(b, a)) / 2)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        if self._learns:
+            self.weights = np.asarray(-math.log(self._temperature), np.float32)
+
+
+@configurable("trax.layers")
+def CosineLoss() -> PureLayer:
+    """BYOL's loss: maps `(predictions, targets)` to the mean of `2 - 2 * cos(their angle)`."""
+    return Fn("CosineLoss", _cosine_loss)
+
+
+def _cosine_loss(predictions: Array, targets: Array) -> Array:
+    a, b = _unit_pairs(predictions, targets)
+    return mean(2 - 2 * np.sum(a * b, axis=-1))
+
+
+def _checked(temperature: float) -> float:
+    if not temperature > 0:
+        raise ValueError(f"temperature must be positive; got {temperature}.")
+    return temperature
+
+
+def _unit_pairs(a: Array, b: Array) -> tuple[Array, Array]:
+    if len(a.shape) != 2 or a.shape != b.shape:
+        raise ValueError(f"Both inputs must be [batch, depth]; got {a.shape} and {b.shape}.")
+    return _unit(a), _unit(b)
+
+
+def _unit(x: Array) -> Array:
+    return x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + 1e-12)

@@ -1,0 +1,96 @@
+"""Ensembles, whose members run as one vectorised computation."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from stackwise import fastmath, shapes
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.binding import read
+from stackwise.base.initialising import initialise, initialising
+from stackwise.base.paths import walk
+from stackwise.base.stack import as_items, as_stack
+from stackwise.combinators import Serial
+from stackwise.combinators.serial import Layers, as_one_layer
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.trees import ordered_like, stack_leaves
+from stackwise.fastmath.types import Array, Tree
+from stackwise.layers.metrics.auxiliary import with_new_losses_scaled
+from stackwise.layers.validation import require_size
+
+
+@configurable("trax.layers")
+class Ensemble(Layer):
+    """Runs `n` members on the same inputs; each output `[batch, ...]` becomes `[batch, n, ...]`.
+
+    The members have the layers of `make_layer()`, and their own initial weights and random draws.
+    Weights and state are a member's, with a first axis of `n`. For a shared trunk, put layers
+    before it. `distributed.ShardFirstAxis(Ensemble)` spreads the members over devices. Selectors
+    pick an ensemble only as a whole, and its auxiliary losses are the means over the members.
+    """
+
+    _state_has_fixed_shapes = True
+
+    def __init__(self, make_layer: Callable[[], Layers], n: int) -> None:
+        if isinstance(make_layer, Layer) or not callable(make_layer):
+            raise TypeError("Ensemble takes a function that makes a member: `lambda: Dense(2)`.")
+        member = as_one_layer(make_layer())
+        super().__init__(member.n_in, member.n_out, f"Ensemble_{n}", [member])
+        self._member, self._n = member, require_size("n", n)
+        self._n_member_axes = 1 + max(place.layer._n_member_axes for place in walk(member))
+
+    def forward(self, inputs: Tree) -> Tree:
+        run = fastmath.vmap(functools.partial(self._member.pure_fn, inputs))
+        outputs, state = run(self.weights, self.state, fastmath.random.split(self.rng, self._n))
+        self.state = with_new_losses_scaled(
+            self.state, ordered_like(self.state, state), 1 / self._n
+        )
+        return fastmath.nested_map(
+            lambda y: np.swapaxes(y, 0, 1) if len(y.shape) > 1 else y, outputs
+        )
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        members = []
+        for key in fastmath.random.split(self.rng, self._n):
+            with initialising(self._member, key, store=False) as binding:
+                initialise(self._member, input_signature, binding)
+                members.append((self._member.weights, self._member.state))
+                are_frozen = {
+                    place.layer._weights_slot.is_frozen
+                    for place in walk(self._member)
+                    if fastmath.tree_leaves(read(place.layer._weights_slot))
+                }
+        if True in are_frozen:
+            raise ValueError(
+                "A member has frozen weights, but an Ensemble is frozen only as a whole. Put those "
+                "layers before it, or unfreeze them."
+            )
+        self.weights, self.state = stack_leaves(members, np.stack)
+
+
+@configurable("trax.layers")
+def PerMember(layer: Layer) -> Serial:
+    """Applies a loss or a metric to each member of an `Ensemble`, as if they were more rows.
+
+    So a mean becomes the mean over the members, each of which learns by itself.
+    """
+    rows = PureLayer(_members_as_rows, layer.n_in, layer.n_in, "MembersAsRows")
+    return Serial(rows, layer, name=f"PerMember_{layer.name}")
+
+
+def _members_as_rows(inputs: Tree) -> Tree:
+    outputs, *rest = as_items(inputs)
+    batch, n, *shape = outputs.shape
+    return as_stack([np.reshape(outputs, (batch * n, *shape)), *(np.repeat(x, n, 0) for x in rest)])
+
+
+@configurable("trax.layers")
+def EnsembleMean() -> PureLayer:
+    """Maps members' logits `[batch, n, ..., classes]` to the log of their mean probabilities."""
+    return Fn("EnsembleMean", _log_mean_probabilities)
+
+
+def _log_mean_probabilities(logits: Array) -> Array:
+    log_probs = logits - fastmath.logsumexp(logits, axis=-1, keepdims=True)
+    return fastmath.logsumexp(log_probs, axis=1) - math.log(logits.shape[1])
