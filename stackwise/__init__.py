@@ -4,12 +4,16 @@ Subpackages are imported on first use, so that `import stackwise` costs nothing.
 """
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from stackwise.compat import hooks as _hooks
 from stackwise.process import cache_compilations, tune_allocator
 
+if TYPE_CHECKING:
+    from stackwise.trained import TrainedRun, load
+
 __all__ = [
+    "TrainedRun",
     "cache_compilations",
     "compat",
     "config",
@@ -20,6 +24,7 @@ __all__ = [
     "inspection",
     "interop",
     "layers",
+    "load",
     "models",
     "optimizers",
     "shapes",
@@ -28,9 +33,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("TrainedRun", "load"):
+        return getattr(importlib.import_module("stackwise.trained"), name)
     return importlib.import_module(f"{__name__}.{name}")
 
 

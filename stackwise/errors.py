@@ -11,6 +11,7 @@ __all__ = [
     "Diverged",
     "FolderInUse",
     "LayerError",
+    "ModeWarning",
     "OptimizationWarning",
     "OutOfData",
     "TracedStateError",
@@ -101,6 +102,10 @@ class LayerError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         details = self._function_name, self._caller, self._input_signature, self._problem
         return LayerError, (self.path, *details)
+
+
+class ModeWarning(UserWarning):
+    """A layer seems to have fixed its mode in a way that `with_mode` cannot switch."""
 
 
 class OptimizationWarning(UserWarning):

@@ -11,6 +11,7 @@ from stackwise.base.nesting import (
 )
 from stackwise.base.paths import find_layers
 from stackwise.base.pure import Fn, PureLayer, to_list
+from stackwise.base.traits import Traits
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.errors import LayerError
 
@@ -23,6 +24,7 @@ __all__ = [
     "Layer",
     "LayerError",
     "PureLayer",
+    "Traits",
     "find_layers",
     "flatten_weights_and_state",
     "to_list",

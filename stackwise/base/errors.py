@@ -32,7 +32,7 @@ def layer_error(layer: Layer, method: str, inputs: Tree, problem: str) -> LayerE
 def passing_through(layer: Layer, method: str, inputs: Tree, cause: Exception) -> LayerError:
     """Returns the error to raise when `cause` leaves a method of `layer`."""
     if isinstance(cause, LayerError):
-        if cause.layers and layer._is_part_of_paths:
+        if cause.layers and layer.traits.is_in_paths:
             cause.layers.append(layer)
             cause.path = _path_through(cause.layers)
         # The path replaces the frames of the layers in between; the cause keeps its own.
@@ -63,12 +63,12 @@ def _path_through(layers: list[Layer]) -> str:
 def _lacks_init(layer: Layer) -> bool:
     binding = current_binding()
     return (
-        type(layer).init_weights_and_state.__qualname__ != "Layer.init_weights_and_state"
+        layer._has_init()
         and not layer.sublayers
-        and not layer._state_slot.is_initialised
+        and not layer.own_state.is_initialised
         and (binding is None or binding.signatures is None)
-        and is_empty(read(layer._weights_slot))
-        and is_empty(read(layer._state_slot))
+        and is_empty(read(layer.own_weights))
+        and is_empty(read(layer.own_state))
     )
 
 
@@ -86,7 +86,10 @@ def wrong_input_count(layer: Layer, n_given: int) -> str:
 
 
 def creation_site(layer: Layer) -> dict[str, Any]:
-    """Returns the user's line, in Python or in a gin file, that is building `layer` now."""
+    """Returns the user's line, in Python or in a gin file, that is building `layer` now.
+
+    That is the innermost frame outside the libraries, as for a warning.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__", "")

@@ -9,18 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from stackwise import shapes
-from stackwise.base.binding import (
-    Binding,
-    InitProgress,
-    ShadowSlot,
-    Slot,
-    current_binding,
-    read,
-    write,
-)
+from stackwise.base.binding import Binding, InitProgress, current_binding, read, write
+from stackwise.base.equality import SignatureMemo, runs_on_any_backend
 from stackwise.base.errors import passing_through
-from stackwise.base.likeness import SignatureMemo, is_built_in, is_our_code
+from stackwise.base.modes import has_own_caches
 from stackwise.base.paths import walk
+from stackwise.base.variables import ShadowVariable, Variable
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.collectives import shapes_on_a_device
 from stackwise.fastmath.host import computed_on_host
@@ -62,8 +56,8 @@ def initialising(
     if store and binding.trace == (binding.outer.trace if binding.outer else None):
         write(binding.values)
         if binding.outer is None:
-            for slot in progress.done:
-                slot.is_initialised = True
+            for variable in progress.done:
+                variable.is_initialised = True
             if rng is not None:
                 layer.rng = rng
 
@@ -72,17 +66,17 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
     """Runs `layer.init_weights_and_state` in a binding that `initialising` opened."""
     progress = binding.init
     assert progress is not None
-    slots = (layer._weights_slot, layer._state_slot)
+    variables = (layer.own_weights, layer.own_state)
     kept = {}
-    if progress.keeps_weights or layer._viewer is not None:
-        if all(slot.is_initialised for slot in slots) and not layer._has_own_caches:
-            progress.done.update(slots)
+    if progress.keeps_weights or layer._view is not None:
+        if all(variable.is_initialised for variable in variables) and not has_own_caches(layer):
+            progress.done.update(variables)
             return
         kept = _values_to_keep(layer)
 
-    # What a user's constructor has assigned stays, unless `init_weights_and_state` replaces it.
-    if layer._has_own_caches or (is_our_code(layer.forward) and layer._state_is_a_cache()):
-        binding.values[layer._state_slot] = ()
+    # Caches start empty. Other state that a constructor assigned stays, unless `init` replaces it.
+    if has_own_caches(layer) or layer.traits.state == "cache":
+        binding.values[layer.own_state] = ()
     progress.output_signatures.forget(layer)
     binding.keys.start_call(layer)
     try:
@@ -93,41 +87,48 @@ def initialise(layer: Layer, signature: shapes.Signature, binding: Binding) -> N
     finally:
         binding.keys.end_call(layer)
     binding.values.update(kept)
-    if progress.place and not is_empty(weights := read(layer._weights_slot)):
-        binding.values[layer._weights_slot] = progress.place(layer._weights_slot, weights)
-    progress.done.update(slots)
+    if progress.place and not is_empty(weights := read(layer.own_weights)):
+        binding.values[layer.own_weights] = progress.place(layer.own_weights, weights)
+    progress.done.update(variables)
 
 
 def _run_init(layer: Layer, signature: shapes.Signature, progress: InitProgress) -> None:
-    if layer.sublayers or not is_built_in(layer):
+    """Draws a portable layer's weights with NumPy, which is far quicker than compiling for it."""
+    if layer.sublayers or not (layer._has_init() and runs_on_any_backend(layer)):
         layer.init_weights_and_state(signature)
         return
-    slots = (layer._weights_slot, layer._state_slot)
+    variables = (layer.own_weights, layer.own_state)
 
     def new_values() -> list[Tree]:
         layer.init_weights_and_state(signature)
-        return [read(slot) for slot in slots]
+        return [read(variable) for variable in variables]
 
     values = computed_on_host(new_values, stays_there=progress.place is not None)
-    write(dict(zip(slots, values, strict=True)))
+    write(dict(zip(variables, values, strict=True)))
 
 
-def _values_to_keep(layer: Layer) -> dict[Slot, Tree]:
-    """Returns all that the layer has, caches apart. Its `init` may overwrite its sublayers' too."""
-    values: dict[Slot, Tree] = {}
+def _values_to_keep(layer: Layer) -> dict[Variable, Tree]:
+    """Returns the values in a layer and its sublayers, but no caches; `init` may overwrite any."""
+    values: dict[Variable, Tree] = {}
     for inner, _, _ in walk(layer):
-        weights, state = inner._weights_slot, inner._state_slot
-        for slot in [weights] if inner._has_own_caches else [weights, state]:
-            if not is_empty(read(slot)):
-                values[slot] = read(slot)
-        if isinstance(state, ShadowSlot) and not is_empty(read(state.original)):
+        weights, state = inner.own_weights, inner.own_state
+        for variable in [weights] if has_own_caches(inner) else [weights, state]:
+            if not is_empty(read(variable)):
+                values[variable] = read(variable)
+        if isinstance(state, ShadowVariable) and not is_empty(read(state.original)):
             values[state] = ()  # Not a cache after all, so it goes on showing the original's.
     return values
 
 
+def init_missing(layer: Layer, signature: shapes.Signature) -> None:
+    """Initialises the layers that have no weights yet, and leaves the others as they are."""
+    with initialising(layer, keep_weights=True) as binding:
+        initialise(layer, signature, binding)
+
+
 def is_done(layer: Layer, binding: Binding) -> bool:
     """Tells whether the `init` under way has met this layer before."""
-    return binding.init is not None and layer._state_slot in binding.init.done
+    return binding.init is not None and layer.own_state in binding.init.done
 
 
 def init_sublayer(layer: Layer, signature: shapes.Signature) -> shapes.Signature:
@@ -140,11 +141,11 @@ def init_sublayer(layer: Layer, signature: shapes.Signature) -> shapes.Signature
             initialise(layer, signature, binding)
         assert binding.init is not None
         # Even a trace that is answered from these entries takes a millisecond.
-        known = binding.init.output_signatures.of(layer)
-        question = ("init", *leaves_with_positions(signature))
-        if question not in known:
-            known[question] = infer_output_signature(layer, signature)
-        return known[question]
+        memo = binding.init.output_signatures.of(layer)
+        key = ("init", *leaves_with_positions(signature))
+        if key not in memo:
+            memo[key] = infer_output_signature(layer, signature)
+        return memo[key]
 
 
 def infer_output_signature(layer: Layer, signature: shapes.Signature) -> shapes.Signature:
@@ -155,7 +156,7 @@ def infer_output_signature(layer: Layer, signature: shapes.Signature) -> shapes.
     enclosing = _init_under_way()
     progress = enclosing and enclosing.init
     needs_init = not progress and not all(
-        place.layer._state_slot.is_initialised for place in walk(layer)
+        place.layer.own_state.is_initialised for place in walk(layer)
     )
 
     def forward(inputs: Tree) -> Tree:

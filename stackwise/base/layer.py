@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random as python_random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from stackwise import fastmath, shapes
-from stackwise.base import calls, modes, nesting, saving
-from stackwise.base.binding import Slot, current_binding, read, write, write_state
+from stackwise.base import modes, nesting, running, saving
+from stackwise.base.binding import current_binding, read, write, write_state
 from stackwise.base.errors import creation_site
 from stackwise.base.initialising import infer_output_signature, initialise, initialising, is_done
-from stackwise.base.running import run
-from stackwise.compat.hooks import PrivateMode, refuse_ignored_overrides
+from stackwise.base.modes import Mode
+from stackwise.base.traits import Traits, has_code_beyond_its_traits
+from stackwise.base.variables import Variable
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Key, Tree
 
@@ -22,6 +24,20 @@ if TYPE_CHECKING:
     from stackwise.inspection import Summary
 
 __all__ = ["Layer"]
+
+
+def _upgrading(set_state: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+    """Makes a `__setstate__` take the pickles of earlier releases too."""
+
+    @functools.wraps(set_state)
+    def set_and_upgrade(layer: Layer, state: Any) -> None:
+        set_state(layer, state)
+        if "own_weights" not in vars(layer):
+            from stackwise.compat.pickles import upgrade_layer
+
+            upgrade_layer(layer)
+
+    return set_and_upgrade
 
 
 class Layer:
@@ -47,24 +63,18 @@ class Layer:
         n_out: The number of outputs.
         name: What paths and `str` call the layer; by default its class's name.
         sublayers_to_print: What `str` shows in place of the sublayers.
+
+    Attributes:
+        traits: What the library may assume of the layer; see `Traits`.
+        init_signature: The input signature of the last `init`, or None.
+        own_weights: The `Variable` that holds the layer's weights, without its sublayers'.
+        own_state: The same for its state.
     """
 
-    _mode = PrivateMode()
-    _is_part_of_paths = True  # False for what the library wraps around a model to train it.
-    _is_transparent = False  # If true, its trees and its indices are those of its one sublayer.
-    _can_predict = True  # If false, a predict view has this part in eval mode.
-    _state_has_fixed_shapes = False  # If true, the state is no cache, and all modes share it.
-    _title: str | None = None  # What paths call it, where its `name` has to stay Trax's.
-    _predicts_next_token = False  # If true, it is a language model that does not shift its input.
-    _n_member_axes = 0  # The first axes of its weights that count the members of ensembles.
-    _is_frozen_at_first = False
-    _state_copies_sublayers = False  # If true, replacing a layer inside it outdates its state.
-    _origin = ""  # JSON that says where a pretrained model came from.
-    _input_signature: shapes.Signature = None  # That of the last `init`, for checkpoints.
-    # `with_mode` sets these three on a view.
-    _viewer: modes.Viewer | None = None
-    _has_own_caches = False
-    _built_mode: str | None = None
+    traits = Traits()
+    init_signature: shapes.Signature = None
+    _mode = modes.ModeAlias()
+    _view: modes.View | None = None  # Set on the copies that `with_mode` makes.
 
     def __init__(
         self,
@@ -77,7 +87,7 @@ class Layer:
         self._name = type(self).__name__ if name is None else name
         self._sublayers: Sequence[Layer] = ()
         self._sublayers_to_print = sublayers_to_print
-        self._weights_slot, self._state_slot = Slot(), Slot()
+        self.own_weights, self.own_state = Variable(), Variable()
         # From Python's generator, so that `random.seed` makes a script repeatable.
         self._rng_seed = python_random.getrandbits(31)
         self._rng: Key | None = None
@@ -85,7 +95,10 @@ class Layer:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        refuse_ignored_overrides(cls)
+        if has_code_beyond_its_traits(cls):
+            cls.traits = cls.traits.without_promises()
+        if "__setstate__" in vars(cls):
+            cls.__setstate__ = _upgrading(cls.__setstate__)  # type: ignore[method-assign]
 
     # What subclasses write
 
@@ -116,6 +129,14 @@ class Layer:
     ) -> tuple[Tree, Tree]:
         """Returns the gradients for `inputs` and `weights`, given `grad`, that for `output`."""
         raise NotImplementedError(f"{type(self).__name__} must define `backward`.")
+
+    def nest_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        """Builds a combinator's state tree. One that has state of its own overrides this."""
+        return sublayer_states
+
+    def unnest_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+        """Undoes `nest_state`: returns the combinator's own state and that of its sublayers."""
+        return (), state
 
     # What a layer is
 
@@ -161,7 +182,7 @@ class Layer:
     def rng(self) -> Key:
         """The random key. Within one call of a model, every use of every layer has its own."""
         binding = current_binding()
-        return self._resting_rng() if binding is None else binding.keys.key_of(self)
+        return self._default_rng() if binding is None else binding.keys.key_of(self)
 
     @rng.setter
     def rng(self, rng: Key | None) -> None:
@@ -209,8 +230,8 @@ class Layer:
         """
         binding = current_binding()
         if binding is not None and weights is None and state is None and rng is None:
-            return run(self, x, binding)
-        return calls.call(self, x, weights, state, rng)
+            return running.run(self, x, binding)
+        return running.call(self, x, weights, state, rng)
 
     def pure_fn(
         self, x: Tree, weights: Tree, state: Tree, rng: Key | None, use_cache: bool = False
@@ -220,9 +241,9 @@ class Layer:
         A combinator that calls its sublayers this way passes `use_cache=True`, so that later uses
         of a shared layer see the state that this use leaves.
         """
-        return calls.pure_call(self, x, weights, state, rng, use_cache)
+        return running.pure_call(self, x, weights, state, rng, use_cache)
 
-    def with_mode(self, mode: str) -> Self:
+    def with_mode(self, mode: Mode) -> Self:
         """Returns a view of this model in 'train', 'eval' or 'predict' mode.
 
         The view and the model have the same weights, now and after any later training or loading.
@@ -250,7 +271,7 @@ class Layer:
             initialise(self, signature, binding)
             weights_and_state = self.weights, self.state
         if binding.trace is None:
-            self._input_signature = signature
+            self.init_signature = signature
         return weights_and_state
 
     def output_signature(self, input_signature: shapes.Signature) -> shapes.Signature:
@@ -303,32 +324,33 @@ class Layer:
         saving.load(self, Path(file_name).expanduser(), weights_only, input_signature, averaged)
         return self.weights, self.state
 
-    # For the rest of the library
+    # Copying and pickling
 
     def __copy__(self) -> Self:
-        """Gives the copy slots of its own; otherwise it would be a second use of this layer."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        twin._weights_slot = Slot(read(self._weights_slot), self._weights_slot.is_initialised)
-        twin._state_slot = Slot(read(self._state_slot), self._state_slot.is_initialised)
-        twin._weights_slot.is_frozen = self._weights_slot.is_frozen
-        return twin
+        """Gives the copy variables of its own; otherwise it would be a second use of this layer."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        copy.own_weights = Variable(read(self.own_weights), self.own_weights.is_initialised)
+        copy.own_state = Variable(read(self.own_state), self.own_state.is_initialised)
+        copy.own_weights.is_frozen = self.own_weights.is_frozen
+        return copy
 
-    def _resting_rng(self) -> Key:
+    @_upgrading
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(attributes)
+        for name, value in slots.items():  # A subclass may have `__slots__`.
+            setattr(self, name, value)
+
+    # For the other files of this package
+
+    def _default_rng(self) -> Key:
         """The key outside any call."""
         return fastmath.random.get_prng(self._rng_seed) if self._rng is None else self._rng
 
-    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
-        """Builds a combinator's state tree. One that has state of its own overrides this."""
-        return sublayer_states
-
-    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
-        """Undoes `_join_state`: returns the combinator's own state and that of its sublayers."""
-        return (), state
-
-    def _state_is_a_cache(self) -> bool:
-        """Whether the layer's own state is what it remembers between calls in predict mode."""
-        return "mode" in vars(self) and not self._state_has_fixed_shapes
+    def _has_init(self) -> bool:
+        """Whether the layer's class defines `init_weights_and_state`."""
+        return type(self).init_weights_and_state is not Layer.init_weights_and_state
 
     def _captured_mode(self) -> object:
         """A mode that the layer depends on without having it as an attribute, if any."""

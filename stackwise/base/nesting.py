@@ -1,4 +1,4 @@
-"""Converts between slots and Trax's nested trees of weights and state.
+"""Converts between variables and Trax's nested trees of weights and state.
 
 A combinator's tree has one entry per sublayer. A shared layer has its entry at its first use,
 and a marker at the later ones.
@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stackwise.base.binding import Slot, read
+from stackwise.base.binding import read
+from stackwise.base.variables import Variable
 from stackwise.fastmath.trees import is_empty, tree_flatten, tree_unflatten
 from stackwise.fastmath.types import Tree
 
@@ -27,49 +28,49 @@ def _is_marker(tree: Tree, marker: dict[str, Any]) -> bool:
 
 
 def _unwrapped(layer: Layer) -> Layer:
-    return _unwrapped(layer.sublayers[0]) if layer._is_transparent else layer
+    return _unwrapped(layer.sublayers[0]) if layer.traits.is_transparent else layer
 
 
-def gather_weights(layer: Layer, seen: set[Slot]) -> Tree:
-    """Returns the layer's weights, with a marker for each layer whose slot is in `seen`."""
+def gather_weights(layer: Layer, seen: set[Variable]) -> Tree:
+    """Returns the layer's weights, with a marker for each layer whose variable is in `seen`."""
     layer = _unwrapped(layer)
-    if layer._weights_slot in seen:
+    if layer.own_weights in seen:
         return GET_WEIGHTS_FROM_CACHE
-    seen.add(layer._weights_slot)
+    seen.add(layer.own_weights)
     if not layer.sublayers:
-        return read(layer._weights_slot)
+        return read(layer.own_weights)
     return tuple([gather_weights(sublayer, seen) for sublayer in layer.sublayers])
 
 
-def gather_state(layer: Layer, seen: set[Slot]) -> Tree:
-    """Returns the layer's state, with a marker for each layer whose slot is in `seen`."""
+def gather_state(layer: Layer, seen: set[Variable]) -> Tree:
+    """Returns the layer's state, with a marker for each layer whose variable is in `seen`."""
     layer = _unwrapped(layer)
-    if layer._state_slot in seen:
+    if layer.own_state in seen:
         return GET_STATE_FROM_CACHE
-    seen.add(layer._state_slot)
+    seen.add(layer.own_state)
     if not layer.sublayers:
-        return read(layer._state_slot)
-    return layer._join_state(tuple([gather_state(sublayer, seen) for sublayer in layer.sublayers]))
+        return read(layer.own_state)
+    return layer.nest_state(tuple([gather_state(sublayer, seen) for sublayer in layer.sublayers]))
 
 
 def scatter_weights(
     layer: Layer, weights: Tree, marked: list[Layer] | None = None
-) -> dict[Slot, Tree]:
-    """Returns the value that `weights` gives each slot; slots behind a marker are left out.
+) -> dict[Variable, Tree]:
+    """Returns the value that `weights` gives each variable; variables behind a marker are left out.
 
     Appends to `marked` the layers that had only a marker.
     """
-    values: dict[Slot, Tree] = {}
+    values: dict[Variable, Tree] = {}
 
     def visit(layer: Layer, weights: Tree) -> None:
         layer = _unwrapped(layer)
         if _is_marker(weights, GET_WEIGHTS_FROM_CACHE):
-            if marked is not None and layer._weights_slot not in values:
+            if marked is not None and layer.own_weights not in values:
                 marked.append(layer)
         elif not layer.sublayers:
-            values[layer._weights_slot] = weights
+            values[layer.own_weights] = weights
         elif not (is_empty(weights) and not tree_flatten(layer.weights)):
-            values[layer._weights_slot] = ()
+            values[layer.own_weights] = ()
             check_length(layer, "weights", weights, len(layer.sublayers))
             for sublayer, entry in zip(layer.sublayers, weights, strict=True):
                 visit(sublayer, entry)
@@ -78,19 +79,21 @@ def scatter_weights(
     return values
 
 
-def scatter_state(layer: Layer, state: Tree, marked: list[Layer] | None = None) -> dict[Slot, Tree]:
+def scatter_state(
+    layer: Layer, state: Tree, marked: list[Layer] | None = None
+) -> dict[Variable, Tree]:
     """Like `scatter_weights`, for state."""
-    values: dict[Slot, Tree] = {}
+    values: dict[Variable, Tree] = {}
 
     def visit(layer: Layer, state: Tree) -> None:
         layer = _unwrapped(layer)
         if _is_marker(state, GET_STATE_FROM_CACHE):
-            if marked is not None and layer._state_slot not in values:
+            if marked is not None and layer.own_state not in values:
                 marked.append(layer)
         elif not layer.sublayers:
-            values[layer._state_slot] = state
+            values[layer.own_state] = state
         elif not (is_empty(state) and not tree_flatten(layer.state)):
-            values[layer._state_slot], entries = layer._split_state(state)
+            values[layer.own_state], entries = layer.unnest_state(state)
             check_length(layer, "state", entries, len(layer.sublayers))
             for sublayer, entry in zip(layer.sublayers, entries, strict=True):
                 visit(sublayer, entry)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 if TYPE_CHECKING:
-    from stackwise.base.binding import Slot
     from stackwise.base.layer import Layer
+    from stackwise.base.variables import Variable
 
 Selector: TypeAlias = str | type | Callable[[str, "Layer"], bool] | Sequence[str]
 
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 def label(layer: Layer) -> str:
     """Returns what paths call the layer."""
-    return layer._title or layer.name or type(layer).__name__
+    return layer.traits.title or layer.name or type(layer).__name__
 
 
 def walk(model: Layer) -> Iterator[Place]:
@@ -35,7 +35,7 @@ def walk(model: Layer) -> Iterator[Place]:
         if id(place.layer) not in seen:
             seen.add(id(place.layer))
             yield place
-            if place.layer._is_transparent:
+            if place.layer.traits.is_transparent:
                 pending.append(Place(place.layer.sublayers[0], place.indices, place.path))
                 continue
             pending += [
@@ -46,13 +46,19 @@ def walk(model: Layer) -> Iterator[Place]:
 
 def roots_of(model: Layer) -> Sequence[Layer]:
     """Returns where paths start: at the model, or at the parts that training has joined in it."""
-    return [model] if model._is_part_of_paths else model.sublayers
+    return [model] if model.traits.is_in_paths else model.sublayers
 
 
-def paths_of_leaves(model: Layer) -> dict[Slot, str]:
-    """Returns, by their weights' slots, the paths of the layers that hold no others."""
+def predicts_next_token(model: Layer) -> bool:
+    """Tells whether a model is built on one that does, with nothing that shifts its input."""
+    traits = [place.layer.traits for place in walk(model)]
+    return any(x.predicts_next_token for x in traits) and not any(x.shifts_input for x in traits)
+
+
+def paths_of_leaves(model: Layer) -> dict[Variable, str]:
+    """Returns, by their weights' variables, the paths of the layers that hold no others."""
     places = [place for root in reversed(roots_of(model)) for place in walk(root)]
-    return {layer._weights_slot: path for layer, _, path in places if not layer.sublayers}
+    return {layer.own_weights: path for layer, _, path in places if not layer.sublayers}
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -85,8 +91,9 @@ def find_layers(model: Layer, selector: Selector = "*") -> dict[str, Layer]:
 
 
 def require_layers(model: Layer, selector: Selector) -> dict[str, Layer]:
-    """Is `find_layers`, and refuses a selector, or one pattern of several, that picks nothing."""
-    for part in selector if isinstance(selector, (list, tuple)) and selector else [selector]:
+    """Like `find_layers`, but refuses a selector, or one of its patterns, that picks nothing."""
+    is_a_list = isinstance(selector, (list, tuple)) and len(selector) > 0
+    for part in cast(Sequence[str], selector) if is_a_list else [selector]:
         if not find_layers(model, part):
             raise ValueError(
                 f"{part!r} picks no layer. `layers.find_layers(model)` lists the paths, and in a "

@@ -8,6 +8,7 @@ from stackwise import fastmath
 from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.layer import Layer
 from stackwise.base.stack import as_items
+from stackwise.base.traits import Traits
 from stackwise.config import configurable
 from stackwise.fastmath.types import Function, Tree
 
@@ -21,10 +22,18 @@ class PureLayer(Layer):
     """
 
     def __init__(
-        self, forward_fn: Function, n_in: int = 1, n_out: int = 1, name: str = "PureLayer"
+        self,
+        forward_fn: Function,
+        n_in: int = 1,
+        n_out: int = 1,
+        name: str = "PureLayer",
+        *,
+        traits: Traits | None = None,
     ) -> None:
         super().__init__(n_in, n_out, name)
         self._forward_fn = forward_fn
+        if traits is not None:
+            self.traits = traits
 
     def forward(self, inputs: Tree) -> Tree:
         n_given = len(as_items(inputs))
@@ -45,11 +54,11 @@ class PureLayer(Layer):
 
 
 @configurable("trax.layers")
-def Fn(name: str, f: Function, n_out: int = 1) -> PureLayer:
+def Fn(name: str, f: Function, n_out: int = 1, *, traits: Traits | None = None) -> PureLayer:
     """Returns a layer that applies `f`, and takes one stack item per positional parameter of `f`.
 
     To keep a model picklable, use a module-level function, and fix its options by keyword with
-    `functools.partial`.
+    `functools.partial`. `traits` says what the library may assume of `f`.
 
     >>> Fn("SumAndDifference", lambda a, b: (a + b, a - b), n_out=2)((5, 3))
     (8, 2)
@@ -64,7 +73,7 @@ def Fn(name: str, f: Function, n_out: int = 1) -> PureLayer:
                 f"parameter `{parameter}`. Wrap the function in one that takes only the inputs."
             )
         n_in += not is_option
-    return PureLayer(functools.partial(_call_with_items, f), n_in, n_out, name)
+    return PureLayer(functools.partial(_call_with_items, f), n_in, n_out, name, traits=traits)
 
 
 def _call_with_items(f: Function, inputs: Tree) -> Tree:

@@ -1,23 +1,25 @@
-"""Runs a layer inside a binding, also across a transformation."""
+"""Runs a layer: `call` or `pure_call` opens a binding, and `run` calls `forward` inside it."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
-import numpy
-
 from stackwise import fastmath, shapes
-from stackwise.base.binding import Binding, Slot, read, write_state
-from stackwise.base.errors import passing_through
-from stackwise.base.paths import walk
+from stackwise.base import nesting
+from stackwise.base.backward import with_custom_backward
+from stackwise.base.binding import Binding, read, write_state
+from stackwise.base.errors import layer_error, passing_through
+from stackwise.base.paths import paths_of_leaves, walk
+from stackwise.base.variables import Variable
+from stackwise.errors import TracedStateError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import is_empty, leaves_with_positions
-from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.fastmath.types import Function, Key, Tree
 
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
@@ -39,28 +41,70 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
+def call(layer: Layer, x: Tree, weights: Tree, state: Tree, rng: Key | None) -> Tree:
+    """Implements `Layer.__call__`."""
+    with Binding(layer, rng) as binding:
+        _bind_weights(layer, x, weights, binding)
+        binding.take_state(_scattered(nesting.scatter_state, layer, x, state, []))
+        outputs = run(layer, x, binding)
+    try:
+        binding.pass_state_outwards()
+    except TracedStateError as cause:
+        raise passing_through(layer, "__call__", x, cause) from cause
+    return outputs
+
+
+def pure_call(
+    layer: Layer, x: Tree, weights: Tree, state: Tree, rng: Key | None, use_cache: bool
+) -> tuple[Tree, Tree]:
+    """Implements `Layer.pure_fn`."""
+    with Binding(layer, rng) as binding:
+        if binding.paths is None and binding.trace is not None and binding.signatures is None:
+            binding.paths = paths_of_leaves(layer)
+        given_weights = _bind_weights(layer, x, weights, binding, use_cache)
+        marked: list[Layer] = []
+        given_state = _scattered(nesting.scatter_state, layer, x, state, marked)
+        binding.values.update(given_state)
+        outputs = run(layer, x, binding)
+        # A marker comes back as a marker, unless that would hide an update.
+        unchanged = {
+            shared.own_state
+            for shared in marked
+            if binding.changed_state.isdisjoint(place.layer.own_state for place in walk(shared))
+        }
+        new_state = nesting.gather_state(layer, unchanged)
+    if use_cache and (outer := binding.outer):
+        outer.cached_weights.update({v: (binding.trace, w) for v, w in given_weights.items()})
+        # If a holder does not list this layer, a later marker has no other state to stand for.
+        outer.values.update({v: x for v, x in given_state.items() if not outer.holder_of(v)})
+        binding.pass_state_outwards()
+    return outputs, new_state
+
+
 def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = False) -> Tree:
     """Calls `layer.forward` in the open `binding`, and turns any failure into a `LayerError`."""
     outer_viewer = binding.viewer
-    if outer_viewer is not None and layer._viewer is None:
+    if outer_viewer is not None and layer._view is None:
         layer = outer_viewer.stand_in_for(layer)
-    known = question = None
-    if binding.signatures is not None and (question := _hashable_signature(inputs)) is not None:
-        known = binding.signatures.of(layer)
-        if question in known:
-            return fastmath.nested_map(lambda sig: np.zeros(sig.shape, sig.dtype), known[question])
+    # While only shapes are wanted, a layer that has been traced for these inputs returns zeros.
+    memo = memo_key = None
+    if binding.signatures is not None and (memo_key := _hashable_signature(inputs)) is not None:
+        memo = binding.signatures.of(layer)
+        if memo_key in memo:
+            return fastmath.nested_map(lambda sig: np.zeros(sig.shape, sig.dtype), memo[memo_key])
 
     binding.keys.start_call(layer)
-    binding.viewer = layer._viewer
+    binding.viewer = layer._view.viewer if layer._view else None
     try:
         note_outputs = None
         if watcher := _watcher.get():
             inputs, note_outputs = watcher(layer, inputs)
-        path = None if plain_forward else (binding.paths or {}).get(layer._weights_slot)
+        path = None if plain_forward else (binding.paths or {}).get(layer.own_weights)
         with active().named_scope(path) if path else _NO_SCOPE:
             if layer.has_backward and not plain_forward:
-                outputs = _forward_with_custom_backward(layer, inputs)
-            elif is_empty(read(layer._state_slot)):
+                forward = functools.partial(run, layer, plain_forward=True)
+                outputs = with_custom_backward(layer, inputs, forward)
+            elif is_empty(read(layer.own_state)):
                 outputs = layer.forward(inputs)
             else:
                 outputs = _forward_on_a_copy_of_the_state(layer, inputs, binding)
@@ -75,24 +119,26 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
         binding.keys.end_call(layer)
         binding.viewer = outer_viewer
 
-    if known is not None and _hashable_signature(outputs) is not None:
-        known[question] = shapes.signature(outputs)
+    if memo is not None and _hashable_signature(outputs) is not None:
+        memo[memo_key] = shapes.signature(outputs)
     return outputs
 
 
 def _forward_on_a_copy_of_the_state(layer: Layer, inputs: Tree, binding: Binding) -> Tree:
     """Lets `forward` edit the dicts and lists in its state, and leaves the caller's alone."""
-    slot = layer._state_slot
-    original, was_overlaid = read(slot), slot in binding.values
-    was_changed = slot in binding.changed_state
-    binding.values[slot] = fastmath.nested_map(lambda leaf: leaf, original)
+    variable = layer.own_state
+    original, was_overlaid = read(variable), variable in binding.values
+    was_changed = variable in binding.changed_state
+    binding.values[variable] = fastmath.nested_map(lambda leaf: leaf, original)
     try:
         outputs = layer.forward(inputs)
     finally:
-        new_state = binding.values.pop(slot)
-        binding.values.update({slot: original} if was_overlaid else {})
-        binding.changed_state.difference_update(() if was_changed else [slot])
-    write_state({slot: new_state})
+        new_state = binding.values.pop(variable)
+        if was_overlaid:
+            binding.values[variable] = original
+        if not was_changed:
+            binding.changed_state.discard(variable)
+    write_state({variable: new_state})
     return outputs
 
 
@@ -113,93 +159,31 @@ def _hashable_signature(tree: Tree) -> tuple[Any, ...] | None:
     return tuple((position, tuple(leaf.shape), leaf.dtype) for position, leaf in leaves)
 
 
-class StateCarrier:
-    """Takes the state of some layers into a transformed function and out again.
-
-    Weights can simply be closed over, but state that the function changes must be one of its
-    results. It travels as a list with one entry per layer, however often that layer is used.
-    """
-
-    def __init__(self, *layers: Layer) -> None:
-        slots = (place.layer._state_slot for layer in layers for place in walk(layer))
-        self._slots = list(dict.fromkeys(slots))
-        self._changed: set[Slot] = set()
-
-    def read(self) -> list[Tree]:
-        """Returns the state to pass in."""
-        return [read(slot) for slot in self._slots]
-
-    def bind(self, layer: Layer, states: list[Tree], rng: Key | None) -> Binding:
-        """Returns a binding for a call of `layer` inside the transformed function."""
-        binding = Binding(layer, rng)
-        binding.values.update(zip(self._slots, states, strict=True))
-        binding.changed_state = self._changed
-        return binding
-
-    def call(
-        self, layer: Layer, inputs: Tree, states: list[Tree], rng: Key | None
-    ) -> tuple[Tree, list[Tree]]:
-        """Runs `layer` inside the transformed function; returns its outputs and the new state."""
-        with self.bind(layer, states, rng):
-            return layer(inputs), self.read()
-
-    def write(self, states: list[Tree]) -> None:
-        """Takes over the state that came out. What no layer changed stays untraced."""
-        entries = zip(self._slots, states, strict=True)
-        write_state({slot: state for slot, state in entries if slot in self._changed})
+def _bind_weights(
+    layer: Layer, x: Tree, weights: Tree, binding: Binding, use_cache: bool = False
+) -> dict[Variable, Tree]:
+    """Overlays `weights`. A marker stands for what the layer's earlier use was given."""
+    marked: list[Layer] = []
+    values = _scattered(nesting.scatter_weights, layer, x, weights, marked)
+    variables = [place.layer.own_weights for shared in marked for place in walk(shared)]
+    is_traced_alone = use_cache and binding.outer is None and binding.trace is not None
+    if is_traced_alone and not all(
+        is_empty(read(variable)) for variable in variables if variable not in values
+    ):
+        problem = (
+            "The weights have a marker for a shared layer, but no call that encloses this one has "
+            "its weights, so its gradient would be lost. Call `pure_fn` on the whole model."
+        )
+        raise layer_error(layer, "pure_fn", x, problem)
+    values = binding.cached_for_this_trace(variables) | values
+    binding.values.update(values)
+    return values
 
 
-def _forward_with_custom_backward(layer: Layer, inputs: Tree) -> Tree:
-    """Runs `forward` so that gradients come from `layer.backward`.
-
-    Both rules may be traced after this call's binding has closed, so each binds its arguments.
-    """
-    carrier = StateCarrier(layer)
-
-    def forward(inputs: Tree, weights: Tree, states: list[Tree], rng: Key) -> Tree:
-        with carrier.bind(layer, states, rng) as binding:
-            layer.weights = weights
-            return run(layer, inputs, binding, plain_forward=True), carrier.read()
-
-    def forward_rule(*arguments: Tree) -> Tree:
-        results = forward(*arguments)
-        return results, (arguments, results)
-
-    def backward_rule(saved: Tree, gradients: Tree) -> Tree:
-        (inputs, weights, states, rng), (outputs, new_states) = saved
-        with carrier.bind(layer, new_states, rng):
-            new_state = layer.state
-        with carrier.bind(layer, states, rng) as binding:
-            layer.weights = weights
-            binding.keys.start_call(layer)
-            try:
-                input_gradient, weight_gradient = layer.backward(
-                    inputs, outputs, gradients[0], weights, layer.state, new_state, rng
-                )
-                return _nested_as(inputs, input_gradient), _nested_as(weights, weight_gradient)
-            except Exception as cause:
-                error = passing_through(layer, "backward", inputs, cause)
-                raise error from error.__cause__
-
-    function = fastmath.custom_vjp(
-        forward, forward_rule, lambda *args: (*backward_rule(*args), None, None)
-    )
-    outputs, new_states = function(inputs, layer.weights, carrier.read(), layer.rng)
-    carrier.write(new_states)
-    return outputs
-
-
-def _nested_as(values: Tree, gradient: Tree) -> Tree:
-    """Nests a hand-written gradient exactly like `values`, with None for integers and booleans."""
-    if gradient is None or not fastmath.tree_leaves(values):
-        return None
-
-    return fastmath.nested_map_multiarg(
-        lambda value, leaf: leaf if is_differentiable(value) else None, values, gradient
-    )
-
-
-def is_differentiable(x: Array) -> bool:
-    """Tells whether `x` holds floats; integers and booleans have no gradient."""
-    dtype = shapes.signature(x).dtype
-    return bool(dtype == ml_dtypes.bfloat16 or numpy.issubdtype(dtype, numpy.inexact))
+def _scattered(
+    scatter: Function, layer: Layer, x: Tree, tree: Tree, marked: list[Layer]
+) -> dict[Variable, Tree]:
+    try:
+        return {} if tree is None else dict(scatter(layer, tree, marked))
+    except ValueError as cause:
+        raise passing_through(layer, "pure_fn", x, cause) from cause

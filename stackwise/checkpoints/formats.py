@@ -3,21 +3,38 @@
 from pathlib import Path
 
 from stackwise.checkpoints import trax_format
-from stackwise.checkpoints.record import Record, read_record, write_record
-from stackwise.checkpoints.trax_format import FlatCheckpoint
+from stackwise.checkpoints.record import Record, is_scattered, read_record, write_record
+from stackwise.checkpoints.trax_arrays import FlatCheckpoint
 
-SUFFIXES = (".safetensors", trax_format.SUFFIX)
+OWN_SUFFIX = ".safetensors"
+SUFFIXES = (OWN_SUFFIX, trax_format.SUFFIX)
 _GZIP_MARK = b"\x1f\x8b"  # No safetensors file starts so: its first byte is a multiple of 8.
 
-# That of the checkpoints which `Loop` writes. The `trax` alias changes it.
-run_suffix = SUFFIXES[0]
+# The format of a checkpoint whose name does not tell. `compat.install` makes it Trax's.
+default_suffix = OWN_SUFFIX
 
 
 def write_checkpoint(path: Path, record: Record) -> None:
-    """Writes atomically, in the format that the name tells, or else in that of `run_suffix`."""
-    is_for_trax = path.suffix in (".gz", ".pkl") or SUFFIXES[0] not in (path.suffix, run_suffix)
-    write = trax_format.write_trax_checkpoint if is_for_trax else write_record
-    write(path, record)
+    """Writes atomically, in the format that the name tells, or else in the default one."""
+    is_named_for_trax = path.suffix in (".gz", ".pkl")
+    if is_named_for_trax or OWN_SUFFIX not in (path.suffix, default_suffix):
+        trax_format.write_trax_checkpoint(path, record)
+    else:
+        write_record(path, record)
+
+
+def file_name(basename: str, record: Record | None = None) -> str:
+    """Adds the default suffix; but only Stackwise's format holds arrays spread over processes."""
+    return basename + (OWN_SUFFIX if record and is_scattered(record) else default_suffix)
+
+
+def checkpoint_meant_by(path: Path) -> Path:
+    """Resolves a run folder to its checkpoint, and a missing `.pkl.gz` to its namesake."""
+    if path.is_dir():
+        return find_checkpoint(path) or path / f"model{OWN_SUFFIX}"
+    if path.name.endswith(trax_format.SUFFIX) and not path.exists():
+        return find_checkpoint(path.parent, path.name.removesuffix(trax_format.SUFFIX)) or path
+    return path
 
 
 def read_checkpoint(path: Path, like: Record | None = None) -> Record | FlatCheckpoint:
@@ -36,8 +53,4 @@ def find_checkpoint(folder: Path, basename: str = "model") -> Path | None:
     paths = [path for suffix in SUFFIXES if (path := folder / (basename + suffix)).is_file()]
     if len(paths) < 2:
         return next(iter(paths), None)
-    return max(paths, key=lambda path: (_step_of(read_checkpoint(path)), path.stat().st_mtime_ns))
-
-
-def _step_of(saved: Record | FlatCheckpoint) -> int:
-    return (saved.header.get("step") if isinstance(saved, Record) else saved.step) or 0
+    return max(paths, key=lambda path: (read_checkpoint(path).step or 0, path.stat().st_mtime_ns))

@@ -10,7 +10,7 @@ import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16", which safetensors looks up.)
 import numpy as np
@@ -27,10 +27,36 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass
 class Record:
-    """What a checkpoint holds: trees of arrays by name, and whatever JSON can express."""
+    """What a checkpoint holds: trees of arrays by name, and whatever JSON can express.
+
+    `labels` says what error messages call some of the trees. It is not saved.
+    """
 
     trees: dict[str, Tree]
     header: dict[str, Any]
+    labels: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def input_signature(self) -> shapes.Signature:
+        """The signature that the saved model was initialised with, or None."""
+        return from_json(self.header.get("input_signature"), _parsed_shape)
+
+    @property
+    def step(self) -> int | None:
+        """The step of a training run's checkpoint; None for a model alone."""
+        return self.header.get("step")
+
+    def named_like(self, template: "Record") -> "Record":
+        """Returns itself. A format that stores no names takes them from `template`."""
+        return self
+
+
+def slots_name(
+    task: int, owner: Literal["model", "loss"], weights_name: str, position: tuple[Any, ...]
+) -> str:
+    """Returns the name of the slots for the array at `position` in a tree of weights."""
+    indices = weights_name.removeprefix("weights/")
+    return ":".join(map(str, [f"task{task}/slots/{owner}/{indices}", *position]))
 
 
 def write_record(path: Path, record: Record) -> None:
@@ -175,11 +201,6 @@ def signature_to_json(signature: shapes.Signature) -> Any:
     return to_json(signature, lambda item, _: shapes.describe(item))
 
 
-def signature_in(record: Record) -> shapes.Signature:
-    """Returns the signature that the saved model was initialised with, or None."""
-
-    def parse(text: str) -> shapes.ShapeDtype:
-        dtype, bracket, sizes = text.partition("[")
-        return shapes.ShapeDtype(json.loads(bracket + sizes), np.dtype(dtype))
-
-    return from_json(record.header.get("input_signature"), parse)
+def _parsed_shape(text: str) -> shapes.ShapeDtype:
+    dtype, bracket, sizes = text.partition("[")
+    return shapes.ShapeDtype(json.loads(bracket + sizes), np.dtype(dtype))

@@ -5,7 +5,6 @@ more entry, which Trax ignores, with the rest of the `Record`.
 """
 
 import collections
-import dataclasses
 import gzip
 import json
 from pathlib import Path
@@ -24,36 +23,13 @@ from stackwise.checkpoints.record import (
     encode,
     from_json,
     is_scattered,
-    signature_in,
 )
+from stackwise.checkpoints.trax_arrays import FlatCheckpoint
 from stackwise.errors import CheckpointError
 from stackwise.fastmath.trees import tree_flatten, tree_leaves
-from stackwise.shapes import Signature
 
 SUFFIX = ".pkl.gz"
 _OWN_ENTRY = "stackwise"
-
-
-@dataclasses.dataclass
-class FlatCheckpoint:
-    """A file that Trax wrote. `step` is None unless it comes from a training run."""
-
-    path: Path
-    weights: list[np.ndarray]
-    state: list[np.ndarray] | None
-    input_signature: Signature
-    step: int | None
-    history: dict[str, Any]
-    _slots_per_task: Any
-
-    def read_slots(self) -> list[list[np.ndarray]]:
-        """Returns each task's slots. Their side files are needed only to go on training."""
-        if not isinstance(self._slots_per_task, int):
-            return [tree_leaves(slots) for slots in self._slots_per_task]
-        slots = [_read_side_file(self.path, "opt_slots0")]
-        while _side_file(self.path, f"opt_slots{len(slots)}").exists():
-            slots.append(_read_side_file(self.path, f"opt_slots{len(slots)}"))
-        return slots
 
 
 def read_trax_checkpoint(path: Path) -> FlatCheckpoint | Record:
@@ -77,7 +53,7 @@ def read_trax_checkpoint(path: Path) -> FlatCheckpoint | Record:
             content.get("input_signature"),
             int(content["step"]) if "step" in content else None,
             vars(history) if isinstance(history, PickledHistory) else history,
-            content.get("slots_per_task", [content.get("slots")]),
+            lambda: _read_slots(path, content.get("slots_per_task", [content.get("slots")])),
         )
 
 
@@ -96,7 +72,7 @@ def write_trax_checkpoint(path: Path, record: Record) -> None:
 
     names = {kind: tree_flatten(trees(f"{kind}/", str)) for kind in ("weights", "state")}
     content: dict[str, Any] = {f"flat_{k}": [arrays.get(name) for name in names[k]] for k in names}
-    content["input_signature"] = signature_in(record)
+    content["input_signature"] = record.input_signature
     if "step" in record.header:
         tasks, history = range(len(record.header["tasks"])), record.header["history"]["_values"]
         content.update(
@@ -112,12 +88,19 @@ def write_trax_checkpoint(path: Path, record: Record) -> None:
 
     with writing_gzip(path, level=0) as file:  # Trained weights hardly compress.
         dump_pickle(content, file)
-    # Those of the checkpoint just replaced would pass for this one's.
-    for part in [
-        "weights",
-        *(f"opt_slots{i}" for i in range(len(content.get("slots_per_task", ())))),
-    ]:
+    # The side files of the checkpoint that was just replaced would pass for this one's.
+    n_tasks = len(content.get("slots_per_task", ()))
+    for part in ["weights", *(f"opt_slots{i}" for i in range(n_tasks))]:
         _side_file(path, part).unlink(missing_ok=True)
+
+
+def _read_slots(path: Path, slots_per_task: int | list[Any]) -> list[list[np.ndarray]]:
+    if not isinstance(slots_per_task, int):
+        return [tree_leaves(slots) for slots in slots_per_task]
+    slots = [_read_side_file(path, "opt_slots0")]
+    while _side_file(path, f"opt_slots{len(slots)}").exists():
+        slots.append(_read_side_file(path, f"opt_slots{len(slots)}"))
+    return slots
 
 
 def _side_file(path: Path, part: str) -> Path:

@@ -1,8 +1,6 @@
 """Carries out a command, and turns mistakes into short messages."""
 
 import argparse
-import contextlib
-import importlib
 import io
 import os
 import sys
@@ -12,7 +10,7 @@ from pathlib import Path
 
 import stackwise
 from stackwise import compat
-from stackwise.cli import commands
+from stackwise.cli.commands import COMMANDS
 from stackwise.cli.parser import make_parser
 from stackwise.config.reports import explain
 from stackwise.errors import ConfigError
@@ -25,19 +23,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "run" and arguments.is_module and arguments.script == "trax.trainer":
         compat.install()
         return main(["train", *arguments.arguments])
-    _set_up_the_process(arguments)
+    command = COMMANDS[arguments.command]
+    if command.COMPUTES:
+        _set_up_the_process(arguments)
     if arguments.command == "run":  # A script's errors, warnings and output are its own.
         if not arguments.is_module and not Path(arguments.script).exists():
             parser.error(f"the script {arguments.script} does not exist")
-        commands.run(arguments)
+        command.main(arguments)
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A sample may hold any character.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            module, function = arguments.function.split(".")
-            getattr(importlib.import_module(f"stackwise.cli.{module}"), function)(arguments)
+            command.main(arguments)
     except KeyboardInterrupt:
         print("\nInterrupted. A training run resumes from its last finished step.", file=sys.stderr)
         return 130
@@ -55,8 +54,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _set_up_the_process(arguments: argparse.Namespace) -> None:
-    if not arguments.computes:
-        return
     if arguments.no_optimizations:
         stackwise.fastmath.set_optimizations(False)
         return
@@ -64,8 +61,13 @@ def _set_up_the_process(arguments: argparse.Namespace) -> None:
         stackwise.tune_allocator()
     # Importing JAX now would be too early for a script that sets its environment variables.
     if not arguments.no_compilation_cache and arguments.command != "run":
-        with contextlib.suppress(OSError, RuntimeError):  # There may be no home to write to.
+        try:
             stackwise.cache_compilations()
+        except (OSError, RuntimeError) as error:  # There may be no home folder to write to.
+            _show_warning(
+                f"Compiled programs will not be kept: {error}. Set JAX_COMPILATION_CACHE_DIR, or "
+                "pass --no-compilation-cache."
+            )
 
 
 def _message(error: Exception) -> str:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import read, write_state
+from stackwise.base.carrying import StateCarrier
 from stackwise.base.errors import layer_error
 from stackwise.base.initialising import init_sublayer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode, has_own_caches
 from stackwise.base.nesting import check_length
-from stackwise.base.running import StateCarrier
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import (
     Layers,
     Serial,
@@ -38,7 +39,7 @@ def _run_either(condition: Array, true: Layer, false: Layer | None, inputs: Tree
         is_new = (
             is_empty(old) and not is_empty(new) for old, new in zip(states, new_states, strict=True)
         )
-        if layer._has_own_caches and active().current_trace() is not None and any(is_new):
+        if has_own_caches(layer) and active().current_trace() is not None and any(is_new):
             raise ValueError(
                 "A layer that may be skipped cannot make its caches on its first call. Call `init` "
                 "on the predict view first, which keeps the weights."
@@ -68,6 +69,8 @@ class Cond(Layer):
     `cond` takes its inputs from the top of the stack, and the chosen layer takes those below. Both
     must give the same shapes and dtypes. By default, `false` does nothing.
     """
+
+    traits = STOCK
 
     def __init__(
         self, cond: Layer, true: Layer, false: Layer | None = None, name: str | None = None
@@ -119,14 +122,14 @@ class SkippingSerial(Serial):
         mode: 'train', or any other to run every layer.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(
         self,
         *layers: Layers,
         skip_fraction: float = 0.4,
         skipping_warmup_steps: int = 20_000,
-        mode: str = "train",
+        mode: Mode = "train",
         sublayers: Sequence[Layers] = (),
     ) -> None:
         if not 0 <= skip_fraction <= 1:
@@ -141,9 +144,9 @@ class SkippingSerial(Serial):
     def forward(self, xs: Tree) -> Tree:
         if self.mode != "train":
             return super().forward(xs)
-        step = read(self._state_slot)
+        step = read(self.own_state)
         step = np.zeros((), np.int32) if is_empty(step) else step
-        write_state({self._state_slot: step + 1})
+        write_state({self.own_state: step + 1})
         if self._skip_fraction == 0:
             return super().forward(xs)
 
@@ -171,11 +174,11 @@ class SkippingSerial(Serial):
                     "the layers that restore the shapes."
                 )
                 raise layer_error(layer, "init", input_signature, problem)
-        write_state({self._state_slot: np.zeros((), np.int32)})
+        write_state({self.own_state: np.zeros((), np.int32)})
 
-    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
-        return read(self._state_slot), sublayer_states
+    def nest_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return read(self.own_state), sublayer_states
 
-    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+    def unnest_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
         check_length(self, "state", state, 2)
         return state[0], state[1]

@@ -2,6 +2,7 @@
 
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
@@ -10,6 +11,8 @@ from stackwise.fastmath.types import Array, Tree
 @configurable("trax.layers")
 class Concatenate(Layer):
     """Joins the top `n_items` arrays along `axis`."""
+
+    traits = STOCK
 
     def __init__(self, n_items: int = 2, axis: int = -1) -> None:
         name = "Concatenate" if axis == -1 else f"Concatenate_axis{axis}"
@@ -24,6 +27,8 @@ class Concatenate(Layer):
 class Split(Layer):
     """Cuts an array into `n_items` equal parts along `axis`."""
 
+    traits = STOCK
+
     def __init__(self, n_items: int = 2, axis: int = -1) -> None:
         super().__init__(n_out=n_items)
         self._axis = axis
@@ -35,7 +40,7 @@ class Split(Layer):
 @configurable("trax.layers")
 def Add() -> PureLayer:
     """Maps `(a, b)` to `a + b`."""
-    return Fn("Add", _add)
+    return Fn("Add", _add, traits=STOCK)
 
 
 def _add(a: Array, b: Array) -> Array:
@@ -45,7 +50,7 @@ def _add(a: Array, b: Array) -> Array:
 @configurable("trax.layers")
 def SubtractTop() -> PureLayer:
     """Maps `(a, b)` to `b - a`."""
-    return Fn("SubtractTop", _subtract_top)
+    return Fn("SubtractTop", _subtract_top, traits=STOCK)
 
 
 def _subtract_top(a: Array, b: Array) -> Array:
@@ -55,7 +60,7 @@ def _subtract_top(a: Array, b: Array) -> Array:
 @configurable("trax.layers")
 def Multiply() -> PureLayer:
     """Maps `(a, b)` to `a * b`."""
-    return Fn("Multiply", _multiply)
+    return Fn("Multiply", _multiply, traits=STOCK)
 
 
 def _multiply(a: Array, b: Array) -> Array:
@@ -65,7 +70,7 @@ def _multiply(a: Array, b: Array) -> Array:
 @configurable("trax.layers")
 def Gate() -> PureLayer:
     """Maps `(memory, gate, candidate)` to `gate * memory + (1 - gate) * candidate`."""
-    return Fn("Gate", _gate)
+    return Fn("Gate", _gate, traits=STOCK)
 
 
 def _gate(memory: Array, gate: Array, candidate: Array) -> Array:

@@ -10,6 +10,7 @@ from stackwise.base import Fn, Layer
 from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK, declare
 from stackwise.combinators.merging import Add, Concatenate
 from stackwise.combinators.routing import Select
 from stackwise.combinators.serial import (
@@ -18,8 +19,6 @@ from stackwise.combinators.serial import (
     as_one_layer,
     check_output_count,
     flatten_layers,
-    on_whole_sequences,
-    titled,
 )
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -33,6 +32,8 @@ class Parallel(Layer):
     With `F` taking one input and `G` two, `Parallel(F, G)` maps `(a, b, c)` to `(F(a), G(b, c))`.
     A list stands for a `Serial`, so `[]` or None lets one item pass.
     """
+
+    traits = STOCK
 
     def __init__(
         self, *layers: Layers, name: str | None = None, sublayers: Sequence[Layers] = ()
@@ -77,7 +78,8 @@ def Branch(*layers: Layers, name: str = "Branch", sublayers: Sequence[Layers] = 
         return cast(Layer, branches[0])
     parallel = Parallel(sublayers=branches)
     copies = [i for layer in parallel.sublayers for i in range(layer.n_in)]
-    return Serial(Select(copies), parallel, name=name, sublayers_to_print=branches)
+    branch = Serial(Select(copies), parallel, name=name, sublayers_to_print=branches)
+    return declare(branch, is_branch=True)
 
 
 @configurable("trax.layers")
@@ -88,7 +90,7 @@ def Residual(*layers: Layers, shortcut: Layers = None, sublayers: Sequence[Layer
     """
     flat = flatten_layers(layers or sublayers)
     main = flat[0] if len(flat) == 1 else Serial(flat)
-    return titled("Residual", Serial(Branch(shortcut, main), Add()))
+    return declare(Serial(Branch(shortcut, main), Add()), is_residual=True, title="Residual")
 
 
 @configurable("trax.layers")
@@ -97,9 +99,10 @@ def Bidirectional(forward_layer: Layer, axis: int = 1, merge_layer: Layer | None
 
     The second result is reversed back, and `merge_layer` (by default `Concatenate`) joins the two.
     """
-    flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis))
+    flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis), traits=STOCK)
     backward = Serial(flip, copy.deepcopy(forward_layer), flip)
-    return on_whole_sequences(Serial(Branch(forward_layer, backward), merge_layer or Concatenate()))
+    both = Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
+    return declare(both, sees_whole_sequences=True)
 
 
 def _flip(x: Array, axis: int) -> Array:

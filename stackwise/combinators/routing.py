@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from stackwise import fastmath
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Serial
 from stackwise.config import configurable
 from stackwise.fastmath.types import Tree
@@ -28,7 +29,7 @@ def Select(indices: Sequence[int], n_in: int | None = None, name: str | None = N
     if not all(-n_in <= index < n_in for index in indices):
         raise ValueError(f"Select's indices {list(indices)} must lie below n_in={n_in}.")
     name = f"Select[{','.join(map(str, indices))}]" if name is None else name
-    return PureLayer(functools.partial(_select, indices), n_in, len(indices), name)
+    return PureLayer(functools.partial(_select, indices), n_in, len(indices), name, traits=STOCK)
 
 
 def selected_indices(layer: Layer) -> tuple[int, ...] | None:
@@ -64,7 +65,7 @@ def Swap() -> PureLayer:
 @configurable("trax.layers")
 def FlattenList() -> PureLayer:
     """Turns one item of nested tuples into a flat tuple."""
-    return Fn("FlattenList", _flatten)
+    return Fn("FlattenList", _flatten, traits=STOCK)
 
 
 def _flatten(item: Tree) -> Tree:

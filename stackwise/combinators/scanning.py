@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, PureLayer
 from stackwise.base.binding import read, write_state
+from stackwise.base.carrying import StateCarrier
 from stackwise.base.initialising import init_sublayer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.nesting import check_length
-from stackwise.base.running import StateCarrier
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Serial
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
@@ -36,13 +37,15 @@ class Scan(Wrapper):
             The state is `(the layer's state, that carry)`.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         layer: Layer,
         axis: int = 0,
         n_carry: int = 1,
         remat: bool = False,
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         super().__init__(layer)
         if not 0 <= n_carry <= min(layer.n_in - 1, layer.n_out):
@@ -56,8 +59,8 @@ class Scan(Wrapper):
 
     def forward(self, inputs: Tree) -> Tree:
         xs, carry = self._split_off_carry(inputs)
-        if self.mode == "predict" and not is_empty(read(self._state_slot)):
-            carry = tuple(read(self._state_slot))
+        if self.mode == "predict" and not is_empty(read(self.own_state)):
+            carry = tuple(read(self.own_state))
         carrier, rng = StateCarrier(self.sublayer), self.rng
 
         def step(carried: Tree, current: Tree) -> Tree:
@@ -74,7 +77,7 @@ class Scan(Wrapper):
         )
         carrier.write(states)
         if self.mode == "predict":
-            write_state({self._state_slot: carry})
+            write_state({self.own_state: carry})
         return as_stack(self._swap_axes(ys) + carry)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
@@ -94,10 +97,10 @@ class Scan(Wrapper):
     def _swap_axes(self, arrays: Tree) -> Tree:
         return fastmath.nested_map(lambda x: np.swapaxes(x, self._axis, 0), arrays)
 
-    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
-        return sublayer_states[0], read(self._state_slot)
+    def nest_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return sublayer_states[0], read(self.own_state)
 
-    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+    def unnest_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
         check_length(self, "state", state, 2)
         return state[1], state[:1]
 
@@ -114,9 +117,9 @@ def Chunk(layer: Layer, chunk_size: int, pass_unchunkable: bool = True) -> Layer
     to_chunks = functools.partial(fastmath.nested_map, split)
     from_chunks = functools.partial(fastmath.nested_map, _merge_chunks)
     return Serial(
-        PureLayer(to_chunks, layer.n_in, layer.n_in, "ReshapeToChunks"),
+        PureLayer(to_chunks, layer.n_in, layer.n_in, "ReshapeToChunks", traits=STOCK),
         Scan(layer, axis=0, n_carry=0, remat=True),
-        PureLayer(from_chunks, layer.n_out, layer.n_out, "ReshapeFromChunks"),
+        PureLayer(from_chunks, layer.n_out, layer.n_out, "ReshapeFromChunks", traits=STOCK),
     )
 
 

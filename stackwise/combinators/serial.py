@@ -9,6 +9,7 @@ from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.paths import label
 from stackwise.base.stack import as_items, inputs_from_stack, outputs_onto_stack
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath.types import Tree
 
@@ -30,7 +31,9 @@ class Serial(Layer):
     Like every combinator that takes `*layers`, it accepts them as `sublayers=[...]`, for gin.
     """
 
-    # Gets the layer, its inputs and its outputs. A subclass would fail `type(tl.Relu()) is Serial`.
+    traits = STOCK
+
+    # See `with_check`. It is no subclass, because programs test `type(tl.Relu()) is Serial`.
     _check: Callable[["Serial", Tree, Tree], None] | None = None
 
     def __init__(
@@ -106,16 +109,15 @@ def as_one_layer(layers: Layers) -> Layer:
     return layers if isinstance(layers, Layer) else Serial(layers)
 
 
-def on_whole_sequences(layer: Serial) -> Serial:
-    """Marks layers, such as an encoder, that get a whole sequence even while a decoder predicts."""
-    layer._can_predict = False
+def with_check(layer: Serial, check: Callable[[Serial, Tree, Tree], None]) -> Serial:
+    """Makes a `Serial` call `check(layer, inputs, outputs)` after each forward pass."""
+    layer._check = check
     return layer
 
 
-def titled(title: str, layer: Serial) -> Serial:
-    """Gives a `Serial` a name in paths, summaries and diagrams; `str` stays as in Trax."""
-    layer._title = title
-    return layer
+def runs_in_order(layer: Layer) -> bool:
+    """Tells whether a layer only does what `Serial` does, so its sublayers can be regrouped."""
+    return type(layer).forward is Serial.forward and not layer.has_backward
 
 
 def _stack_effect(layers: Sequence[Layer]) -> tuple[int, int]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import current_binding, read, write_state
+from stackwise.base.carrying import StateCarrier
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.nesting import check_length
-from stackwise.base.running import StateCarrier
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers, as_one_layer, require_layer
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -37,23 +38,22 @@ class Cache(Wrapper):
     Its state is `(outputs, the layer's state)`, with `()` for the outputs until the first call.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def forward(self, inputs: Tree) -> Tree:
-        if is_empty(read(self._state_slot)):
-            write_state({self._state_slot: self.sublayer(inputs)})
-        return read(self._state_slot)
+        if is_empty(read(self.own_state)):
+            write_state({self.own_state: self.sublayer(inputs)})
+        return read(self.own_state)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         init_sublayer(self.sublayer, input_signature)
 
-    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
-        return read(self._state_slot), sublayer_states[0]
+    def nest_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return read(self.own_state), sublayer_states[0]
 
-    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+    def unnest_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
         check_length(self, "state", state, 2)
         return state[0], state[1:]
-
-    def _state_is_a_cache(self) -> bool:
-        return True
 
 
 @configurable("trax.layers")
@@ -64,7 +64,7 @@ class Remat(Wrapper):
     those of the layer alone. A list stands for a `Serial`.
     """
 
-    _is_transparent = True
+    traits = STOCK.replace(is_transparent=True)
 
     def __init__(self, layer: Layers) -> None:
         super().__init__(as_one_layer(layer))
@@ -95,6 +95,8 @@ class BatchLeadingAxes(Wrapper):
     All but the last `n_last_axes_to_keep` axes of the inputs are merged into one before the
     layer, and that axis of its outputs is unfolded again.
     """
+
+    traits = STOCK
 
     def __init__(self, layer: Layer, n_last_axes_to_keep: int = 1) -> None:
         super().__init__(layer)

@@ -18,11 +18,11 @@ def install() -> None:
     from stackwise.checkpoints import formats, trax_format
 
     alias_imports()
-    formats.run_suffix = trax_format.SUFFIX
+    formats.default_suffix = trax_format.SUFFIX
 
 
 def alias_imports() -> None:
-    """Is the part of `install` that concerns imports."""
+    """Does the part of `install` that concerns imports."""
     import stackwise
 
     if (imported := sys.modules.get("trax", stackwise)) is not stackwise:

@@ -16,7 +16,7 @@ from stackwise.checkpoints.limits import refuse_a_bomb
 from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import registry
 from stackwise.fastmath.types import Array, Key
-from stackwise.supervised.seeds import use_seed
+from stackwise.runs.seeds import use_seed
 
 
 def layer_configure(*args: Any, **kwargs: Any) -> Any:

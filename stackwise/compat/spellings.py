@@ -4,7 +4,6 @@ These work under both names, `trax` and `stackwise`, which the paths here leave 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 # Trax's module: ours. Where ours is a whole package, that has all the module's names.
@@ -133,30 +132,6 @@ NAMES = {
     },
 }
 
-
-def _axial_pos_shape(value: Any) -> dict[str, Any]:
-    """This one keyword used to choose the kind of positional encoding as well."""
-    if isinstance(value, str):
-        return {"pos_type": value}
-    return {"pos_type": "axial", "pos_axial_shape": value} if value else {}
-
-
-Translation = str | Callable[[Any], dict[str, Any]]
-_POSITIONS: dict[str, Translation] = {
-    "axial_pos_shape": _axial_pos_shape,
-    "d_axial_pos_embs": "pos_d_axial_embs",
-}
-
-# A function or class: {old keyword: the new one, or a function from its value to new arguments}.
-KEYWORDS: dict[str, dict[str, Translation]] = {
-    "ConfigurableTransformer": _POSITIONS,
-    "ConfigurableTransformerEncoder": _POSITIONS,
-    "ConfigurableTransformerLM": _POSITIONS,
-    "Loop": {"eval_task": "eval_tasks", "task": "tasks"},
-    "Reformer": _POSITIONS,
-    "ReformerLM": _POSITIONS,
-    "ShiftRight": {"n_shifts": "n_positions"},
-}
 
 # Functions of `fastmath.numpy`: the old names of their first parameters. Only the alias wraps them.
 NUMPY_KEYWORDS = {"clip": ["a", "a_min", "a_max"], "reshape": ["a", "newshape"]}

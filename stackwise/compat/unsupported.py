@@ -60,15 +60,12 @@ NAMES = {
     "supervised.trainer_lib": "load_trainer_state make_trainer_state_dict trainer_state_from_dict",
 }
 
-# Our class: methods that Trax's would call, so that overriding one would silently do nothing.
-METHODS = dict.fromkeys(
-    ["EncDecAttention", "LSHSelfAttention", "SelfAttention"],
-    (
-        "create_state_unbatched",
-        "create_weights_unbatched",
-        "forward_and_or_backward",
-        "forward_unbatched",
-    ),
+# Methods that Trax's efficient attention layers would call. Overriding one would do nothing here.
+METHODS = (
+    "create_state_unbatched",
+    "create_weights_unbatched",
+    "forward_and_or_backward",
+    "forward_unbatched",
 )
 
 

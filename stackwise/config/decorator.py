@@ -7,8 +7,6 @@ from typing import Any, TypeVar, cast
 
 import gin
 
-from stackwise.compat.hooks import accepting_old_keywords
-
 Target = TypeVar("Target", bound=Callable[..., Any])
 Function = Callable[..., Any]
 
@@ -25,7 +23,7 @@ def configurable(module: str, *, denylist: Sequence[str] = ()) -> Callable[[Targ
         is_class = inspect.isclass(target)
         function = target.__init__ if is_class else target
         if "sublayers" not in (function.__kwdefaults__ or ()):
-            return register(target if is_class else accepting_old_keywords(target))
+            return register(target)
         if not is_class:
             return _unpacked(register(_packed(function, 0)), function, 0)
         target.__init__ = _packed(function, 1)

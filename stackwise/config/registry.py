@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import importlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import gin.config
@@ -131,11 +131,45 @@ def has_bindings(selector: str) -> bool:
     return ("", selector) in gin.config._CONFIG
 
 
+def gets_its_arguments_from_gin(function: Callable[..., object]) -> bool:
+    """Tells whether a function is a stock configurable, or has bindings in any scope."""
+    original = inspect.unwrap(function)
+    selectors = {
+        selector
+        for selector, entry in gin.config._REGISTRY.items()
+        if inspect.unwrap(entry.wrapped) is original
+    }
+    bound = {selector for _, selector in gin.config._CONFIG}
+    return any(selector in bound or selector.startswith("trax.") for selector in selectors)
+
+
 def bindings() -> Iterator[tuple[BindingKey, Any]]:
     """Yields every binding with its value, whose references are not evaluated."""
     for (scope, selector), values in gin.config._CONFIG.items():
         for parameter, value in values.items():
             yield BindingKey(scope, selector, parameter), value
+
+
+def empty_tables() -> dict[str, Any]:
+    """Returns gin's tables of bindings, by name, as they are in a new process."""
+    return {
+        "_CONFIG": {},
+        "_CONFIG_IS_LOCKED": False,
+        "_IMPORTS": set(),
+        "_OPERATIVE_CONFIG": {},
+        "_SINGLETONS": {},
+    }
+
+
+@contextlib.contextmanager
+def using_tables(tables: dict[str, Any]) -> Iterator[None]:
+    """Makes gin use other tables of bindings, in all threads, inside a `with` block."""
+    outer = {name: getattr(gin.config, name) for name in tables}
+    vars(gin.config).update(tables)
+    try:
+        yield
+    finally:
+        vars(gin.config).update(outer)
 
 
 def was_used(key: BindingKey) -> bool:

@@ -1,19 +1,22 @@
 """What became of a configuration: which bindings went unused, or caused an error."""
 
+import contextlib
 import re
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import gin.config
 
 from stackwise.config import registry
 from stackwise.config.locations import LocatedReference, line_of
+from stackwise.errors import LayerError
 
 # Gin appends this to an exception for each configurable that it passes through, innermost first.
 _GIN_TRAILER = re.compile(r"\n  In call to configurable '(\w+)' \(.*\)(?: in scope '(.*)')?")
 _GIN_MISSING = re.compile(r"Required bindings for `([\w.]+)` not provided in config: \[(.*)\]")
 _GIN_UNSUPPLIED = re.compile(r"No values supplied by Gin or caller for arguments: \[(.*)\]")
+_EXPLANATION = "_gin_explanation"
 
 
 def warn_about_unused_bindings() -> None:
@@ -33,8 +36,30 @@ def macro_is_referenced(name: str) -> bool:
     return any(reference.config_key == (name, registry.MACRO) for reference in _references())
 
 
+class SeparateBindings:
+    """Bindings that stay apart from the process's own, such as those of a saved run."""
+
+    def __init__(self) -> None:
+        self._tables = registry.empty_tables()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Makes gin use these, and only these, inside a `with` block."""
+        with registry.using_tables(self._tables):
+            try:
+                yield
+            except Exception as error:
+                vars(error)[_EXPLANATION] = explain(error)  # Later, the bindings are gone.
+                raise
+
+
 def explain(error: Exception) -> tuple[str | None, str]:
-    """Returns the `file:line` most likely behind an error (or None), and a plain message."""
+    """Returns the `file:line` most likely behind an error (or None), and a plain message.
+
+    Gin tells only in an error's text which calls it has passed through, so this reads that text.
+    """
+    if _EXPLANATION in vars(error):
+        return cast("tuple[str | None, str]", vars(error)[_EXPLANATION])
     text = str(error)
     calls = [(scope, name) for name, scope in _GIN_TRAILER.findall(text)]
     message = _GIN_TRAILER.sub("", text)
@@ -44,8 +69,8 @@ def explain(error: Exception) -> tuple[str | None, str]:
     elif calls and (unsupplied := _GIN_UNSUPPLIED.search(message)):
         scope, name = calls[0]
         message = _ask_for(f"{scope}/{name}" if scope else name, unsupplied[1])
-    if made_at := re.search(r"^  made at: (.*)", message, re.MULTILINE):  # A layer knows its line.
-        return made_at[1], message.replace(f"\n{made_at[0]}", "")
+    if isinstance(error, LayerError) and error.made_at:
+        return error.made_at, message.replace(f"\n  made at: {error.made_at}", "")
     if named := re.match(r"(\w+)\.\w+ ", message):  # It starts with the binding at fault.
         calls.insert(0, ("", named[1]))
     lines = (line for scope, name in calls for line in _suspects(scope, name, message))

@@ -21,16 +21,19 @@ from stackwise.fastmath.types import Array, Tree
 
 
 class TrainingFeed:
-    """Lays out one task's batches. Unless `is_strict`, their sizes need not all divide."""
+    """Copies one task's batches, and gives each device its rows."""
 
-    def __init__(self, layout: Layout, is_strict: bool, say: Callable[[str], None]) -> None:
+    def __init__(self, layout: Layout, say: Callable[[str], None]) -> None:
         self._layout, self._say = layout, say
-        self._is_strict = is_strict or layout.is_per_device
+        self._is_strict = layout.is_per_device or not layout.allows_uneven_batches
         self._has_shares: bool | None = None if layout.spans_processes else False
         self._has_warned = False
 
     def __call__(self, batch: Tree) -> Tree:
-        layout, size = self._layout, n_rows(batch)
+        layout, batch = self._layout, copied_from_numpy(batch)
+        if layout.mesh is None:
+            return batch
+        size = n_rows(batch)
         if self._has_shares is None:
             self._has_shares = not _is_the_same_everywhere(batch)
             self._say(
@@ -70,7 +73,7 @@ class TrainingFeed:
         def joined(x: Array) -> Array:
             return jax.make_array_from_process_local_data(sharding, np.asarray(x))
 
-        return map_rows(joined, share, layout.whole)
+        return map_rows(joined, share, layout.replicated)
 
 
 def evaluation_batches(batches: Iterator[Tree], layout: Layout) -> Iterator[Tree]:

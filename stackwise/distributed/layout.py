@@ -13,17 +13,17 @@ import numpy as np
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.binding import Slot
 from stackwise.base.paths import walk
+from stackwise.base.variables import Variable
 from stackwise.distributed import processes
 from stackwise.distributed.meshes import make_mesh
 from stackwise.distributed.rules import Rule, Spec, Splitter
 from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.backends.jax.sharding import is_spread, put
-from stackwise.fastmath.collectives import BATCH, assuming_batch_axis
+from stackwise.fastmath.collectives import BATCH, assuming_batch_axis, lacks_batch_axis
 from stackwise.fastmath.types import Array, Function, Key, Shape, Tree
 
-Form: TypeAlias = tuple[Shape, "jax.sharding.Sharding"]
+Placement: TypeAlias = tuple[Shape, "jax.sharding.Sharding"]
 Sharding: TypeAlias = "Rule | Callable[[], Rule] | Sequence[Sharding] | None"
 
 
@@ -39,11 +39,21 @@ def map_rows(f: Function, batch: Tree, other: Function = lambda x: x) -> Tree:
 
 
 class Layout:
-    """A mesh, and sharding rules for `model`. On one device it has no mesh, and changes nothing."""
+    """A mesh, and sharding rules for `model`. On one device it has no mesh, and changes nothing.
+
+    With `allows_uneven_batches`, a training batch that does not divide among the devices gets a
+    warning instead of an error.
+    """
 
     def __init__(
-        self, model: Layer, mesh: jax.sharding.Mesh | None = None, sharding: Sharding = None
+        self,
+        model: Layer,
+        mesh: jax.sharding.Mesh | None = None,
+        sharding: Sharding = None,
+        *,
+        allows_uneven_batches: bool = False,
     ) -> None:
+        self.allows_uneven_batches = allows_uneven_batches
         self.is_per_device = False
         self.n_devices: int = 1 if mesh is None else mesh.size
         self.mesh = mesh if self.n_devices > 1 else None
@@ -55,7 +65,7 @@ class Layout:
                 f"A run in several processes uses all their {fastmath.global_device_count()} "
                 f"devices; got {self.n_devices}. Leave out n_devices, or enlarge the mesh."
             )
-        self._splitters: dict[Slot, list[Splitter]] = collections.defaultdict(list)
+        self._splitters: dict[Variable, list[Splitter]] = collections.defaultdict(list)
         for rule in _as_rules(sharding):
             if missing := [axis for axis in rule.mesh_axes if axis not in self._sizes]:
                 raise ValueError(
@@ -63,9 +73,13 @@ class Layout:
                     f"{self._sizes}. Give it that axis, as in mesh={{'{missing[0]}': 2}}."
                 )
             for layer, splitter in rule.splitters(model):
-                self._splitters[layer._weights_slot].append(splitter)
+                self._splitters[layer.own_weights].append(splitter)
         self.has_rules = bool(self._splitters) and self.mesh is not None
-        self._paths = {p.layer._weights_slot: p.path for p in walk(model)} if self.has_rules else {}
+        self._paths = {p.layer.own_weights: p.path for p in walk(model)} if self.has_rules else {}
+
+    def lacks_per_device_mode(self, error: Exception) -> bool:
+        """Tells whether an error comes from a layer's collective, which only `per_device` binds."""
+        return not self.is_per_device and lacks_batch_axis(error)
 
     def per_device(self) -> Self:
         """Returns the same layout, in which each device runs the model on its own rows."""
@@ -88,16 +102,16 @@ class Layout:
 
     # Weights, state and slots
 
-    def placed_weights(self, slot: Slot, weights: Tree) -> Tree:
+    def placed_weights(self, variable: Variable, weights: Tree) -> Tree:
         """Lays out one layer's own weights by the rules."""
 
         def placed(x: Array) -> Array:
             spec: Spec = (None,) * np.ndim(x)
-            for split in self._splitters.get(slot, ()):
+            for split in self._splitters.get(variable, ()):
                 try:
                     spec = split(np.shape(x), spec, self._sizes)
                 except ValueError as error:
-                    raise ValueError(f"Cannot shard {self._paths[slot]}: {error}") from None
+                    raise ValueError(f"Cannot shard {self._paths[variable]}: {error}") from None
             return put(x, self.sharding(*spec))
 
         return fastmath.nested_map(placed, weights)
@@ -105,7 +119,7 @@ class Layout:
     def place_model(self, model: Layer) -> None:
         """Lays out the weights and state that a model has, wherever they are now."""
         layers = [place.layer for place in walk(model)]
-        values = {s: s.value for layer in layers for s in (layer._weights_slot, layer._state_slot)}
+        values = {v: v.value for layer in layers for v in (layer.own_weights, layer.own_state)}
         leaves = fastmath.tree_leaves(list(values.values()))
         own = [x for x in leaves if getattr(x, "is_fully_addressable", True)]
         if self.spans_processes and own and not processes.all_agree(len(own), own):
@@ -113,26 +127,28 @@ class Layout:
                 "The processes hold different weights or state. Let `Loop` initialise the model, "
                 "or give `init` the same key in each."
             )
-        for slot, value in values.items():
+        for variable, value in values.items():
             if self.mesh is None and any(map(is_spread, fastmath.tree_leaves(value))):
-                slot.value = fastmath.nested_map(lambda x: jnp.asarray(np.asarray(x)), value)
+                variable.value = fastmath.nested_map(lambda x: jnp.asarray(np.asarray(x)), value)
             elif self.mesh is not None and fastmath.tree_leaves(value):
-                slot.value = self.placed_weights(slot, value)  # No rule is for state.
+                variable.value = self.placed_weights(variable, value)  # No rule is for state.
 
-    def forms_of(self, weights: Tree) -> list[Form]:
+    def placements_of(self, weights: Tree) -> list[Placement]:
         """Returns the shape and the sharding of each weight, in flat order."""
         return [(x.shape, x.sharding) for x in fastmath.tree_leaves(weights)]
 
-    def like(self, forms: Sequence[Form], trees: Sequence[Tree]) -> tuple[Tree, ...]:
+    def placed_like(
+        self, placements: Sequence[Placement], trees: Sequence[Tree]
+    ) -> tuple[Tree, ...]:
         """Lays out a tree per weight, such as its slots. Arrays of another shape stay whole."""
 
-        def placed(form: Form, x: Array) -> Array:
-            return put(x, form[1] if np.shape(x) == form[0] else self.sharding())
+        def placed(placement: Placement, x: Array) -> Array:
+            return put(x, placement[1] if np.shape(x) == placement[0] else self.sharding())
 
-        pairs = zip(forms, trees, strict=True)
+        pairs = zip(placements, trees, strict=True)
         return tuple(fastmath.nested_map(functools.partial(placed, a), b) for a, b in pairs)
 
-    def whole(self, tree: Tree) -> Tree:
+    def replicated(self, tree: Tree) -> Tree:
         """Gives every device all of each array."""
         return fastmath.nested_map(lambda x: put(x, self.sharding()), tree)
 
@@ -151,7 +167,7 @@ class Layout:
         if self.mesh is None:
             return batch
         sharding = self.sharding(BATCH if self.divides(batch) else None)
-        return map_rows(lambda x: put(x, sharding), batch, self.whole)
+        return map_rows(lambda x: put(x, sharding), batch, self.replicated)
 
     def divides(self, batch: Tree) -> bool:
         """Tells whether the devices get equal parts of the batch."""

@@ -110,9 +110,7 @@ class TensorParallel(Rule):
 
 
 def _is_residual(layer: tl.Layer) -> bool:
-    later_names = [x.name for x in layer.sublayers[1:]]
-    ends_in_a_sum = isinstance(layer, tl.Serial) and later_names == ["Add"]
-    return ends_in_a_sum or isinstance(layer, tl.ReversibleHalfResidual)
+    return layer.traits.is_residual or isinstance(layer, tl.ReversibleHalfResidual)
 
 
 def _last_axes(axes: Spec, is_strict: bool) -> Splitter:

@@ -25,7 +25,7 @@ def capture(
     """
     if is_traced(inputs):
         raise ValueError("capture cannot run under jit, grad or vmap. Call it on plain arrays.")
-    paths = {layer._weights_slot: path for path, layer in require_layers(model, selector).items()}
+    paths = {layer.own_weights: path for path, layer in require_layers(model, selector).items()}
     seen: dict[str, list[Tree]] = {path: [] for path in paths.values()}
 
     def note(path: str | None, outputs: Tree) -> None:
@@ -35,7 +35,7 @@ def capture(
             seen[path].append(outputs)
 
     def watcher(layer: Layer, layer_inputs: Tree) -> tuple[Tree, Callable[[Tree], None]]:
-        return layer_inputs, functools.partial(note, paths.get(layer._weights_slot))
+        return layer_inputs, functools.partial(note, paths.get(layer.own_weights))
 
     with watching(watcher):
         outputs, _ = model.pure_fn(inputs, model.weights, model.state, rng)

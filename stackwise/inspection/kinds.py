@@ -22,11 +22,10 @@ def is_invisible(layer: tl.Layer) -> bool:
 
 
 def is_branch(layer: tl.Layer) -> bool:
-    """Tells whether `Branch` made the layer, from a `Select` and a `Parallel`."""
-    kinds = [type(each) for each in layer.sublayers]
-    return kinds == [tl.PureLayer, tl.Parallel] and layer._sublayers_to_print is not None
+    """Tells whether the layer is a `Select` and a `Parallel`, as `Branch` makes them."""
+    return layer.traits.is_branch and type(layer) is tl.Serial
 
 
 def is_residual(layer: tl.Layer) -> bool:
-    """Tells whether `Residual` made the layer, from a `Branch` and an `Add`."""
-    return layer._title == "Residual" and is_branch(layer.sublayers[0])
+    """Tells whether the layer is a `Branch` and an `Add`, as `Residual` makes them."""
+    return layer.traits.is_residual and type(layer) is tl.Serial and is_branch(layer.sublayers[0])

@@ -8,11 +8,12 @@ import numpy as np
 
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
-from stackwise.base.binding import Slot, read
+from stackwise.base.binding import read
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import label, walk
 from stackwise.base.running import watching
 from stackwise.base.stack import as_items, inputs_from_stack
+from stackwise.base.variables import Variable
 from stackwise.fastmath.collectives import shapes_on_a_device
 from stackwise.fastmath.types import Tree
 from stackwise.inspection import kinds
@@ -36,7 +37,7 @@ class Summary:
 
 def summary(model: tl.Layer, input_signature: shapes.Signature = None) -> Summary:
     """Implements `Layer.summary`."""
-    signature = model._input_signature if input_signature is None else input_signature
+    signature = model.init_signature if input_signature is None else input_signature
     if signature is None:
         raise ValueError("The summary needs the inputs' shapes: `model.summary(signature)`.")
     signature = inputs_from_stack(shapes.signature(signature), model.n_in)
@@ -81,9 +82,9 @@ class _Trace:
 
     def __init__(self, model: tl.Layer, signature: shapes.Signature) -> None:
         places = list(walk(model))
-        self._paths = {p.layer._weights_slot: ".".join(map(str, p.indices)) for p in places}
-        self._shown: set[Slot] = set()
-        self.sizes: dict[Slot, int] = {}
+        self._paths = {p.layer.own_weights: ".".join(map(str, p.indices)) for p in places}
+        self._shown: set[Variable] = set()
+        self.sizes: dict[Variable, int] = {}
 
         def forward(inputs: Tree) -> None:
             self._open = [_Call(model, ())]
@@ -113,16 +114,14 @@ class _Trace:
     def entry(self, call: _Call, below: tuple[str, ...]) -> _Entry:
         """Returns the row of a call, below whose inputs the stack has more items."""
         layer = call.layer
-        slots = {p.layer._weights_slot for p in walk(layer)} & {
-            x for x, n in self.sizes.items() if n
-        }
+        slots = {p.layer.own_weights for p in walk(layer)} & {x for x, n in self.sizes.items() if n}
         new = slots - self._shown
         entries = tuple(self.inside(call, below))
         self._shown |= slots
         is_frozen = slots and all(slot.is_frozen for slot in slots)
         note = "shared" if slots and not new else "frozen" if is_frozen else ""
-        path, stack = self._paths.get(layer._weights_slot, ""), " ".join(call.outputs + below)
-        title = layer.name if layer._is_transparent else label(layer)
+        path, stack = self._paths.get(layer.own_weights, ""), " ".join(call.outputs + below)
+        title = layer.name if layer.traits.is_transparent else label(layer)
         return _Entry(path, title, stack, sum(self.sizes[slot] for slot in new), note, entries)
 
     def inside(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:

@@ -33,8 +33,8 @@ def export(
         platforms: Where it can run.
     """
     import_extra("flatbuffers", "export")
-    signature = model._input_signature if input_signature is None else input_signature
-    if signature is None or not model._weights_slot.is_initialised:
+    signature = model.init_signature if input_signature is None else input_signature
+    if signature is None or not model.own_weights.is_initialised:
         raise ValueError("Exporting needs a model with weights, and its `input_signature`.")
     view = model.with_mode("eval")
     arrays = to_host((view.weights, view.state, view.rng))

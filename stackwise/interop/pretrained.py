@@ -16,6 +16,7 @@ import safetensors.numpy
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
 from stackwise.base.paths import walk
+from stackwise.base.traits import declare
 from stackwise.checkpoints.files import naming_damage, replacing
 from stackwise.config import configurable
 from stackwise.data.bpe import tokenizer_from
@@ -59,9 +60,8 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dropout: float = 
     arrays = _read_arrays(folder, family, fastmath.tree_leaves(template))
     model.weights = fastmath.tree_unflatten(arrays, template)[0]
     for layer, _, _ in walk(model):
-        layer._weights_slot.is_initialised = layer._state_slot.is_initialised = True
-    model._origin = json.dumps({"folder": str(folder.absolute()), "config": config})
-    return model
+        layer.own_weights.is_initialised = layer.own_state.is_initialised = True
+    return declare(model, origin=json.dumps({"folder": str(folder.absolute()), "config": config}))
 
 
 @configurable("trax.interop")
@@ -95,7 +95,10 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
         k: np.ascontiguousarray(np.concatenate(xs, -1), np.float32) for k, xs in parts.items()
     }
 
-    target, source = Path(folder).expanduser(), Path(json.loads(model._origin)["folder"])
+    target, source = (
+        Path(folder).expanduser(),
+        Path(json.loads(model.traits.origin or "")["folder"]),
+    )
     if (target / "config.gin").exists():
         raise FileExistsError(f"{target} is a run, whose checkpoint would be lost. Use another.")
     with replacing(target / _WEIGHTS) as partial:

@@ -9,6 +9,7 @@ from stackwise.base import (
     Fn,
     Layer,
     PureLayer,
+    Traits,
     find_layers,
     flatten_weights_and_state,
     to_list,
@@ -86,7 +87,7 @@ from stackwise.layers.activation_fns import (
     Tanh,
     ThresholdedLinearUnit,
 )
-from stackwise.layers.adapters.surgery import (
+from stackwise.layers.adapters import (
     freeze,
     unfreeze,
     with_lora,
@@ -398,6 +399,7 @@ __all__ = [
     "ThresholdedLinearUnit",
     "TiedLogits",
     "ToFloat",
+    "Traits",
     "TripletLoss",
     "WeightNoise",
     "WeightedCategoryAccuracy",

@@ -1,13 +1,13 @@
 """Compiling a layer, and moving arrays to and between devices."""
 
-import weakref
-
 import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import current_binding
+from stackwise.base.compiling import compiled_call
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.traits import STOCK
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -24,9 +24,6 @@ __all__ = [
     "reshape_by_device",
 ]
 
-# Kept outside the layers, so that they pickle, and so that a copy compiles its own sublayer.
-_compiled: weakref.WeakKeyDictionary[Layer, dict[str, Function]] = weakref.WeakKeyDictionary()
-
 
 @configurable("trax.layers")
 class Accelerate(Wrapper):
@@ -36,7 +33,7 @@ class Accelerate(Wrapper):
     number, and the results are those of one device. The default is one.
     """
 
-    _is_transparent = True
+    traits = STOCK.replace(is_transparent=True)
 
     def __init__(self, layer: Layer, n_devices: int | None = None) -> None:
         super().__init__(layer)
@@ -52,14 +49,11 @@ class Accelerate(Wrapper):
         # While shapes are inferred, layers may return zeros, which must not get into the cache.
         if active().current_trace() is not None or (binding and binding.signatures is not None):
             return layer(inputs, rng=self.rng)
-        by_backend = _compiled.setdefault(self, {})
-        if active().name not in by_backend:
-            by_backend[active().name] = fastmath.jit(layer.pure_fn)
-        others = layer.weights, layer.state, self.rng
+        arrays = layer.weights, layer.state, self.rng
         if self._n_devices > 1:
             inputs = active().spread(inputs, self._n_devices, split=True)
-            others = active().spread(others, self._n_devices, split=False)
-        outputs, layer.state = by_backend[active().name](inputs, *others)
+            arrays = active().spread(arrays, self._n_devices, split=False)
+        outputs, layer.state = compiled_call(layer, inputs, *arrays)
         return outputs
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function
@@ -36,7 +37,7 @@ __all__ = [
 
 def elementwise(name: str, f: Function, **options: float) -> Layer:
     """Returns a layer that applies `f(x, **options)`, checked to keep the shape of `x`."""
-    return AssertFunction("...->...", Fn(name, partial(f, **options)))
+    return AssertFunction("...->...", Fn(name, partial(f, **options), traits=STOCK))
 
 
 @configurable("trax.layers")
@@ -185,7 +186,7 @@ def _swish(x: Array) -> Array:
 @configurable("trax.layers")
 def Glu() -> Layer:
     """Computes `a * sigmoid(b)` from the halves `a` and `b` of the last axis."""
-    return AssertFunction("...a->...b", Fn("Glu", _glu))
+    return AssertFunction("...a->...b", Fn("Glu", _glu, traits=STOCK))
 
 
 def _glu(x: Array) -> Array:
@@ -198,6 +199,8 @@ def _glu(x: Array) -> Array:
 @configurable("trax.layers")
 class ThresholdedLinearUnit(Layer):
     """Computes `max(x, threshold)`, where the threshold is a scalar weight that starts at 0."""
+
+    traits = STOCK
 
     def forward(self, x: Array) -> Array:
         return np.maximum(x, np.reshape(self.weights, ()))

@@ -8,7 +8,9 @@ from typing import ParamSpec
 from stackwise.base import Layer
 from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.stack import as_items
+from stackwise.base.traits import STOCK, portable
 from stackwise.combinators import Serial
+from stackwise.combinators.serial import with_check
 from stackwise.config import configurable
 from stackwise.fastmath.types import Tree
 
@@ -30,6 +32,8 @@ class AssertShape(Layer):
         message: Added to the error.
         visible_layer: Whether `str` shows this layer's name.
     """
+
+    traits = STOCK
 
     def __init__(self, spec: str, message: str | None = None, visible_layer: bool = False) -> None:
         self._spec, self._message = spec.replace(" ", ""), message
@@ -53,10 +57,11 @@ def _checked(specification: str, layer: Layer, message: str | None) -> Serial:
     if not arrow:
         raise ValueError(f"The shape spec {specification!r} needs the form 'inputs->outputs'.")
     checked = Serial(AssertShape(before, message), layer, AssertShape(after, message), name=None)
-    checked._check = functools.partial(_check_both, specification.replace(" ", ""), message)
-    return checked
+    check = functools.partial(_check_both, specification.replace(" ", ""), message)
+    return with_check(checked, check)
 
 
+@portable
 def _check_both(spec: str, message: str | None, layer: Serial, xs: Tree, outputs: Tree) -> None:
     first, _, last = layer.sublayers
     _check(layer, xs, spec, as_items(xs)[: first.n_in] + as_items(outputs)[: last.n_in], message)
@@ -102,7 +107,7 @@ def _mismatch(
     """Says how `shape` breaks a pattern, if it does. Notes the sizes of new letters in `sizes`."""
     n_named = len(axes) - axes.count("...")
     if len(shape) < n_named or (len(shape) > n_named and "..." not in axes):
-        return f"it has {len(shape)} axes instead of {n_named}{' or more' * ('...' in axes)}"
+        return f"it has {len(shape)} axes instead of {n_named}{' or more' if '...' in axes else ''}"
     for axis in axes:
         width = len(shape) - (len(axes) - axes.index(axis) - 1) if axis == "..." else 1
         found, shape = shape[:width], shape[width:]

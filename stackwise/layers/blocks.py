@@ -1,4 +1,4 @@
-"""Small layers that are made of others: gates, tied embeddings and low-rank adapters."""
+"""Small layers that are made of others: gates and tied embeddings."""
 
 from collections.abc import Callable
 
@@ -7,14 +7,15 @@ import numpy
 from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.traits import STOCK
 from stackwise.combinators import Branch, Multiply, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.settings import in_compute_dtype
-from stackwise.fastmath.types import Array, Key, Shape
+from stackwise.fastmath.types import Array
 from stackwise.layers.activation_fns import Swish
+from stackwise.layers.adapters.lora import LoRA
 from stackwise.layers.core import Dense, Embedding
-from stackwise.layers.validation import require_size
 
 __all__ = ["GatedFeedForward", "LoRA", "TiedLogits"]
 
@@ -38,6 +39,8 @@ class TiedLogits(Layer):
     It has no weights of its own: both uses train the one table.
     """
 
+    traits = STOCK
+
     def __init__(self, embedding: Embedding) -> None:
         if not isinstance(embedding, Embedding):
             raise TypeError(f"TiedLogits takes the model's `Embedding`; got {embedding!r}.")
@@ -53,31 +56,3 @@ class TiedLogits(Layer):
 
 def _times_transposed(x: Array, table: Array) -> Array:
     return np.einsum("...d,vd->...v", x, table)
-
-
-@configurable("trax.layers")
-class LoRA(Layer):
-    """Computes `dense(x) + x @ down @ up * alpha / rank`. `with_lora` puts it into a model.
-
-    `down` is `[d, rank]`, and `up` starts as zeros, so at first it changes nothing.
-    """
-
-    def __init__(self, dense: Dense, rank: int = 8, *, alpha: float = 16.0) -> None:
-        if not isinstance(dense, Dense):
-            raise TypeError(f"LoRA takes a `Dense`; got {dense!r}.")
-        super().__init__()
-        self._scale = alpha / require_size("rank", rank)
-        up = Dense(dense._n_units, _zeros, use_bias=False)
-        self._sublayers = [dense, Serial(Dense(rank, use_bias=False), up, name="Adapter")]
-
-    def forward(self, x: Array) -> Array:
-        dense, adapter = self.sublayers
-        return dense(x) + self._scale * adapter(x)
-
-    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        for layer in self.sublayers:
-            init_sublayer(layer, input_signature)
-
-
-def _zeros(shape: Shape, rng: Key) -> Array:
-    return np.zeros(shape, np.float32)

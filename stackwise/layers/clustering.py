@@ -2,7 +2,8 @@
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -27,9 +28,9 @@ class KMeans(Layer):
       `decay * centroid + (1 - decay) * the mean of its points` on all devices, if it has any.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
-    def __init__(self, n_clusters: int, decay: float = 0.999, *, mode: str = "train") -> None:
+    def __init__(self, n_clusters: int, decay: float = 0.999, *, mode: Mode = "train") -> None:
         super().__init__(2, 2, f"KMeans_{n_clusters}")
         if not 0 <= decay <= 1:
             raise ValueError(f"decay must lie between 0 and 1; got {decay}.")

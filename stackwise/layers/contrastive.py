@@ -11,8 +11,9 @@ from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.binding import read, write, write_state
 from stackwise.base.initialising import init_sublayer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.nesting import check_length
+from stackwise.base.traits import STOCK
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
@@ -35,16 +36,16 @@ class MomentumEncoder(Wrapper):
     this layer's state.
     """
 
-    _state_has_fixed_shapes = _state_copies_sublayers = True
+    traits = STOCK.replace(state="fixed", state_copies_sublayers=True)
 
-    def __init__(self, encoder: Layer, momentum: float = 0.999, *, mode: str = "train") -> None:
+    def __init__(self, encoder: Layer, momentum: float = 0.999, *, mode: Mode = "train") -> None:
         super().__init__(encoder)
         if not 0 <= momentum <= 1:
             raise ValueError(f"momentum must lie between 0 and 1; got {momentum}.")
         self._momentum, self.mode = momentum, checked_mode(mode)
 
     def forward(self, inputs: Tree) -> Tree:
-        average, state, has_begun = read(self._state_slot)
+        average, state, has_begun = read(self.own_state)
         kept = np.where(has_begun, self._momentum if self.mode == "train" else 1.0, 0.0)
         average = fastmath.nested_map_multiarg(
             lambda a, w: kept * a + (1 - kept) * fastmath.stop_gradient(w),
@@ -59,18 +60,18 @@ class MomentumEncoder(Wrapper):
                 without_auxiliary_losses(ordered_like(state, new_state)),
                 np.ones((), bool),
             )
-            write_state({self._state_slot: own})
+            write_state({self.own_state: own})
         return outputs
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         init_sublayer(self.sublayer, input_signature)
         zeros = fastmath.nested_map(lambda w: np.zeros(w.shape, np.float32), self.sublayer.weights)
-        write({self._state_slot: (zeros, self.sublayer.state, np.zeros((), bool))})
+        write({self.own_state: (zeros, self.sublayer.state, np.zeros((), bool))})
 
-    def _join_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
-        return read(self._state_slot), sublayer_states[0]
+    def nest_state(self, sublayer_states: tuple[Tree, ...]) -> Tree:
+        return read(self.own_state), sublayer_states[0]
 
-    def _split_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
+    def unnest_state(self, state: Tree) -> tuple[Tree, Sequence[Tree]]:
         check_length(self, "state", state, 2)
         return state[0], state[1:]
 
@@ -84,10 +85,10 @@ class InfoNCELoss(Layer):
     random, and moves only in training. Keys get no gradient.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(
-        self, queue_size: int = 4096, temperature: float = 0.2, *, mode: str = "train"
+        self, queue_size: int = 4096, temperature: float = 0.2, *, mode: Mode = "train"
     ) -> None:
         super().__init__(n_in=2)
         self._queue_size = require_size("queue_size", queue_size)
@@ -117,6 +118,8 @@ class SymmetricContrastiveLoss(Layer):
     the weight is `-log(temperature)`, and the temperature stays at least 0.01.
     """
 
+    traits = STOCK
+
     def __init__(self, temperature: float = 0.07, *, learns_temperature: bool = False) -> None:
         super().__init__(n_in=2)
         self._temperature, self._learns = _checked(temperature), learns_temperature
@@ -144,7 +147,7 @@ class SymmetricContrastiveLoss(Layer):
 @configurable("trax.layers")
 def CosineLoss() -> PureLayer:
     """BYOL's loss: maps `(predictions, targets)` to the mean of `2 - 2 * cos(their angle)`."""
-    return Fn("CosineLoss", _cosine_loss)
+    return Fn("CosineLoss", _cosine_loss, traits=STOCK)
 
 
 def _cosine_loss(predictions: Array, targets: Array) -> Array:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
@@ -40,6 +41,8 @@ class Conv(Layer):
         bias_initializer: Draws `b`.
         use_bias: Whether to add `b`.
     """
+
+    traits = STOCK
 
     def __init__(
         self,
@@ -128,6 +131,8 @@ class CausalConv(Conv):
     In predict mode, the state remembers the last inputs of the previous call.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         filters: int,
@@ -136,7 +141,7 @@ class CausalConv(Conv):
         bias_initializer: Initializer = DEFAULT_BIAS,
         use_bias: bool = True,
         *,
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         window = (kernel_width,), None, "VALID", _ALONG_ONE_AXIS
         super().__init__(filters, *window, kernel_initializer, bias_initializer, use_bias)
@@ -164,13 +169,15 @@ class CausalDepthwiseConv(Layer):
     inputs of the previous call.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         kernel_size: int = 3,
         kernel_initializer: Initializer = DEFAULT_KERNEL,
         use_bfloat16: bool = False,
         *,
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         super().__init__()
         self._kernel_size = require_size("kernel_size", kernel_size)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stackwise import fastmath
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath.types import Array
 from stackwise.fastmath.windows import Padding, dilated
@@ -21,6 +22,8 @@ class ConvTranspose(Conv):
     `max(0, kernel_size - stride)`. `rhs_dilation` dilates the kernel. The spelling of
     `kernel_initialzer` is Trax's.
     """
+
+    traits = STOCK
 
     def __init__(
         self,

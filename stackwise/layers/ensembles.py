@@ -10,6 +10,7 @@ from stackwise.base.binding import read
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.config import configurable
@@ -30,7 +31,7 @@ class Ensemble(Layer):
     pick an ensemble only as a whole, and its auxiliary losses are the means over the members.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(self, make_layer: Callable[[], Layers], n: int) -> None:
         if isinstance(make_layer, Layer) or not callable(make_layer):
@@ -38,7 +39,8 @@ class Ensemble(Layer):
         member = as_one_layer(make_layer())
         super().__init__(member.n_in, member.n_out, f"Ensemble_{n}", [member])
         self._member, self._n = member, require_size("n", n)
-        self._n_member_axes = 1 + max(place.layer._n_member_axes for place in walk(member))
+        inner = max(place.layer.traits.n_ensemble_axes for place in walk(member))
+        declare(self, n_ensemble_axes=1 + inner)
 
     def forward(self, inputs: Tree) -> Tree:
         run = fastmath.vmap(functools.partial(self._member.pure_fn, inputs))
@@ -57,9 +59,9 @@ class Ensemble(Layer):
                 initialise(self._member, input_signature, binding)
                 members.append((self._member.weights, self._member.state))
                 are_frozen = {
-                    place.layer._weights_slot.is_frozen
+                    place.layer.own_weights.is_frozen
                     for place in walk(self._member)
-                    if fastmath.tree_leaves(read(place.layer._weights_slot))
+                    if fastmath.tree_leaves(read(place.layer.own_weights))
                 }
         if True in are_frozen:
             raise ValueError(
@@ -75,7 +77,7 @@ def PerMember(layer: Layer) -> Serial:
 
     So a mean becomes the mean over the members, each of which learns by itself.
     """
-    rows = PureLayer(_members_as_rows, layer.n_in, layer.n_in, "MembersAsRows")
+    rows = PureLayer(_members_as_rows, layer.n_in, layer.n_in, "MembersAsRows", traits=STOCK)
     return Serial(rows, layer, name=f"PerMember_{layer.name}")
 
 
@@ -88,7 +90,7 @@ def _members_as_rows(inputs: Tree) -> Tree:
 @configurable("trax.layers")
 def EnsembleMean() -> PureLayer:
     """Maps members' logits `[batch, n, ..., classes]` to the log of their mean probabilities."""
-    return Fn("EnsembleMean", _log_mean_probabilities)
+    return Fn("EnsembleMean", _log_mean_probabilities, traits=STOCK)
 
 
 def _log_mean_probabilities(logits: Array) -> Array:

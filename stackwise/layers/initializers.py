@@ -4,11 +4,12 @@ import math
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import ml_dtypes
 import numpy
 
+from stackwise.base.traits import portable
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
@@ -30,6 +31,8 @@ __all__ = [
 ]
 
 Initializer: TypeAlias = Function
+Fan: TypeAlias = Literal["fan_in", "fan_out", "fan_avg"]
+Distribution: TypeAlias = Literal["uniform", "normal", "truncated_normal"]
 
 _STDDEV_OF_NORMAL_CUT_AT_TWO = 0.87962566103423978
 
@@ -46,6 +49,7 @@ def RandomNormalInitializer(stddev: float = 0.01) -> Initializer:
     return partial(_normal, stddev=stddev)
 
 
+@portable
 def _normal(shape: Sequence[int], rng: Key, *, stddev: float) -> Array:
     return stddev * random.normal(rng, shape)
 
@@ -56,13 +60,14 @@ def RandomUniformInitializer(lim: float = 1.0) -> Initializer:
     return partial(_uniform, lim=lim)
 
 
+@portable
 def _uniform(shape: Sequence[int], rng: Key, *, lim: float) -> Array:
     return random.uniform(rng, shape, minval=-lim, maxval=lim)
 
 
 @configurable("trax.layers")
 def ScaledInitializer(
-    out_dim: int, in_dim: int, scale: float, mode: str, distribution: str
+    out_dim: int, in_dim: int, scale: float, mode: Fan, distribution: Distribution
 ) -> Initializer:
     """Draws with mean 0 and variance `scale / fan`.
 
@@ -88,12 +93,13 @@ def ScaledInitializer(
     return partial(_scaled, out_dim, in_dim, scale, mode, distribution)
 
 
+@portable
 def _scaled(
     out_dim: int,
     in_dim: int,
     scale: float,
-    mode: str,
-    distribution: str,
+    mode: Fan,
+    distribution: Distribution,
     shape: Sequence[int],
     rng: Key,
     nonreceptive_dims: int | Sequence[int] | None = None,
@@ -165,6 +171,7 @@ def OrthogonalInitializer(stddev: float = 1.0) -> Initializer:
     return partial(_orthogonal, gain=stddev)
 
 
+@portable
 def _orthogonal(shape: Sequence[int], rng: Key, *, gain: float) -> Array:
     n_rows, n_columns = math.prod(shape[:-1]), math.prod(shape[-1:])
     q, r = np.linalg.qr(random.normal(rng, (max(n_rows, n_columns), min(n_rows, n_columns))))
@@ -178,6 +185,7 @@ def InitializerFromFile(path: str | os.PathLike[str]) -> Initializer:
     return partial(_from_file, path=path)
 
 
+@portable
 def _from_file(shape: Sequence[int], rng: Key, *, path: str | os.PathLike[str]) -> Array:
     values = numpy.load(path, allow_pickle=False)
     if values.shape != tuple(shape):
@@ -185,6 +193,7 @@ def _from_file(shape: Sequence[int], rng: Key, *, path: str | os.PathLike[str]) 
     return np.asarray(values)
 
 
+@portable
 @configurable("trax.layers")
 def AtariConvInit(kernel_shape: Sequence[int], rng: Key, dtype: DType = numpy.float32) -> Array:
     """Is itself an initializer, of `[h, w, in, out]`: uniform within `1 / sqrt(h * w * in)`."""

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from stackwise import shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -28,7 +29,7 @@ class BatchNorm(Layer):
     1 shares the statistics among all devices, and 2 within each half of them.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(
         self,
@@ -37,7 +38,7 @@ class BatchNorm(Layer):
         center: bool = True,
         scale: bool = True,
         momentum: float = 0.999,
-        mode: str = "train",
+        mode: Mode = "train",
         *,
         n_groups: int | None = None,
     ) -> None:
@@ -119,6 +120,8 @@ class LayerNorm(Layer):
     Without `center`, the mean and the bias are taken to be 0. The weights are `(scale, bias)`.
     """
 
+    traits = STOCK
+
     def __init__(self, center: bool = True, epsilon: float = 1e-6) -> None:
         super().__init__()
         self._center, self._epsilon = center, epsilon
@@ -135,6 +138,8 @@ class LayerNorm(Layer):
 @configurable("trax.layers")
 class RMSNorm(Layer):
     """Computes `x / sqrt(mean(x**2) + epsilon) * scale` over the last axis, and learns `scale`."""
+
+    traits = STOCK
 
     def __init__(self, epsilon: float = 1e-6) -> None:
         super().__init__()
@@ -156,9 +161,11 @@ class FilterResponseNorm(Layer):
     starts at `init_learnt_epsilon`. The weights are `(scale, bias, (that weight,) or ())`.
     """
 
+    traits = STOCK
+
     def __init__(
         self,
-        mode: str | None = None,
+        mode: Mode | None = None,
         learn_epsilon: bool = False,
         init_epsilon: float = 1e-6,
         init_learnt_epsilon: float = 1e-4,

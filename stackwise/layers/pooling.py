@@ -8,6 +8,7 @@ from functools import partial
 
 from stackwise import fastmath
 from stackwise.base import Fn, PureLayer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath.types import Function
 from stackwise.layers.validation import require_sizes
@@ -43,4 +44,4 @@ def _pooling(
     name: str, pool: Function, size: Sequence[int], strides: Sequence[int] | None, padding: str
 ) -> PureLayer:
     name = f"{name}{require_sizes('pool_size', size)}".replace(" ", "")
-    return Fn(name, partial(pool, pool_size=size, strides=strides, padding=padding))
+    return Fn(name, partial(pool, pool_size=size, strides=strides, padding=padding), traits=STOCK)

@@ -4,7 +4,8 @@ import math
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.collectives import summed_over_devices
@@ -20,9 +21,9 @@ class RunningNormalize(Layer):
     included, and get no gradient. The state is `(counts, means, variances)`, each nested alike.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
-    def __init__(self, n_in: int = 1, *, epsilon: float = 1e-6, mode: str = "train") -> None:
+    def __init__(self, n_in: int = 1, *, epsilon: float = 1e-6, mode: Mode = "train") -> None:
         super().__init__(n_in, n_in)
         self._epsilon, self.mode = epsilon, checked_mode(mode)
 

@@ -17,7 +17,8 @@ Besides the arguments in `models.transformer`, they share these:
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers
 from stackwise.fastmath.types import Array, Tree
 from stackwise.models.parts import Parts
@@ -42,7 +43,7 @@ def FeedForwardWithOptions(
     ff_use_sru: int | Sequence[int],
     ff_sparsity: int,
     center_layernorm: bool,
-    mode: str,
+    mode: Mode,
     use_bfloat16: bool = False,
     ff_sparsity_type: str = "1inN",
 ) -> list[Layers]:
@@ -84,7 +85,7 @@ def ApplyAttentionLayer(
     attention_dropout: float,
     output_dropout: float,
     attention_chunk_size: int,
-    mode: str,
+    mode: Mode,
 ) -> tl.Layer:
     """Makes a layer of `attention_type`, from those of the arguments that its kind takes."""
     try:
@@ -108,9 +109,9 @@ def ApplyAttentionLayer(
 class _ChunkedAttention(tl.Serial):
     """A `Chunk` that passes the whole batch on if the attention keeps state for each example."""
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
-    def __init__(self, attention: tl.Layer, chunk_size: int, mode: str) -> None:
+    def __init__(self, attention: tl.Layer, chunk_size: int, mode: Mode) -> None:
         super().__init__(tl.Chunk(attention, chunk_size).sublayers, name="Serial")
         self._attention = attention
         self.mode = checked_mode(mode)
@@ -128,7 +129,7 @@ def DecoderBlock(
     n_heads: int,
     dropout: float,
     dropout_shared_axes: Sequence[int] | None,
-    mode: str,
+    mode: Mode,
     ff_activation: Callable[[], tl.Layer],
     ff_dropout: float,
     ff_chunk_size: int,
@@ -157,7 +158,7 @@ def EncoderBlock(
     n_heads: int,
     dropout: float,
     dropout_shared_axes: Sequence[int] | None,
-    mode: str,
+    mode: Mode,
     ff_activation: Callable[[], tl.Layer],
     ff_dropout: float,
     ff_chunk_size: int,
@@ -191,7 +192,7 @@ def EncoderDecoderBlock(
     n_heads: int,
     dropout: float,
     dropout_shared_axes: Sequence[int] | None,
-    mode: str,
+    mode: Mode,
     ff_activation: Callable[[], tl.Layer],
     ff_dropout: float,
     ff_chunk_size: int,
@@ -214,7 +215,7 @@ def EncoderDecoderBlock(
 
 def flat_mask() -> tl.Layer:
     """Maps the mask from `PaddingMask` to `[batch, length]`."""
-    return tl.Fn("RemoveAxes12", _without_axes_1_and_2)
+    return tl.Fn("RemoveAxes12", _without_axes_1_and_2, traits=STOCK)
 
 
 def _without_axes_1_and_2(mask: Array) -> Array:

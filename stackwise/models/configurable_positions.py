@@ -1,8 +1,11 @@
 """The embeddings and positions of the configurable Transformers and the Reformers."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
+from stackwise.config.keywords import old_keywords
 from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["EmbeddingAndPositionalEncodings", "PositionalEncoder"]
@@ -11,7 +14,7 @@ _UNSUPPORTED_POSITIONS = ("fixed-base", "infinite", "infinite-affine", "time-bin
 
 
 def PositionalEncoder(
-    mode: str,
+    mode: Mode,
     dropout: float | None = None,
     max_len: int | None = None,
     pos_type: str | None = None,
@@ -67,7 +70,7 @@ def PositionalEncoder(
 def EmbeddingAndPositionalEncodings(
     input_vocab_size: int,
     d_model: int,
-    mode: str,
+    mode: Mode,
     embedding_dropout: float,
     dropout_shared_axes: Sequence[int] | None,
     max_len: int,
@@ -91,7 +94,7 @@ def EmbeddingAndPositionalEncodings(
             tl.Dropout(embedding_dropout, dropout_shared_axes, whole_sequence_mode(mode)),
         ]
 
-    def with_positions(embedding: list[tl.Layer], mode: str) -> tl.Serial:
+    def with_positions(embedding: list[tl.Layer], mode: Mode) -> tl.Serial:
         positions = PositionalEncoder(
             *(mode, embedding_dropout, max_len, pos_type, pos_axial_shape, pos_d_axial_embs),
             *(pos_start_from_zero_prob, pos_max_offset_to_add, use_bfloat16),
@@ -105,3 +108,15 @@ def EmbeddingAndPositionalEncodings(
         with_positions(target, mode),
         output_vocab_size or input_vocab_size,
     )
+
+
+def _axial_pos_shape(value: Any) -> dict[str, Any]:
+    """Before Trax 1.4.1, this one keyword chose the kind of positional encoding as well."""
+    if isinstance(value, str):
+        return {"pos_type": value}
+    return {"pos_type": "axial", "pos_axial_shape": value} if value else {}
+
+
+old_position_keywords = old_keywords(
+    axial_pos_shape=_axial_pos_shape, d_axial_pos_embs="pos_d_axial_embs"
+)

@@ -7,6 +7,7 @@ the further arguments.
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
 from stackwise.config import configurable
 from stackwise.models.configurable_blocks import (
     ApplyAttentionLayer,
@@ -19,6 +20,7 @@ from stackwise.models.configurable_blocks import (
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
+    old_position_keywords,
 )
 from stackwise.models.parts import classifier_head, sequence_to_sequence
 
@@ -37,6 +39,7 @@ __all__ = [
 
 
 @configurable("trax.models")
+@old_position_keywords
 def ConfigurableTransformerLM(
     vocab_size: int,
     d_model: int = 512,
@@ -46,7 +49,7 @@ def ConfigurableTransformerLM(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     ff_dropout: float = 0.1,
     ff_chunk_size: int = 0,
@@ -83,6 +86,7 @@ def ConfigurableTransformerLM(
 
 
 @configurable("trax.models")
+@old_position_keywords
 def ConfigurableTransformerEncoder(
     vocab_size: int,
     n_classes: int = 10,
@@ -93,7 +97,7 @@ def ConfigurableTransformerEncoder(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     ff_dropout: float = 0.1,
     ff_chunk_size: int = 0,
@@ -121,6 +125,7 @@ def ConfigurableTransformerEncoder(
 
 
 @configurable("trax.models")
+@old_position_keywords
 def ConfigurableTransformer(
     input_vocab_size: int,
     output_vocab_size: int | None = None,
@@ -132,7 +137,7 @@ def ConfigurableTransformer(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     ff_dropout: float = 0.1,
     ff_chunk_size: int = 0,

@@ -7,9 +7,11 @@ training skips is not computed. Devices that bind the axis 'batch' all skip the 
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Literal
 
 from stackwise import layers as tl
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -33,7 +35,7 @@ def SkippingTransformerLM(
     n_heads: int = 8,
     dropout: float = 0.1,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     skip_fraction: float = 0.4,
 ) -> tl.Serial:
@@ -62,9 +64,9 @@ def EveryOtherLayerDropTransformerLM(
     n_heads: int = 8,
     dropout: float = 0.1,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
-    skip_mode: str = "even",
+    skip_mode: Literal["even", "odd", "1half", "2half"] = "even",
     skip_fraction: float = 0.5,
     eval_skip_fraction: float = 0.0,
 ) -> tl.Serial:
@@ -100,7 +102,7 @@ def LayerDropTransformerLM(
     n_heads: int = 8,
     dropout: float = 0.1,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     skip_fraction: float | Sequence[float] = 0.4,
     eval_skip_fraction: float | Sequence[float] | str = "every_other",
@@ -127,7 +129,7 @@ def LayerDropTransformerLM(
 
 def LargerThan(val: float) -> tl.PureLayer:
     """Computes `x > val`."""
-    return tl.Fn("LargerThan", partial(_is_larger, threshold=val))
+    return tl.Fn("LargerThan", partial(_is_larger, threshold=val), traits=STOCK)
 
 
 def _is_larger(x: Array, threshold: float) -> Array:
@@ -137,7 +139,7 @@ def _is_larger(x: Array, threshold: float) -> Array:
 class _Skippable(tl.Cond):
     """Maps `(draw, x)` to `block(x)` if `draw` is above the mode's rate, and else to `x`."""
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(self, parts: Parts, train_rate: float, eval_rate: float) -> None:
         for name, rate in ("skip_fraction", train_rate), ("eval_skip_fraction", eval_rate):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
 from stackwise.config import configurable
 
 __all__ = ["MLP"]
@@ -14,7 +15,7 @@ def MLP(
     activation_fn: Callable[[], tl.Layer] = tl.Relu,
     out_activation: bool = False,
     flatten: bool = True,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """`Dense` layers with activations between them, from `[batch, ...]` to the last width.
 

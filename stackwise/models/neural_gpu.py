@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -18,7 +20,7 @@ def SaturationCost(x: Array, limit: float = 0.9) -> Array:
 
 def DiagonalGate() -> tl.Layer:
     """Moves a third of the channels one step right and a third one step left, along axis 2."""
-    return tl.Fn("DiagonalGate", _shift_thirds)
+    return tl.Fn("DiagonalGate", _shift_thirds, traits=STOCK)
 
 
 def _shift_thirds(x: Array) -> Array:
@@ -29,7 +31,7 @@ def _shift_thirds(x: Array) -> Array:
 
 
 def ConvDiagonalGRU(
-    units: int, kernel_size: Sequence[int] = (3, 3), *, mode: str = "train"
+    units: int, kernel_size: Sequence[int] = (3, 3), *, mode: Mode = "train"
 ) -> tl.Serial:
     """A `ConvGRUCell` with hard nonlinearities, whose memory passes through a `DiagonalGate`."""
     convolution = partial(tl.Conv, units, kernel_size, padding="SAME")
@@ -38,7 +40,7 @@ def ConvDiagonalGRU(
 
 @configurable("trax.models")
 def NeuralGPU(
-    d_feature: int = 96, steps: int = 16, vocab_size: int = 2, mode: str = "train"
+    d_feature: int = 96, steps: int = 16, vocab_size: int = 2, mode: Mode = "train"
 ) -> tl.Serial:
     """Maps ids `[batch, height, width]` to logits for each, in `steps` uses of one shared cell."""
     cell = ConvDiagonalGRU(d_feature, mode=mode)

@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stackwise import layers as tl
-from stackwise.base.paths import walk
+from stackwise.base.modes import Mode
+from stackwise.base.traits import declare
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
 
@@ -33,7 +34,7 @@ def GPT2(
     epsilon: float = 1e-5,
     ff_activation: Callable[[], tl.Layer] = tl.FastGelu,
     tie_embeddings: bool = True,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """Maps ids `[batch, length]` to the next ids' logits `[batch, length, vocab_size]`."""
     norm = functools.partial(tl.LayerNorm, True, epsilon)
@@ -80,7 +81,7 @@ def Llama(
     biases: Sequence[str] = (),
     ff_activation: Callable[[], tl.Layer] = tl.Swish,
     tie_embeddings: bool = False,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """Maps ids `[batch, length]` to the next ids' logits `[batch, length, vocab_size]`.
 
@@ -122,19 +123,10 @@ def _language_model(
         vocab_size, d_model, kernel_initializer=tl.RandomNormalInitializer(0.02)
     )
     head = tl.TiedLogits(embedding) if is_tied else tl.Dense(vocab_size, use_bias=False)
-    head._title = "Head"
-    model = tl.Serial(embedding, body, head, name=name)
-    model._predicts_next_token = True
-    return model
+    model = tl.Serial(embedding, body, declare(head, title="Head"), name=name)
+    return declare(model, predicts_next_token=True)
 
 
 def config_of(model: tl.Layer) -> dict[str, Any]:
     """Returns the content of a pretrained model's `config.json`, and for any other nothing."""
-    return dict(json.loads(model._origin)["config"]) if model._origin else {}
-
-
-def predicts_next_token(model: tl.Layer) -> bool:
-    """Tells whether a model is built on one of these, with nothing that shifts its input."""
-    layers = [place.layer for place in walk(model)]
-    is_shifted = any(layer.name.startswith("ShiftRight") for layer in layers)
-    return any(layer._predicts_next_token for layer in layers) and not is_shifted
+    return dict(json.loads(model.traits.origin)["config"]) if model.traits.origin else {}

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
-from stackwise.combinators.serial import Layers, on_whole_sequences
+from stackwise.base.modes import Mode
+from stackwise.base.traits import declare
+from stackwise.combinators.serial import Layers
 from stackwise.layers.attention.multi_head import PredictionCache
 
 
@@ -18,7 +20,7 @@ class Parts:
     dropout_rate: float
     dropout_shared_axes: Sequence[int] | None
     activation: Callable[[], tl.Layer]
-    mode: str
+    mode: Mode
 
     def embedding(self, vocab_size: int | None) -> list[tl.Layer]:
         """Embeds ids; without `vocab_size`, projects vectors."""
@@ -76,14 +78,14 @@ class Parts:
         return tl.Dropout(self.dropout_rate, self.dropout_shared_axes, self.mode)
 
 
-def whole_sequence_mode(mode: str) -> str:
+def whole_sequence_mode(mode: Mode) -> Mode:
     """Returns the mode for an encoder, which gets its whole input even while a decoder predicts."""
     return "eval" if mode == "predict" else mode
 
 
-def as_encoder(layers: Layers, mode: str) -> tl.Layer:
+def as_encoder(layers: Layers, mode: Mode) -> tl.Layer:
     """Joins the layers of an encoder. A model built for predict mode runs them only once."""
-    encoder = on_whole_sequences(tl.Serial(layers))
+    encoder = declare(tl.Serial(layers), sees_whole_sequences=True)
     return PredictionCache(encoder) if mode == "predict" else encoder
 
 
@@ -98,7 +100,7 @@ def classifier_head(n_classes: int) -> Layers:
 
 
 def sequence_to_sequence(
-    encoder: Layers, target_embedding: Layers, decoder_blocks: Layers, head: tl.Layer, mode: str
+    encoder: Layers, target_embedding: Layers, decoder_blocks: Layers, head: tl.Layer, mode: Mode
 ) -> tl.Serial:
     """Maps `(source ids, target ids)` to `(logits, target ids)`.
 

@@ -8,12 +8,15 @@ arguments.
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath.types import Array
 from stackwise.models.configurable_blocks import flat_mask, logits_layer
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
+    old_position_keywords,
 )
 from stackwise.models.parts import as_encoder
 from stackwise.models.reformer_blocks import (
@@ -27,6 +30,7 @@ __all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock", "Reformer", "R
 
 
 @configurable("trax.models")
+@old_position_keywords
 def ReformerLM(
     vocab_size: int,
     d_model: int = 512,
@@ -52,7 +56,7 @@ def ReformerLM(
     loss_d_lowrank: int = 0,
     loss_sparsity_prob: float | None = None,
     attention_chunk_size: int = 0,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """A language model like `TransformerLM`, from ids `[batch, length]` to logits for those ids.
 
@@ -89,6 +93,7 @@ def ReformerLM(
 
 
 @configurable("trax.models")
+@old_position_keywords
 def Reformer(
     input_vocab_size: int,
     output_vocab_size: int | None = None,
@@ -101,7 +106,7 @@ def Reformer(
     max_len: int = 2048,
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     ff_dropout: float | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     pos_type: str | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
@@ -147,7 +152,12 @@ def Reformer(
 
 
 def _on_two_copies(blocks: Sequence[Sequence[tl.Layer]]) -> list[tl.Layer]:
-    return [tl.Dup(), tl.ReversibleSerial(blocks), tl.Fn("XYAvg", _average), tl.LayerNorm()]
+    return [
+        tl.Dup(),
+        tl.ReversibleSerial(blocks),
+        tl.Fn("XYAvg", _average, traits=STOCK),
+        tl.LayerNorm(),
+    ]
 
 
 def _average(a: Array, b: Array) -> Array:

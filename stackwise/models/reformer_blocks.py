@@ -6,6 +6,8 @@ Each is a list of layers for a `ReversibleSerial`, whose stack starts with two a
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK
 from stackwise.fastmath.types import Array
 from stackwise.models.configurable_blocks import ApplyAttentionLayer, FeedForwardWithOptions
 from stackwise.models.parts import whole_sequence_mode
@@ -33,7 +35,7 @@ def DecoderBlock(
     n_feedforward_layers: int = 1,
     center_layernorm: bool = True,
     use_bfloat16: bool = False,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> list[list[tl.Layer]]:
     """Causal self-attention and then feed-forward layers. Acts on: vectors, vectors."""
     sizes = (d_model, n_heads, d_attention_key, d_attention_value)
@@ -70,7 +72,7 @@ def EncoderBlock(
     center_layernorm: bool = True,
     use_bfloat16: bool = False,
     use_two_swaps_per_block: bool = True,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> list[tl.Layer]:
     """Self-attention and a feed-forward layer. Acts on: vectors, vectors, mask `[batch, length]`.
 
@@ -82,7 +84,7 @@ def EncoderBlock(
         attention_type, *sizes, False, True, dropout, dropout, attention_chunk_size, mode
     )
     if attention.n_out == 2:  # `Attention` takes a mask with four axes, and hands it on.
-        with_axes = tl.Parallel([], tl.Fn("InsertAxes12", _with_axes_1_and_2))
+        with_axes = tl.Parallel([], tl.Fn("InsertAxes12", _with_axes_1_and_2, traits=STOCK))
         attention = tl.Serial(with_axes, attention, tl.Select([0], n_in=2))
     ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
     feed_forward = FeedForwardWithOptions(
@@ -103,7 +105,7 @@ def EncoderDecoderBlock(
     dropout: float,
     ff_activation: Callable[[], tl.Layer],
     ff_dropout: float,
-    mode: str,
+    mode: Mode,
     ff_use_sru: int | Sequence[int] = 0,
     ff_chunk_size: int = 0,
     ff_sparsity: int = 0,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
 from stackwise.config import configurable
 
 __all__ = [
@@ -23,7 +24,7 @@ def ConvBlock(
     strides: Sequence[int],
     norm: MakeLayer,
     non_linearity: MakeLayer,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> list[tl.Layer]:
     """A bottleneck block with three numbers of `filters`, whose shortcut is a convolution."""
     main = _bottleneck(kernel_size, filters, strides, norm, non_linearity, mode)
@@ -36,7 +37,7 @@ def IdentityBlock(
     filters: Sequence[int],
     norm: MakeLayer,
     non_linearity: MakeLayer,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> list[tl.Layer]:
     """A bottleneck block that keeps the shape, and whose shortcut is its input."""
     main = _bottleneck(kernel_size, filters, (1, 1), norm, non_linearity, mode)
@@ -49,7 +50,7 @@ def _bottleneck(
     strides: Sequence[int],
     norm: MakeLayer,
     activation: MakeLayer,
-    mode: str,
+    mode: Mode,
 ) -> list[tl.Layer]:
     narrow, middle, wide = filters
     return [
@@ -63,7 +64,7 @@ def _bottleneck(
 def Resnet50(
     d_hidden: int = 64,
     n_output_classes: int = 1001,
-    mode: str = "train",
+    mode: Mode = "train",
     norm: MakeLayer = tl.BatchNorm,
     non_linearity: MakeLayer = tl.Relu,
 ) -> tl.Serial:
@@ -92,7 +93,7 @@ def Resnet50(
 
 
 def WideResnetBlock(
-    channels: int, strides: Sequence[int] = (1, 1), bn_momentum: float = 0.9, mode: str = "train"
+    channels: int, strides: Sequence[int] = (1, 1), bn_momentum: float = 0.9, mode: Mode = "train"
 ) -> list[tl.Layer]:
     """Two 3 by 3 convolutions, each after a `BatchNorm` and a `Relu`; the first has `strides`."""
     return [
@@ -111,7 +112,7 @@ def WideResnetGroup(
     channels: int,
     strides: Sequence[int] = (1, 1),
     bn_momentum: float = 0.9,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> list[tl.Layer]:
     """`n` blocks: the first with a convolution as its shortcut, and the rest in one `Residual`."""
     first = WideResnetBlock(channels, strides, bn_momentum, mode)
@@ -128,7 +129,7 @@ def WideResnet(
     widen_factor: int = 1,
     n_output_classes: int = 10,
     bn_momentum: float = 0.9,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """A wide residual network of three groups of `n_blocks`, for images of 32 by 32."""
     return tl.Serial(

@@ -7,6 +7,7 @@ arguments, are those of `models.transformer`.
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
 from stackwise.combinators.serial import Layers, flatten_layers
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -56,7 +57,7 @@ def ReZeroTransformerLM(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """A `TransformerLM` with `ResidualZero` blocks."""
@@ -75,7 +76,7 @@ def ReZeroTransformerDecoder(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """A `TransformerDecoder` with `ResidualZero` blocks."""
@@ -94,7 +95,7 @@ def ReZeroTransformerEncoder(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """A `TransformerEncoder` with `ResidualZero` blocks."""
@@ -118,7 +119,7 @@ def ReZeroTransformer(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     max_len: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """A `Transformer` with `ResidualZero` blocks."""

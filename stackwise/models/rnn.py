@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from stackwise import layers as tl
-from stackwise.combinators.serial import on_whole_sequences
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK, declare
 from stackwise.config import configurable
 from stackwise.fastmath.types import Array, Tree
 
@@ -18,7 +19,7 @@ def RNNLM(
     rnn_cell: Callable[..., tl.Layer] = tl.LSTMCell,
     rnn_cell_d_state_multiplier: int = 2,
     dropout: float = 0.1,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """A language model of stacked cells, from ids `[batch, length]` to logits for those same ids.
 
@@ -43,7 +44,7 @@ def RNNLM(
 
 @configurable("trax.models")
 def GRULM(
-    vocab_size: int = 256, d_model: int = 512, n_layers: int = 1, mode: str = "train"
+    vocab_size: int = 256, d_model: int = 512, n_layers: int = 1, mode: Mode = "train"
 ) -> tl.Serial:
     """A language model of GRUs, from ids `[batch, length]` to logits for those same ids."""
     return tl.Serial(
@@ -63,7 +64,7 @@ def LSTMSeq2SeqAttn(
     n_decoder_layers: int = 2,
     n_attention_heads: int = 1,
     attention_dropout: float = 0.0,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> tl.Serial:
     """LSTMs joined by attention, from `(source ids, target ids)` to `(log-probabilities, targets)`.
 
@@ -73,13 +74,14 @@ def LSTMSeq2SeqAttn(
         tl.Embedding(input_vocab_size, d_model),
         [tl.LSTM(d_model, "eval" if mode == "predict" else mode) for _ in range(n_encoder_layers)],
     )
+    declare(encoder, sees_whole_sequences=True)
     before_attention = tl.Serial(
         tl.ShiftRight(mode=mode), tl.Embedding(target_vocab_size, d_model), tl.LSTM(d_model, mode)
     )
     return tl.Serial(
         tl.Select([0, 1, 0, 1]),
-        tl.Parallel(on_whole_sequences(encoder), before_attention),  # encoded, queries, source, ...
-        tl.Fn("PrepareAttentionInputs", _attention_inputs, n_out=4),
+        tl.Parallel(encoder, before_attention),  # encoded, queries, source, ...
+        tl.Fn("PrepareAttentionInputs", _attention_inputs, n_out=4, traits=STOCK),
         tl.Residual(tl.AttentionQKV(d_model, n_attention_heads, attention_dropout, mode)),
         tl.Select([0, 2]),  # vectors, target
         [tl.LSTM(d_model, mode) for _ in range(n_decoder_layers)],

@@ -1,6 +1,8 @@
 """A classifier of texts that learns in seconds."""
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -10,7 +12,12 @@ __all__ = ["BagOfTokens"]
 
 @configurable("trax.models")
 def BagOfTokens(
-    vocab_size: int, n_classes: int, *, d_model: int = 64, dropout: float = 0.2, mode: str = "train"
+    vocab_size: int,
+    n_classes: int,
+    *,
+    d_model: int = 64,
+    dropout: float = 0.2,
+    mode: Mode = "train",
 ) -> tl.Serial:
     """Maps ids `[batch, length]` to logits `[batch, n_classes]`, by the mean of their embeddings.
 
@@ -19,7 +26,7 @@ def BagOfTokens(
     table = tl.Embedding(vocab_size, d_model, kernel_initializer=tl.RandomNormalInitializer(0.01))
     return tl.Serial(
         tl.Branch([table, tl.Dropout(dropout, shared_axes=[-1], mode=mode)], []),  # vectors, ids
-        tl.Fn("MeanOverTokens", _mean_over_tokens),
+        tl.Fn("MeanOverTokens", _mean_over_tokens, traits=STOCK),
         tl.Dense(n_classes),
     )
 

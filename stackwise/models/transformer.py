@@ -15,6 +15,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
+from stackwise.base.modes import Mode
 from stackwise.config import configurable
 from stackwise.models.parts import (
     Parts,
@@ -36,7 +37,7 @@ def TransformerLM(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """A language model, from ids `[batch, length]` to logits `[batch, length, vocab_size]`.
@@ -59,7 +60,7 @@ def TransformerDecoder(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """Causal blocks, from ids `[batch, length]` to `[batch, length, d_model]`, with no shift.
@@ -81,7 +82,7 @@ def TransformerEncoder(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """A classifier, from ids `[batch, length]` to logits `[batch, n_classes]`.
@@ -110,7 +111,7 @@ def Transformer(
     max_len: int = 2048,
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
-    mode: str = "train",
+    mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
 ) -> tl.Serial:
     """An encoder and a decoder, from `(source ids, target ids)` to `(logits, target ids)`.

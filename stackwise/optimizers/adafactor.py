@@ -5,7 +5,7 @@ import ml_dtypes
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params
 
 __all__ = ["Adafactor"]
 
@@ -29,6 +29,8 @@ class Adafactor(Optimizer):
     The slots are `(rows, columns)` or `(v,)`, followed by `m` if there is momentum;
     `momentum_in_bfloat16` halves its memory.
     """
+
+    traits = PER_ARRAY
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params
 
 __all__ = ["Adam", "AdamW"]
 
@@ -21,6 +21,8 @@ class Adam(Optimizer):
 
     The decay does not depend on the learning rate. The slots are `(m, v)`.
     """
+
+    traits = PER_ARRAY
 
     def __init__(
         self,
@@ -58,6 +60,8 @@ class AdamW(Optimizer):
     `u` is that of `Adam`, with `t` counting this optimizer's own updates from 1, however the caller
     numbers its steps. The defaults are PyTorch's. The slots are `(m, v, t)`.
     """
+
+    traits = PER_ARRAY
 
     def __init__(
         self,

@@ -1,24 +1,55 @@
 """The base class of optimizers, and plain gradient descent."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
 import ml_dtypes
 
 from stackwise import fastmath, shapes
-from stackwise.base.binding import Slot
-from stackwise.base.likeness import is_our_code
+from stackwise.base.traits import has_code_beyond_its_traits
+from stackwise.base.variables import Variable
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Function, Key, Tree
-from stackwise.optimizers.trainable import Arrays
+from stackwise.optimizers.arrays import WeightArrays
 
-__all__ = ["SGD", "Optimizer", "clip_grads", "l2_norm"]
+__all__ = ["SGD", "Optimizer", "OptimizerTraits", "clip_grads", "l2_norm"]
 
 Params = dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerTraits:
+    """What a `Trainer` may assume of an optimizer; set it as `traits` on the class.
+
+    The first two are promises about its code: a subclass that adds or overrides a method other than
+    `__init__` loses them, unless it declares them again.
+
+    Attributes:
+        is_per_array: It only writes `init` and `update`, and those are pure functions of their
+            arguments. It can then update the stacked weights of scanned blocks; without this, the
+            model's blocks are not scanned.
+        is_portable: `init` depends only on the shape and dtype of the weights, and gives the same
+            on every backend of `fastmath`. It then runs once per shape, with NumPy.
+        has_own_rates: It has learning rates of its own, so `train` gives it no default schedule.
+        splits_batches: It computes gradients on parts of each batch.
+        needs_the_final_weights: Its slots are right only if nothing changes its results afterwards.
+        has_joint_slots: Its slots span all arrays, so none can join or leave during a run.
+    """
+
+    is_per_array: bool = False
+    is_portable: bool = False
+    has_own_rates: bool = False
+    splits_batches: bool = False
+    needs_the_final_weights: bool = False
+    has_joint_slots: bool = False
+
+
+PER_ARRAY = OptimizerTraits(is_per_array=True, is_portable=True)  # As all the stock rules are.
 
 
 class Optimizer:
@@ -33,11 +64,12 @@ class Optimizer:
         init_opt_params: Further numbers, which `update` gets in `opt_params`.
     """
 
-    _takes_stacks = True  # Whether `_update_all` takes the stacked weights of scanned blocks.
-    _has_own_rates = False  # If so, `train` does not give it the default schedule.
-    _splits_batches = False
-    _has_the_last_word = False  # If so, its slots hold only if nothing else changes its weights.
-    _has_joint_slots = False  # If so, arrays cannot join or leave it in the middle of a run.
+    traits = OptimizerTraits()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if has_code_beyond_its_traits(cls) and isinstance(cls.traits, OptimizerTraits):
+            cls.traits = dataclasses.replace(cls.traits, is_per_array=False, is_portable=False)
 
     def __init__(
         self,
@@ -48,13 +80,14 @@ class Optimizer:
         self._opt_params: Params = {}
         for name, value in {**init_opt_params, "learning_rate": learning_rate}.items():
             if value is None or isinstance(value, str) or callable(value):
-                advice = " Give a schedule to `TrainTask` as `lr_schedule=`." * callable(value)
-                raise ValueError(f"{name} must be a number; got {value!r}.{advice}")
+                advice = " Give a schedule to `TrainTask` as `lr_schedule=`."
+                problem = f"{name} must be a number; got {value!r}."
+                raise ValueError(problem + advice if callable(value) else problem)
             self._opt_params[name] = np.asarray(value, np.float32 if type(value) is float else None)
         if clip_grad_norm is not None and clip_grad_norm <= 0:
             raise ValueError(f"clip_grad_norm must be positive or None; got {clip_grad_norm}.")
         self._clip_grad_norm = clip_grad_norm
-        self._kept_slots = Slot(None)
+        self._kept_slots = Variable(None)
 
     def init(self, weights: Array) -> Tree:
         """Returns the first slots for one array of weights."""
@@ -76,6 +109,11 @@ class Optimizer:
         self._kept_slots.value = slots
 
     @property
+    def slots_variable(self) -> Variable:
+        """The holder of `slots`, which a `Trainer` checks out between its steps."""
+        return self._kept_slots
+
+    @property
     def opt_params(self) -> Params:
         """The learning rate and the other numbers, which can change without a new compilation."""
         return self._opt_params
@@ -87,8 +125,7 @@ class Optimizer:
     def tree_init(self, weight_tree: Tree) -> tuple[Tree, Params]:
         """Makes and keeps the slots for a tree of weights; returns them and `opt_params`."""
         weights = fastmath.tree_leaves(weight_tree)
-
-        if is_our_code(self.init):  # Its slots depend only on the shape.
+        if self.traits.is_portable:
             examples = {shapes.signature(w): w for w in weights}
             made = computed_on_host(
                 lambda: {k: self.init(in_full_precision(w)) for k, w in examples.items()}
@@ -113,12 +150,12 @@ class Optimizer:
         The norms are `gradients_l2`, before clipping, and `weights_l2`, before the step. Weights in
         16 bits are updated in float32 and rounded back. Slots are never stored from under `jit`.
         """
-        weights, slots, norms = self._update_all(step, grad_tree, weight_tree, slots, opt_params)
+        weights, slots, norms = self.update_arrays(step, grad_tree, weight_tree, slots, opt_params)
         if store_slots:
             self._keep(slots)
         return weights, slots, norms
 
-    def _update_all(
+    def update_arrays(
         self,
         step: Array,
         grad_tree: Tree,
@@ -127,7 +164,7 @@ class Optimizer:
         opt_params: Params,
         are_stacked: Sequence[bool] | None = None,
     ) -> tuple[Tree, Tree, dict[str, Array]]:
-        """Is `tree_update`, where weights may be stacked, and then each slice is one of its own."""
+        """Like `tree_update`, but updates each slice of a stacked array of weights separately."""
         grads, weights = flat_arrays(grad_tree, weight_tree, slots)
         norms = {"gradients_l2": l2_norm(grads), "weights_l2": l2_norm(weights)}
         if self._clip_grad_norm is not None:
@@ -139,39 +176,33 @@ class Optimizer:
 
         updates: list[Function] = [update] * len(weights)
         if are_stacked is not None:  # Under `jit`, weights of one shape share one trace.
-            forms = [
-                fastmath.jit(f) for f in (update, fastmath.vmap(update, (0, 0, 0, None, None)))
-            ]
-            updates = [forms[is_stacked] for is_stacked in are_stacked]
+            plain = fastmath.jit(update)
+            per_slice = fastmath.jit(fastmath.vmap(update, (0, 0, 0, None, None)))
+            updates = [per_slice if is_stacked else plain for is_stacked in are_stacked]
         each = zip(updates, grads, weights, slots, strict=True)
         new = [f(g, w, s, step, opt_params) for f, g, w, s in each]
         new_weights = fastmath.tree_unflatten([w for w, _ in new], weight_tree, [None])[0]
         return new_weights, tuple(s for _, s in new), norms
 
-    # What a `Trainer` asks. Optimizers that are built on others override these.
+    # The hooks that a `Trainer` calls. Optimizers that are built on others override them.
 
-    @property
-    def _is_built_in(self) -> bool:
-        """A user's optimizer may look at the whole tree, or count on a call for each weight."""
-        return is_our_code(self.tree_update) and is_our_code(self.update)
-
-    def _nested(self) -> list["Optimizer"]:
+    def nested_optimizers(self) -> list["Optimizer"]:
         """Returns itself, and all the optimizers inside it."""
         return [self]
 
-    def _trains(self, arrays: Arrays) -> list[bool]:
+    def trained_arrays(self, arrays: WeightArrays) -> list[bool]:
         """Tells, for each array of weights, whether it changes that one."""
         return [True] * len(arrays)
 
-    def _bound_to(self, arrays: Arrays) -> Self:
-        """Returns itself, or a copy that knows which layers its arrays belong to."""
+    def bound_to(self, arrays: WeightArrays) -> Self:
+        """Returns itself, or a copy that knows which layers the arrays that it trains belong to."""
         return self
 
-    def _rates(self, step: int, given: Tree) -> Tree:
-        """Returns the step's learning rate from the task's, where None stands for its own."""
+    def learning_rate_at(self, step: int, given: Tree) -> Tree:
+        """Returns the step's learning rate, given the schedule's. None stands for its own."""
         return given
 
-    def _gradients(
+    def compute_gradients(
         self, objective: Function, weights: Tree, state: Tree, batch: Tree, key: Key
     ) -> Tree:
         """Returns the objective's `(loss, (state, metrics))`, and its gradients for `weights`."""
@@ -185,6 +216,8 @@ class Optimizer:
 @configurable("trax.optimizers")
 class SGD(Optimizer):
     """Gradient descent: `w -= learning_rate * g`."""
+
+    traits = PER_ARRAY
 
     def init(self, weights: Array) -> None:
         return None

@@ -3,7 +3,7 @@
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
-from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params
 
 __all__ = ["Momentum"]
 
@@ -15,6 +15,8 @@ class Momentum(Optimizer):
     The step is `w = (1 - weight_decay_rate) * w - learning_rate * u`, where `u` is `mass * v + g`
     with `nesterov`, and otherwise `v`.
     """
+
+    traits = PER_ARRAY
 
     def __init__(
         self,

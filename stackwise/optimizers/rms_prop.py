@@ -3,7 +3,7 @@
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
-from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params
 
 __all__ = ["RMSProp"]
 
@@ -15,6 +15,8 @@ class RMSProp(Optimizer):
     It keeps `v = gamma * v + (1 - gamma) * g**2`, which starts at 1, and steps by
     `w -= learning_rate * g / (sqrt(v) + eps)`.
     """
+
+    traits = PER_ARRAY
 
     def __init__(
         self,

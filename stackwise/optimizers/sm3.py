@@ -6,7 +6,7 @@ import functools
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.optimizers.base import Optimizer, Params, l2_norm
+from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params, l2_norm
 
 __all__ = ["SM3", "MomentumType"]
 
@@ -32,6 +32,8 @@ class SM3(Optimizer):
     `(momentum, accumulators for the direction, accumulators for the length)`, with `()` for
     those not in use.
     """
+
+    traits = PER_ARRAY
 
     def __init__(
         self,

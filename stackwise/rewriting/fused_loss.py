@@ -1,61 +1,77 @@
-"""A last `Dense` and its cross-entropy in chunks, so that the logits never exist all at once."""
+"""Runs a model's last layers and its loss in chunks, so that the logits never exist all at once."""
 
 import functools
 import math
-from collections.abc import Sequence
 
-from stackwise import fastmath
+from stackwise import fastmath, shapes
 from stackwise.base import Layer
+from stackwise.base.stack import as_items
 from stackwise.combinators import Serial
+from stackwise.combinators.serial import apply_on_stack, runs_in_order
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
-from stackwise.layers import Dense
-from stackwise.layers.metrics.cross_entropy import position_losses
 from stackwise.layers.metrics.weighting import denominator, ratio, weighted_sum
 
 MIN_LOGITS = 2**23  # Fewer take too little memory to matter.
 _N_CHUNKS = 8  # Each chunk reads the weights and adds to their gradient, so more would cost time.
 
 
+def head_size(model: Layer, loss: Layer) -> int:
+    """Returns how many of a model's last layers can run in chunks with its loss; 0 for none.
+
+    They are the last layer that has weights, such as a `Dense`, and those that follow it, such as
+    a `LogSoftmax`. All must declare `is_positionwise`, and the loss its `loss_per_position`.
+    """
+    if loss.traits.loss_per_position is None or not runs_in_order(model):
+        return 0
+    for size, layer in enumerate(reversed(model.sublayers[1:]), start=1):
+        if not layer.traits.is_positionwise or (layer.n_in, layer.n_out) != (1, 1):
+            break
+        if fastmath.tree_leaves(layer.weights):
+            return size
+    return 0
+
+
 class FusedLoss(Serial):
-    """`Serial(dense, ..., loss)`, where `losses(logits, targets)` gives the loss per position."""
+    """Computes `Serial(model, loss)`, with the model's last `head_size` layers in chunks."""
 
-    def __init__(self, layers: Sequence[Layer], losses: Function) -> None:
-        super().__init__(layers, name=None)
-        self._losses = losses
+    def __init__(self, model: Layer, loss: Layer, head_size: int) -> None:
+        super().__init__(model, loss, name=None)
+        self._body = Serial(list(model.sublayers[:-head_size]), name=None)
+        self._head = Serial(list(model.sublayers[-head_size:]), name=None)
 
-    def forward(self, xs: Tree) -> Array:
-        x, targets, *given = xs
-        dense, weights = self.sublayers[0], given[0] if given else np.ones(np.shape(targets))
-        assert isinstance(dense, Dense)
-        n_rows = math.prod(x.shape[:-1])
-        are_lined_up = np.shape(targets) == np.shape(weights) == x.shape[:-1]
-        if n_rows * dense._n_units < MIN_LOGITS or not are_lined_up:
-            return super().forward(xs)
+    def forward(self, xs: Tree) -> Tree:
+        loss = self.sublayers[1]
+        stack = apply_on_stack(self._body, xs, self._body, "forward")
+        if len(as_items(stack)) == loss.n_in and self._gains_from_chunks(*stack):
+            return self._in_chunks(*stack)
+        for layer in (self._head, loss):
+            stack = apply_on_stack(layer, stack, layer, "forward")
+        return stack
 
-        def loss_of_chunk(dense_weights: Tree, x: Array, weights: Array, targets: Array) -> Array:
-            return weighted_sum(self._losses(dense(x, dense_weights), targets), weights)
+    def _gains_from_chunks(self, x: Array, *targets_and_weights: Array) -> bool:
+        if any(np.shape(each) != x.shape[:-1] for each in targets_and_weights):
+            return False
+        logits = self._head.output_signature(shapes.signature(x))
+        return math.prod(logits.shape) >= MIN_LOGITS
 
+    def _in_chunks(self, x: Array, targets: Array, weights: Array = None) -> Array:
+        loss_per_position = self.sublayers[1].traits.loss_per_position
+        assert loss_per_position is not None
+
+        def loss_of_chunk(head_weights: Tree, x: Array, weights: Array, targets: Array) -> Array:
+            return weighted_sum(loss_per_position(self._head(x, head_weights), targets), weights)
+
+        weights = np.ones(np.shape(targets)) if weights is None else weights
         weights = np.asarray(weights).astype(np.float32)
-        chunks = (_in_chunks(array, n_rows, len(x.shape) - 1) for array in (x, weights, targets))
-        total = _summed_over_chunks(loss_of_chunk, dense.weights, *chunks)
+        chunks = (_chunked(array, len(x.shape) - 1) for array in (x, weights, targets))
+        total = _summed_over_chunks(loss_of_chunk, self._head.weights, *chunks)
         return ratio(total, denominator(np.sum(weights)))
 
 
-def with_fused_loss(model: Layer, loss: Layer) -> list[Layer]:
-    """Returns layers that compute `Serial(model, loss)`, if possible with a `FusedLoss` last."""
-    if type(model) is not Serial:
-        return [model, loss]
-    layers = [*model.sublayers, loss]
-    for n_tail in (2, 3):  # With or without a `LogSoftmax` in between.
-        body, tail = layers[:-n_tail], layers[-n_tail:]
-        if body and type(tail[0]) is Dense and (losses := position_losses(tail[1:])):
-            return [Serial(body, name=None), FusedLoss(tail, losses)]
-    return [model, loss]
-
-
-def _in_chunks(array: Array, n_rows: int, n_row_axes: int) -> Array:
+def _chunked(array: Array, n_row_axes: int) -> Array:
     """Returns `[n_chunks, rows per chunk, ...]`. Rows of zeros, with no weight, fill them up."""
+    n_rows = math.prod(array.shape[:n_row_axes])
     rows = np.reshape(array, (n_rows, *array.shape[n_row_axes:]))
     rows = np.pad(rows, [(0, -n_rows % _N_CHUNKS)] + [(0, 0)] * (len(rows.shape) - 1))
     # Rows are dealt out in turn, so that each chunk has some of every device's.

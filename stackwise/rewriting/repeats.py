@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.binding import Binding, Keys, current_binding, read
+from stackwise.base.binding import Binding, current_binding, read
+from stackwise.base.keys import Keys
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_items, as_stack
 from stackwise.combinators import Remat, Serial
@@ -28,16 +29,16 @@ class Repeated(Layer):
         self._block = Serial(blocks[0], name=None)
         super().__init__(self._block.n_in, self._block.n_out)
         layers = [[place.layer for top in block for place in walk(top)] for block in blocks]
-        twins = list(zip(*layers, strict=True))
-        # For each of its own two slots: per entry, the slots that are stacked there.
+        counterparts = list(zip(*layers, strict=True))  # Each layer of a block, in every block.
+        # For each of its own two variables: per entry, the variables that are stacked there.
         self.sources = {
-            self._weights_slot: [[layer._weights_slot for layer in each] for each in twins],
-            self._state_slot: [[layer._state_slot for layer in each] for each in twins],
+            self.own_weights: [[layer.own_weights for layer in each] for each in counterparts],
+            self.own_state: [[layer.own_state for layer in each] for each in counterparts],
         }
         self._n_blocks = len(blocks)
 
     def forward(self, inputs: Tree) -> Tree:
-        weight_slots, state_slots = ([slots[0] for slots in x] for x in self.sources.values())
+        first_weights, first_state = ([group[0] for group in x] for x in self.sources.values())
         outer = current_binding()
         assert outer is not None
         inner_keys: list[Keys] = []
@@ -49,11 +50,11 @@ class Repeated(Layer):
             with Binding(self) as binding:
                 binding.keys = keys = outer.keys.continued(n_calls)
                 binding.values.update(
-                    zip(weight_slots + state_slots, itertools.chain(*values), strict=True)
+                    zip(first_weights + first_state, itertools.chain(*values), strict=True)
                 )
                 stack = as_items(self._block.forward(as_stack(stack)))
                 inner_keys.append(keys)
-                return (stack, n_calls + keys.n_calls), [read(slot) for slot in state_slots]
+                return (stack, n_calls + keys.n_calls), [read(variable) for variable in first_state]
 
         outer.keys.n_calls -= 1
         first: tuple[Tree, Array] = as_items(inputs), outer.keys.position
@@ -65,17 +66,23 @@ class Repeated(Layer):
 
 
 def with_repeats(layers: Sequence[Layer], kinds: Sequence[Hashable | None]) -> list[Layer]:
-    """Replaces each long run of equal blocks. Layers of one kind are equal; None equals nothing."""
+    """Replaces each long run of equal blocks. `kinds` has each layer's `StructureIds`."""
     result: list[Layer] = []
     for start, size, n_blocks in runs_of(kinds):
         blocks = [layers[start + i * size : start + (i + 1) * size] for i in range(n_blocks)]
         is_worthwhile = n_blocks > 1 and _is_worth_a_scan(blocks[0], n_blocks)
-        result += [Repeated(blocks)] if is_worthwhile else itertools.chain(*blocks)
+        if is_worthwhile:
+            result.append(Repeated(blocks))
+        else:
+            result.extend(itertools.chain(*blocks))
     return result
 
 
 def runs_of(kinds: Sequence[Hashable | None]) -> Iterator[tuple[int, int, int]]:
-    """Divides a sequence into runs of equal blocks; yields their start, block size and count."""
+    """Divides a sequence into runs of equal blocks; yields their start, block size and count.
+
+    None equals nothing.
+    """
     start = 0
     while start < len(kinds):
         size, n_blocks = _run_at(start, kinds)
@@ -92,7 +99,8 @@ def _run_at(start: int, kinds: Sequence[Hashable | None]) -> tuple[int, int]:
             break
         while kinds[start + n_blocks * size : start + (n_blocks + 1) * size] == block:
             n_blocks += 1
-        runs += [(size, n_blocks)] if n_blocks > 1 else []
+        if n_blocks > 1:
+            runs.append((size, n_blocks))
     return max(runs, key=math.prod)
 
 

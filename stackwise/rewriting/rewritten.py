@@ -2,49 +2,61 @@
 
 import collections
 import contextlib
-import copy
+import copy as copying
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import numpy
 
 from stackwise import fastmath
 from stackwise.base import Layer, nesting
-from stackwise.base.binding import Binding, Slot, read
-from stackwise.base.likeness import Likeness
+from stackwise.base.binding import Binding, read
+from stackwise.base.copying import Copier, copy_tree
+from stackwise.base.equality import StructureIds
 from stackwise.base.paths import paths_of_leaves, walk
-from stackwise.combinators import Serial
+from stackwise.base.variables import Variable
+from stackwise.combinators.serial import runs_in_order
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import stack_leaves
 from stackwise.fastmath.types import Key, Tree
-from stackwise.rewriting.fused_loss import with_fused_loss
+from stackwise.rewriting.fused_loss import FusedLoss, head_size
 from stackwise.rewriting.repeats import Repeated, with_repeats
 
 
 class Rewritten:
     """An initialised model, with runs of equal blocks scanned and a final loss fused.
 
-    Only `Serial`s are looked into, since other combinators may count on their sublayers' trees. The
-    original is not changed, and shares its other layers with `layer`. With `plainly`, or where
-    optimizations are off, `layer` is the original.
+    The original is not changed, and shares its other layers with `layer`. With `plainly`, where
+    optimizations are off, or if there is nothing to gain, `layer` is the original. Without scans,
+    its weights and state nest like the original's.
     """
 
     def __init__(self, model: Layer, *, plainly: bool = False, may_scan: bool = True) -> None:
-        self._may_scan = may_scan
         self.original = self.layer = model
-        self._sources: dict[Slot, list[list[Slot]]] = {}
         if not plainly and optimizations_are_on() and fastmath.is_backend("jax"):
-            self._likeness, self._shared = Likeness(), _shared_layers(model)
-            self._known_holders: dict[int, bool] = {}
-            self.layer = self._rewrite(model)
+            self.layer = _Rewriter(model, may_scan).rewrite()
+        scans = [place.layer for place in walk(self.layer) if isinstance(place.layer, Repeated)]
+        # For each variable of a scan: per entry, the original's variables that are stacked there.
+        self._sources = {own: groups for scan in scans for own, groups in scan.sources.items()}
         groups = itertools.chain(*self._sources.values())
-        self._stacked_away = dict.fromkeys(itertools.chain(*groups), _StackedAway())
+        self._placeholders = dict.fromkeys(itertools.chain(*groups), _ScannedAway())
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether `layer` differs from the original."""
+        return self.layer is not self.original
+
+    @property
+    def has_scans(self) -> bool:
+        """Whether some of `layer`'s weights are stacked."""
+        return bool(self._sources)
 
     def pure_fn(self, x: Tree, weights: Tree, state: Tree, rng: Key) -> tuple[Tree, Tree]:
-        """Is the original's `pure_fn`, on weights and state that are nested like `packed`'s."""
+        """Like the original's `pure_fn`, on weights and state that are nested as by `packed`."""
         with Binding(self.layer) as binding:
-            binding.values.update(self._stacked_away)
+            binding.values.update(self._placeholders)
             binding.paths = paths_of_leaves(self.original)
             return self.layer.pure_fn(x, weights, state, rng)
 
@@ -53,13 +65,13 @@ class Rewritten:
         with self._stacking(read, stacked):
             return self.layer.weights, self.layer.state
 
-    def unpacked(self, weights: Tree, state: Tree) -> dict[Slot, Tree]:
-        """Undoes `packed`: returns the values for the original's slots."""
+    def unpacked(self, weights: Tree, state: Tree) -> dict[Variable, Tree]:
+        """Undoes `packed`: returns the values for the original's variables."""
         values = nesting.scatter_weights(self.layer, weights)
         values |= nesting.scatter_state(self.layer, state)
-        for own_slot, groups in self._sources.items():
-            for slots, tree in zip(groups, values.pop(own_slot), strict=True):
-                values.update(zip(slots, unstacked(tree, len(slots)), strict=True))
+        for own, groups in self._sources.items():
+            for group, tree in zip(groups, values.pop(own), strict=True):
+                values.update(zip(group, unstacked(tree, len(group)), strict=True))
         return values
 
     def weight_origins(self) -> list[numpy.ndarray]:
@@ -68,76 +80,91 @@ class Rewritten:
         One that is stacked has a vector of them.
         """
         counter = itertools.count()
-        slots = (place.layer._weights_slot for place in walk(self.original))
         numbered = {
-            slot: fastmath.nested_map(lambda _: numpy.array(next(counter)), read(slot))
-            for slot in dict.fromkeys(slots)
+            variable: fastmath.nested_map(lambda _: numpy.array(next(counter)), read(variable))
+            for variable in dict.fromkeys(place.layer.own_weights for place in walk(self.original))
         }
-        with self._stacking(lambda slot: numbered.get(slot, ()), stack_leaves) as binding:
+        with self._stacking(lambda variable: numbered.get(variable, ()), stack_leaves) as binding:
             binding.values.update(numbered)
             return fastmath.tree_leaves(self.layer.weights)
 
     @contextlib.contextmanager
     def _stacking(
-        self, value_of: Callable[[Slot], Tree], stack: Callable[[list[Tree]], Tree]
+        self, value_of: Callable[[Variable], Tree], stack: Callable[[list[Tree]], Tree]
     ) -> Iterator[Binding]:
+        """Opens a binding in which each scan has the stacked values of its blocks."""
         values = {
-            own_slot: [stack([value_of(slot) for slot in slots]) for slots in groups]
-            for own_slot, groups in self._sources.items()
+            own: [stack([value_of(variable) for variable in group]) for group in groups]
+            for own, groups in self._sources.items()
         }
         with Binding(self.layer) as binding:
             binding.values.update(values)
             yield binding
 
-    def _rewrite(self, layer: Layer) -> Layer:
-        if id(layer) in self._shared or not _runs_sublayers_as_they_are(layer):
+
+class _Rewriter:
+    """Looks only into plain `Serial`s, since other combinators may rely on their trees."""
+
+    def __init__(self, model: Layer, may_scan: bool) -> None:
+        self._model, self._may_scan = model, may_scan
+        self._structures, self._shared = StructureIds(), _shared_layers(model)
+        self._holds_shared: dict[int, bool] = {}
+        self._head_size = 0
+        if runs_in_order(model) and len(model.sublayers) == 2:
+            network, loss = model.sublayers
+            self._head_size = 0 if id(network) in self._shared else head_size(network, loss)
+
+    def rewrite(self) -> Layer:
+        """Returns the model with scans and a fused loss, or the model itself."""
+        result = copy_tree(self._model, self._with_scans)
+        if self._head_size:
+            network, loss = result.sublayers
+            return FusedLoss(network, loss, self._head_size)
+        return result
+
+    def _with_scans(self, layer: Layer, copy: Copier) -> Layer:
+        only_joins = not layer.traits.is_in_paths
+        if not self._may_scan or id(layer) in self._shared:
             return layer
-        sublayers = list(layer.sublayers)
-        if isinstance(layer, Serial):
-            if (
-                layer is self.original
-                and len(sublayers) == 2
-                and id(sublayers[0]) not in self._shared
-            ):
-                sublayers = with_fused_loss(*sublayers)
-            sublayers = with_repeats(sublayers, [self._kind_of(each) for each in sublayers])
-        for sublayer in sublayers:
-            self._sources |= sublayer.sources if isinstance(sublayer, Repeated) else {}
-        sublayers = [self._rewrite(sublayer) for sublayer in sublayers]
-        if all(new is old for new, old in itertools.zip_longest(sublayers, layer.sublayers)):
+        if not (runs_in_order(layer) or only_joins):
             return layer
-        rewritten = copy.copy(layer)
-        rewritten._sublayers = sublayers
-        return rewritten
+        regrouped = copying.copy(layer)
+        if runs_in_order(layer):
+            kinds = [self._kind_of(each) for each in layer.sublayers]
+            if self._head_size and layer is self._model.sublayers[0]:
+                kinds[-self._head_size :] = [None] * self._head_size
+            regrouped._sublayers = with_repeats(layer.sublayers, kinds)
+        new = copy(regrouped)
+        is_unchanged = list(map(id, new.sublayers)) == list(map(id, layer.sublayers))
+        return layer if is_unchanged else new
 
     def _kind_of(self, layer: Layer) -> int | None:
-        kind = self._likeness.kind_of(layer) if self._may_scan else None
-        return None if kind is None or self._holds_a_shared_layer(layer) else kind
+        return None if self._holds_a_shared_layer(layer) else self._structures.of(layer)
 
     def _holds_a_shared_layer(self, layer: Layer) -> bool:
-        if id(layer) not in self._known_holders:
-            inside = any([self._holds_a_shared_layer(each) for each in layer.sublayers])  # noqa: C419
-            self._known_holders[id(layer)] = inside or id(layer) in self._shared
-        return self._known_holders[id(layer)]
-
-
-def _runs_sublayers_as_they_are(layer: Layer) -> bool:
-    is_serial = type(layer).forward is Serial.forward and not layer.has_backward
-    return is_serial or not layer._is_part_of_paths
+        if id(layer) not in self._holds_shared:
+            inside = any(map(self._holds_a_shared_layer, layer.sublayers))
+            self._holds_shared[id(layer)] = inside or id(layer) in self._shared
+        return self._holds_shared[id(layer)]
 
 
 def _shared_layers(model: Layer) -> set[int]:
     """Returns the ids of the layers that are used more than once."""
     layers = [place.layer for place in walk(model)]
-    n_uses = collections.Counter(sub._weights_slot for each in layers for sub in each.sublayers)
-    return {id(layer) for layer in layers if n_uses[layer._weights_slot] > 1}
+    n_uses = collections.Counter(sub.own_weights for each in layers for sub in each.sublayers)
+    return {id(layer) for layer in layers if n_uses[layer.own_weights] > 1}
 
 
-class _StackedAway:
-    """Fails a user's code that reaches into a scanned block, where it would get no gradient."""
+class _ScannedAway:
+    """Stands for a scanned layer's weights, so that code which reads them from outside fails.
 
-    def __getattr__(self, name: str) -> None:
-        raise RuntimeError("This layer is being scanned.")
+    It would otherwise get a constant, and the weights no gradient from it.
+    """
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        raise RuntimeError("The weights of a scanned block were used outside it.")
+
+    __getattr__ = __getitem__ = __iter__ = _refuse
 
 
 def stacked(trees: Sequence[Tree]) -> Tree:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from stackwise.config import configurable
 from stackwise.data import run_files
-from stackwise.data.bpe import tokenizer_from
-from stackwise.supervised.history import full_metric_name, history_key
-from stackwise.supervised.text_sampling import sample_text
+from stackwise.data.bpe import Tokenizer, tokenizer_from
+from stackwise.decoding.text import sample_text
+from stackwise.runs.history import full_metric_name, history_key
 
 if TYPE_CHECKING:
     from stackwise.supervised.training import Loop
@@ -127,7 +127,7 @@ class PrintSample(TrainingStepCallback):
         prompt: str = "",
         max_tokens: int = 300,
         temperature: float = 0.8,
-        tokenizer: Any = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         super().__init__(loop)
         self._prompt, self._max_tokens, self._temperature = prompt, max_tokens, temperature
@@ -138,4 +138,4 @@ class PrintSample(TrainingStepCallback):
         tokenizer = self._tokenizer or (saved and tokenizer_from(saved))
         options = self._prompt, self._max_tokens, self._temperature, step
         pieces = sample_text(self.loop.eval_model, *options, tokenizer=tokenizer)
-        self.loop._display.say(f"\nA sample from the model:\n\n{self._prompt}{''.join(pieces)}")
+        self.loop.say(f"\nA sample from the model:\n\n{self._prompt}{''.join(pieces)}")

@@ -1,13 +1,9 @@
 """`train`, which builds a whole run from a gin file."""
 
-import copy
-import inspect
-import itertools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gin
 import numpy as np
@@ -15,7 +11,6 @@ import numpy as np
 from stackwise import config, fastmath
 from stackwise import layers as tl
 from stackwise.checkpoints.formats import find_checkpoint
-from stackwise.config import registry
 from stackwise.data import FileInputs, Inputs, batcher
 from stackwise.data.run_files import RunFiles, write_files
 from stackwise.distributed import meshes
@@ -23,14 +18,23 @@ from stackwise.distributed.layout import Sharding
 from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
-from stackwise.optimizers.trainable import Arrays
-from stackwise.supervised import parts, saved_config
+from stackwise.optimizers.arrays import WeightArrays
+from stackwise.runs.folder import RunFolder
+from stackwise.runs.retention import StepPredicate, at_first_and_every
+from stackwise.runs.seeds import use_seed
+from stackwise.supervised import building, from_gin
+from stackwise.supervised.legacy.trainer import (
+    OptState,
+    Trainer,
+    TrainerState,
+    epochs,
+    train_in_epochs,
+)
 from stackwise.supervised.lr_schedules import Schedule, multifactor
-from stackwise.supervised.retention import StepPredicate, at_first_and_every
-from stackwise.supervised.seeds import use_seed
-from stackwise.supervised.tasks import EvalTask, TrainTask
-from stackwise.supervised.trainer import OptState, Trainer, TrainerState
-from stackwise.supervised.training import Callback, Loop
+from stackwise.supervised.training.loop import Callback, Loop
+from stackwise.supervised.training.placement import Parallelism
+from stackwise.supervised.training.tasks import EvalTask, TrainTask
+from stackwise.supervised.training.train_metrics import OnNonFinite
 
 __all__ = [
     "NamedStream",
@@ -45,7 +49,6 @@ __all__ = [
 
 
 _MODULE = "trax.supervised.trainer_lib"
-_UNSET = object()
 
 
 class NamedStream(NamedTuple):
@@ -95,9 +98,9 @@ def train(
     precision: Precision = "float32",
     mesh: meshes.MeshOrSizes | None = None,
     sharding: Sharding = None,
-    parallelism: str = "auto",
-    on_non_finite: str = "stop",
-) -> Any:
+    parallelism: Parallelism = "auto",
+    on_non_finite: OnNonFinite = "stop",
+) -> Loop | TrainerState:
     """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
 
     The model, loss, inputs, optimizer, schedule and metrics may each be the thing itself
@@ -140,7 +143,7 @@ def train(
         parallelism: As for `Loop`.
         on_non_finite: As for `Loop`.
     """
-    _warn_about_python_arguments(locals())
+    from_gin.warn_about_python_arguments(train, locals())
     if n_weights_shards != 1:
         raise NotImplementedError("n_weights_shards is not supported. Use `sharding=FullyShard()`.")
     for name, count in {"steps": steps, "eval_frequency": eval_frequency}.items():
@@ -149,7 +152,7 @@ def train(
     seed = use_seed(use_seed(random_seed))  # Seeds the data even if the seed had to be drawn.
 
     data, files = _inputs_and_files(inputs, output_dir)
-    schedule = parts.made_schedule(lr_schedule_fn)
+    schedule = building.build_schedule(lr_schedule_fn)
     if not use_loop:
         extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
         are_usual = (precision, parallelism, on_non_finite) == ("float32", "auto", "stop")
@@ -166,18 +169,15 @@ def train(
             checkpoint_lowest=checkpoint_lowest,
             init_checkpoint=init_checkpoint,
         )
-        period = eval_frequency or steps
-        lengths = itertools.chain([1, period - 1], itertools.repeat(period))
-        for n_steps in epochs(steps, trainer.step, lengths):
-            trainer.train_epoch(n_steps, eval_steps)
+        train_in_epochs(trainer, steps, eval_frequency, eval_steps)
         return trainer.state
 
     n_parts = meshes.n_batch_parts(num_devices(), mesh)
-    optimizer = parts.made("optimizer", optimizer, Optimizer)
-    has_own_rates = any(each._has_own_rates for each in optimizer._nested())
+    optimizer = building.build("optimizer", optimizer, Optimizer)
+    has_own_rates = any(each.traits.has_own_rates for each in optimizer.nested_optimizers())
     task = TrainTask(
         data.train_stream(n_parts),
-        parts.made("loss_fn", loss_fn, tl.Layer),
+        building.build("loss_fn", loss_fn, tl.Layer),
         optimizer,
         None if has_own_rates and lr_schedule_fn is multifactor else schedule,
         n_steps_per_checkpoint=eval_frequency,
@@ -186,21 +186,22 @@ def train(
     with files.in_use():
         # A sharded model takes its first weights once it is on its devices.
         first_weights = None if sharding else init_checkpoint
-        train_model = parts.initial_model(model, task.sample_batch, first_weights)
-        eval_model = parts.separate_eval_model(model)
-    layers = parts.metric_layers(metrics, train_model, task.sample_batch)
+        train_model = building.initial_model(model, task.sample_batch, first_weights)
+        eval_model = building.separate_eval_model(model)
+    layers = building.metric_layers(metrics, train_model, task.sample_batch)
     streams = [NamedStream("", data.eval_stream(n_parts)), *(additional_eval_streams or ())]
     eval_tasks = [
         EvalTask(stream, list(layers.values()), list(layers), eval_steps, export_prefix=name)
         for name, stream in streams
     ]
     is_periodic = at_first_and_every(eval_frequency)
+    folder = None if output_dir is None else RunFolder(output_dir)
     loop = Loop(
         train_model,
         [task, *(additional_train_tasks or ())],
         eval_model=eval_model,
         eval_tasks=[*eval_tasks, *(additional_eval_tasks or ())],
-        output_dir=output_dir,
+        output_dir=folder,
         checkpoint_at=_among(checkpoints_at),
         checkpoint_low_metric=checkpoint_lowest,
         checkpoint_high_metric=checkpoint_highest,
@@ -218,30 +219,33 @@ def train(
         parallelism=parallelism,
         on_non_finite=on_non_finite,
     )
-    if loop.output_dir is not None and loop.is_chief and loop.step == 0:
-        with loop._lock.writing():
-            write_files(files.texts, Path(loop.output_dir))
+    if folder is not None and loop.is_chief and loop.step == 0:
+        with folder.writing():
+            write_files(files.texts, folder.path)
     if sharding and init_checkpoint is not None and loop.step == 0:
         train_model.init_from_file(init_checkpoint, weights_only=True)
     config.warn_about_unused_bindings()
     if lr_schedule_fn is not None:
-        _warn_about_a_bound_learning_rate(task.optimizer)
-    if loop.step < steps:
-        pairs = zip(
-            Arrays(train_model).slots, fastmath.tree_leaves(train_model.weights), strict=True
-        )
-        n_weights = sum(np.size(w) for slot, w in pairs if not slot.is_frozen)
-        place = "" if output_dir is None else f", saving in {output_dir}"
-        loop._display.say(f"Training {n_weights:,} weights up to step {steps}{place}.")
-        with files.in_use():  # For callbacks.
-            loop.run(steps - loop.step)
-    else:
-        loop._display.say(
-            f"Step {steps} is reached already. Ask for more steps, or use another folder."
-        )
-        with files.in_use():
-            loop._announce_end()
+        from_gin.warn_about_a_bound_learning_rate(task.optimizer)
+    with files.in_use():  # For callbacks.
+        _run_up_to(steps, loop, output_dir)
     return loop
+
+
+def _run_up_to(last_step: int, loop: Loop, output_dir: str | os.PathLike[str] | None) -> None:
+    if loop.step >= last_step:
+        loop.say(f"Step {last_step} is reached already. Ask for more steps, or use another folder.")
+        for callback in loop.callbacks:
+            callback.on_run_end(loop.step)
+        return
+    weights, are_frozen = (
+        fastmath.tree_leaves(loop.model.weights),
+        WeightArrays(loop.model).are_frozen(),
+    )
+    n_trained = sum(np.size(w) for w, frozen in zip(weights, are_frozen, strict=True) if not frozen)
+    place = "" if output_dir is None else f", saving in {output_dir}"
+    loop.say(f"Training {n_trained:,} weights up to step {last_step}{place}.")
+    loop.run(last_step - loop.step)
 
 
 @config.configurable(_MODULE)
@@ -250,43 +254,15 @@ def num_devices(value: int | None = None) -> int | None:
     return value
 
 
-def epochs(total_steps: int, steps_to_skip: int, epoch_steps: Iterable[int]) -> Iterator[int]:
-    """Yields what lies between the steps `steps_to_skip` and `total_steps` of each epoch's length.
-
-    >>> list(epochs(10, 3, [2, 3, 4, 5]))
-    [2, 4, 1]
-    """
-    start = steps_to_skip
-    for end in itertools.accumulate(epoch_steps):
-        if start >= total_steps:
-            return
-        if end > start:
-            yield min(end, total_steps) - start
-            start = end
-
-
-def configured(parameter: str) -> Any:
-    """Returns what `train` would get for one parameter, and builds nothing else of the run."""
-    value = dict(registry.bindings()).get(
-        registry.BindingKey("", saved_config.TRAIN, parameter), _UNSET
-    )
-    # Copying a bound value is how gin resolves the references in it.
-    return (
-        inspect.signature(train).parameters[parameter].default
-        if value is _UNSET
-        else copy.deepcopy(value)
-    )
-
-
 def _inputs_and_files(
-    inputs: Any, output_dir: str | os.PathLike[str] | None
+    inputs: Inputs | Callable[[], Inputs], output_dir: str | os.PathLike[str] | None
 ) -> tuple[Inputs, RunFiles]:
     """Makes the inputs. A run that goes on reads its data with the tokenizer and labels it has."""
     folder = Path(output_dir or "").expanduser()
     goes_on = output_dir is not None and find_checkpoint(folder)
     saved = RunFiles.saved_in(folder) if goes_on else RunFiles()
     with saved.in_use():
-        data = parts.made("inputs", inputs, Inputs)
+        data = building.build("inputs", inputs, Inputs)
     own = data.files if isinstance(data, FileInputs) else saved
     if changed := [x for x in own.texts if saved.value(x) not in (None, own.value(x))]:
         raise ValueError(
@@ -298,27 +274,3 @@ def _inputs_and_files(
 
 def _among(steps: Sequence[int] | None) -> StepPredicate | None:
     return None if steps is None else set(steps).__contains__
-
-
-def _warn_about_python_arguments(arguments: dict[str, Any]) -> None:
-    """In a run that gin configures, names the arguments that came from Python instead."""
-    if arguments["output_dir"] is not None and registry.has_bindings(saved_config.TRAIN):
-        bound = {key for key, _ in registry.bindings() if registry.was_used(key)}
-        saved_config.warn_of_lost_settings([
-            f"train.{name}"
-            for name, parameter in inspect.signature(train).parameters.items()
-            if name not in ("output_dir", "random_seed")
-            and arguments[name] is not parameter.default
-            and registry.BindingKey("", saved_config.TRAIN, name) not in bound
-        ])  # fmt: skip
-
-
-def _warn_about_a_bound_learning_rate(optimizer: Optimizer) -> None:
-    for key, _ in registry.bindings():
-        is_its_own = key.selector.endswith(f".{type(optimizer).__name__}")
-        if is_its_own and key.parameter == "learning_rate":
-            warnings.warn(
-                f"{key} had no effect, because train.lr_schedule_fn sets the rate. Change the "
-                "schedule, or set `train.lr_schedule_fn = None`.",
-                stacklevel=2,
-            )

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, models, optimizers, shapes
 from stackwise import layers as tl
-from stackwise.base.likeness import Likeness
+from stackwise.base.equality import StructureIds
 
 IDS = shapes.ShapeDtype((2, 4), np.int32)
 
@@ -71,16 +71,17 @@ def test_a_new_model_and_its_slots_compile_nothing_and_equal_blocks_are_traced_o
     assert "/jax/core/compile/backend_compile_duration" not in events
 
 
-def test_only_stock_layers_with_equal_settings_and_shapes_are_alike():
+def test_only_pure_layers_with_equal_settings_and_shapes_are_equal():
     class Mine(tl.Dense):
-        pass
+        def forward(self, x):
+            return super().forward(x)
 
     def dense(depth, make=tl.Dense):
         layer = make(2)
         layer.init(shapes.ShapeDtype((1, depth)))
         return layer
 
-    kind_of = Likeness().kind_of
+    kind_of = StructureIds().of
     assert kind_of(dense(3)) == kind_of(dense(3)) != kind_of(dense(4))
     assert kind_of(tl.LeakyRelu(0.1)) == kind_of(tl.LeakyRelu(0.1)) != kind_of(tl.LeakyRelu(0.2))
     assert kind_of(tl.Dropout(0.1)) != kind_of(tl.Dropout(0.1, mode="eval"))

@@ -185,7 +185,7 @@ def test_the_file_of_trax_s_trainer_resumes_with_the_old_positional_table(tmp_pa
 
 
 def test_going_on_in_the_format_of_trax_leaves_one_whole_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(formats, "run_suffix", ".pkl.gz")
+    monkeypatch.setattr(formats, "default_suffix", ".pkl.gz")
     folder = shutil.copytree(TRAX / "mlp", tmp_path / "run")
     loop = loop_on(folder, *recorded("mlp"))
     loop.run(1)

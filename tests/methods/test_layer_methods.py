@@ -232,7 +232,7 @@ def test_memory_attention_equals_a_brute_force_search(options):
     assert_array_equal(model.weights[1][0], keys)
     assert not np.array_equal(model.weights[0][0], w)
     if options is SHARDED_TABLE:  # No device ever has the whole table, or all its scores.
-        program = loop._learners[0].trainer.lower((x, positions, documents)).compile().as_text()
+        program = loop.trainers[0].lower((x, positions, documents)).compile().as_text()
         assert re.findall(r"f32\[(?:256,\d|4,2,256|8,256|4,2,32,8|8,32,8)\]", program) == []
 
 

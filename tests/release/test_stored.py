@@ -12,6 +12,7 @@ from release import programs
 from release.programs import FIXTURES
 
 from stackwise import fastmath, shapes
+from stackwise import layers as tl
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))
 NEEDS = {"text_classifier": "tokenizers", "optax": "optax"}
@@ -66,3 +67,16 @@ def test_pickled_layers_of_every_kind_compute_what_trax_does(pickled):
             layer.init(shapes.signature(case["inputs"]))
             layer.weights, layer.state = case["weights"], case.get("set_state", layer.state)
             players[name].check(layer(case["inputs"]), case["outputs"], name)
+
+
+def test_pickled_layers_get_the_traits_of_new_ones(pickled):
+    def traits(model):
+        return [
+            (path, x.traits.replace(loss_per_position=bool(x.traits.loss_per_position)))
+            for path, x in tl.find_layers(model).items()
+        ]
+
+    new = programs.make_layers() | {k: tl.Serial(x[:2]) for k, x in programs.make_pickled().items()}
+    old = pickled["layers"] | {k: tl.Serial(x[:2]) for k, x in pickled["models"].items()}
+    for name, layer in old.items():
+        assert traits(layer) == traits(new[name]), name

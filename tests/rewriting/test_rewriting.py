@@ -7,7 +7,9 @@ from numpy.testing import assert_allclose
 
 from stackwise import fastmath, optimizers, shapes
 from stackwise import layers as tl
+from stackwise.errors import OptimizationWarning
 from stackwise.rewriting import Rewritten, fused_loss, repeats
+from stackwise.rewriting import rewritten as rewritten_module
 from stackwise.supervised import EvalTask, Loop, TrainTask
 
 RNG = np.random.default_rng(0)
@@ -42,7 +44,7 @@ def trained(make_model, make_optimizer=optimizers.SGD, loss=tl.WeightedCategoryC
 
 def assert_trains_as_written(monkeypatch, *arguments):
     rewritten = trained(*arguments)
-    monkeypatch.setattr(Rewritten, "_rewrite", lambda self, layer: layer)
+    monkeypatch.setattr(rewritten_module, "optimizations_are_on", lambda: False)  # Same masks.
     plain = trained(*arguments)
     assert jax.tree.structure(rewritten) == jax.tree.structure(plain)
     for a, b in zip(jax.tree.leaves(rewritten), jax.tree.leaves(plain), strict=True):
@@ -50,18 +52,6 @@ def assert_trains_as_written(monkeypatch, *arguments):
         assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 
 
-@pytest.fixture
-def _no_falling_back(monkeypatch):
-    init = Rewritten.__init__
-
-    def only_rewriting(self, model, plainly=False, **options):
-        assert not plainly
-        init(self, model, **options)
-
-    monkeypatch.setattr(Rewritten, "__init__", only_rewriting)
-
-
-@pytest.mark.usefixtures("_no_falling_back")
 @pytest.mark.parametrize("make_optimizer", [optimizers.Momentum, optimizers.Adafactor])
 def test_scanned_blocks_have_the_same_masks_state_and_slots(monkeypatch, make_optimizer):
     def make_model():
@@ -79,7 +69,6 @@ def test_scanned_blocks_have_the_same_masks_state_and_slots(monkeypatch, make_op
     assert_trains_as_written(monkeypatch, make_model, make_optimizer)
 
 
-@pytest.mark.usefixtures("_no_falling_back")
 @pytest.mark.parametrize(
     ("last", "loss"),
     [
@@ -113,7 +102,115 @@ def test_a_layer_that_reads_the_weights_of_a_scanned_block_still_trains_them(mon
         blocks = [tl.Dense(4) for _ in range(4)]
         return tl.Serial(blocks, tl.Fn("Tied", lambda x: x @ blocks[2].weights[0].T), tl.Dense(5))
 
+    with pytest.warns(OptimizationWarning, match="weights of a scanned block were used outside"):
+        assert_trains_as_written(monkeypatch, make_model)
+
+
+def break_the_fused_loss(monkeypatch):
+    def forward(self, xs):
+        raise ZeroDivisionError("a fault in the rewriting")
+
+    monkeypatch.setattr(fused_loss.FusedLoss, "forward", forward)
+
+
+def test_a_failed_rewriting_warns_with_its_cause_and_trains_as_written(monkeypatch):
+    break_the_fused_loss(monkeypatch)
+    with pytest.warns(OptimizationWarning, match="ZeroDivisionError: a fault in the") as caught:
+        assert_trains_as_written(monkeypatch, lambda: tl.Serial(tl.Dense(6), tl.Dense(5)))
+    assert len(caught) == 1
+
+
+def test_that_warning_as_an_error_leaves_the_model_as_it_was(monkeypatch):
+    break_the_fused_loss(monkeypatch)
+    task = TrainTask([BATCH], tl.WeightedCategoryCrossEntropy(), optimizers.SGD())
+    loop = Loop(tl.Serial(tl.Dense(6), tl.Dense(5)), task)
+    before = loop.model.weights
+    with pytest.raises(OptimizationWarning):
+        loop.run(1)
+    assert loop.step == 0
+    assert all(map(np.array_equal, jax.tree.leaves(before), jax.tree.leaves(loop.model.weights)))
+
+
+class Scale(tl.Layer):
+    traits = tl.Traits(is_pure=True, is_positionwise=True)
+
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.factor = factor
+
+    def init_weights_and_state(self, input_signature):
+        self.weights = jax.random.normal(self.rng, (input_signature.shape[-1], 4))
+
+    def forward(self, x):
+        return jax.numpy.tanh(x @ self.weights) * self.factor
+
+
+def test_a_users_layers_that_declare_purity_are_scanned_if_they_are_equal(monkeypatch):
+    def make_model(factors=(1.0,) * 4):
+        pure = tl.Traits(is_pure=True)
+        blocks = [[Scale(x), tl.Fn("Sin", jax.numpy.sin, traits=pure)] for x in factors]
+        return tl.Serial(blocks, tl.Dense(5))
+
+    assert repeats.Repeated in kinds_after_rewriting(make_model())
+    assert repeats.Repeated not in kinds_after_rewriting(make_model([1.0, 2.0, 3.0, 4.0]))
     assert_trains_as_written(monkeypatch, make_model)
+
+
+def test_a_users_head_and_loss_that_declare_their_traits_are_fused(monkeypatch):
+    def hinge(scores, targets):
+        return jax.numpy.maximum(0, 1 - (scores * tl.one_hot(targets, 4)).sum(-1))
+
+    def loss():
+        traits = tl.Traits(loss_per_position=hinge)
+        return tl.Fn("Hinge", lambda x, y, w: (hinge(x, y) * w).sum() / w.sum(), traits=traits)
+
+    def make_model():
+        return tl.Serial(tl.Dense(6), Scale())
+
+    assert fused_loss.FusedLoss in kinds_after_rewriting(make_model(), loss)
+    assert_trains_as_written(monkeypatch, make_model, optimizers.SGD, loss)
+
+
+class NormalisedSGD(optimizers.SGD):
+    def update(self, step, grads, weights, slots, opt_params):
+        return super().update(
+            step, grads / optimizers.base.l2_norm(grads), weights, slots, opt_params
+        )
+
+
+class DeclaredNormalisedSGD(NormalisedSGD):
+    traits = optimizers.OptimizerTraits(is_per_array=True)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "scans"), [(NormalisedSGD, False), (DeclaredNormalisedSGD, True)]
+)
+def test_a_users_optimizer_keeps_the_fused_loss_and_can_ask_for_scans(
+    monkeypatch, optimizer, scans
+):
+    def make_model():
+        return tl.Serial([tl.Residual(tl.Dense(4), tl.Tanh()) for _ in range(4)], tl.Dense(5))
+
+    ran = set()
+    for kind in (repeats.Repeated, fused_loss.FusedLoss):
+        note = lambda self, x, forward=kind.forward: ran.add(type(self)) or forward(self, x)  # noqa: E731
+        monkeypatch.setattr(kind, "forward", note)
+    task = TrainTask([BATCH], tl.WeightedCategoryCrossEntropy(), optimizer())
+    Loop(make_model(), task).run(1)
+    assert (fused_loss.FusedLoss in ran, repeats.Repeated in ran) == (True, scans)
+    assert_trains_as_written(monkeypatch, make_model, optimizer)
+
+
+def test_an_optimizer_that_looks_at_the_whole_tree_gets_the_models_own_nesting():
+    class Looking(optimizers.SGD):
+        def tree_update(self, step, grads, weights, *rest):
+            seen.append(jax.tree.structure(weights))
+            return super().tree_update(step, grads, weights, *rest)
+
+    seen, loss = [], tl.WeightedCategoryCrossEntropy()
+    loop = Loop(tl.Serial(tl.Dense(6), tl.Dense(5)), TrainTask([BATCH], loss, Looking()))
+    loop.run(1)
+    assert set(seen) == {jax.tree.structure((loop.model.weights, loss.weights))}
 
 
 def test_an_error_in_a_scanned_block_has_its_own_path():
@@ -154,7 +251,6 @@ def test_fusing_the_loss_saves_most_of_the_memory_of_the_logits():
     assert fused < temporary_bytes() / 4
 
 
-@pytest.mark.slow
 def test_remat_changes_nothing_but_what_is_stored():
     def make_model(wrap):
         return tl.Serial(wrap(block()), tl.Dropout(0.1), wrap(block()), tl.Dense(5))

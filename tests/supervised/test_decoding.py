@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import layers as tl
 from stackwise import models, shapes
+from stackwise.decoding.text import sample_text
 from stackwise.supervised import decoding
-from stackwise.supervised.text_sampling import sample_text
 
 PROMPT = np.array([[3, 4], [9, 2]], np.int32)
 

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, models, shapes
 from stackwise import layers as tl
+from stackwise.decoding.text import sample_text
 from stackwise.fastmath import numpy as fnp
 from stackwise.supervised import decoding
 from stackwise.supervised.decoding import generate
-from stackwise.supervised.text_sampling import sample_text
 
 PROMPT = np.array([[3, 1, 4], [2, 6, 0]], np.int32)
 SIZES = {"d_model": 8, "d_ff": 8, "n_heads": 2, "max_len": 8}

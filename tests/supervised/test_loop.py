@@ -134,10 +134,13 @@ def test_nothing_is_read_from_the_device_between_log_points(monkeypatch, is_opti
 
     fastmath.set_optimizations(is_optimized)
     loop = make_loop(eval_at=lambda step: False)
-    (learner,) = loop._learners
-    learner.trainer._on_dispatch = lambda steps, metrics: learner._note_dispatch(
-        steps, dict.fromkeys(metrics, Unreadable())
-    )
+    (trainer,) = loop.trainers
+
+    def run(call, run=trainer._run):
+        result = run(call)
+        return dict.fromkeys(result, Unreadable()) if isinstance(result, dict) else result
+
+    monkeypatch.setattr(trainer, "_run", run)
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     with jax.transfer_guard_device_to_host("disallow"):
         loop.run(1100)
@@ -219,7 +222,7 @@ def test_a_layer_that_cannot_switch_to_eval_mode_is_reported_once():
 def test_resuming_gives_the_same_bits_as_not_stopping(
     tmp_path, monkeypatch, make_optimizer, suffix
 ):
-    monkeypatch.setattr(formats, "run_suffix", suffix)
+    monkeypatch.setattr(formats, "default_suffix", suffix)
 
     def run(folder, n_steps, seed):
         task = make_task(optimizer=make_optimizer(), n_steps_per_checkpoint=4)

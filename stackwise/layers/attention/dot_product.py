@@ -7,19 +7,20 @@ In 'viz' mode, that result is kept as the layer's state.
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.attention.heads import merge_heads, split_heads
-from stackwise.layers.attention.limits import SizedCache, enforce_limit
+from stackwise.layers.attention.limits import enforce_limit
 from stackwise.layers.validation import require_dropout_rate
 
 
 class _DotProduct(Layer):
-    def __init__(self, n_in: int, n_out: int, dropout: float, mode: str) -> None:
+    def __init__(self, n_in: int, n_out: int, dropout: float, mode: Mode) -> None:
         super().__init__(n_in, n_out)
         self._dropout = require_dropout_rate("dropout", dropout)
         self.mode = checked_mode(mode)
@@ -40,7 +41,9 @@ class DotProductAttention(_DotProduct):
     The mask broadcasts to `[..., n_queries, n_keys]`, and is true where a query may look.
     """
 
-    def __init__(self, dropout: float = 0.0, mode: str = "train") -> None:
+    traits = STOCK.replace(state="cache")
+
+    def __init__(self, dropout: float = 0.0, mode: Mode = "train") -> None:
         super().__init__(4, 1, dropout, mode)
 
     def forward(self, inputs: Tree) -> Array:
@@ -54,7 +57,9 @@ class PureAttention(_DotProduct):
     The arrays are `[batch, length, depth]`; the mask is `[batch, 1, n_queries or 1, n_keys]`.
     """
 
-    def __init__(self, n_heads: int = 1, dropout: float = 0.0, mode: str = "train") -> None:
+    traits = STOCK.replace(state="cache")
+
+    def __init__(self, n_heads: int = 1, dropout: float = 0.0, mode: Mode = "train") -> None:
         super().__init__(4, 2, dropout, mode)
         self._n_heads = n_heads
 
@@ -70,7 +75,7 @@ class PureAttention(_DotProduct):
 
 
 @configurable("trax.layers", denylist=["mode"])
-class DotProductCausalAttention(_DotProduct, SizedCache):
+class DotProductCausalAttention(_DotProduct):
     """Attention in one head, in which a position sees itself and earlier ones.
 
     It maps `(queries, keys, values)`, each `[batch, length, depth]`, to `[batch, length, depth]`.
@@ -79,8 +84,10 @@ class DotProductCausalAttention(_DotProduct, SizedCache):
     gives NaN under `jit`.
     """
 
+    traits = STOCK.replace(state="cache", has_sized_cache=True)
+
     def __init__(
-        self, dropout: float = 0.0, max_inference_length: int = 2048, mode: str = "train"
+        self, dropout: float = 0.0, max_inference_length: int = 2048, mode: Mode = "train"
     ) -> None:
         super().__init__(3, 1, dropout, mode)
         self._capacity = max_inference_length
@@ -97,7 +104,8 @@ class DotProductCausalAttention(_DotProduct, SizedCache):
         if self.mode == "predict":
             self.state = self._empty_cache(*input_signature[1:])
 
-    def _fit_cache_to(self, n_positions: int) -> None:
+    def fit_cache_to(self, n_positions: int) -> None:
+        """Sizes the next cache for a sequence of that length."""
         self._capacity = n_positions
 
     def _continue_sequence(self, queries: Array, new_keys: Array, new_values: Array) -> Array:

@@ -18,11 +18,14 @@ The weights are `(w_q, w_k, w_v, w_o)`, with the heads on the first axis. `share
 import math
 import warnings
 from functools import partial
+from typing import Any
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.stack import as_items
+from stackwise.base.traits import Traits
+from stackwise.compat.hooks import refuse_ignored_overrides
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
@@ -40,14 +43,20 @@ from stackwise.layers.validation import require_dropout_rate
 class HeadwiseAttention(Layer):
     """The base of these layers. Subclasses write `_in_heads`."""
 
+    traits = Traits(state="cache")
+
     def __init__(
-        self, n_in: int, heads: Heads, attention_dropout: float, output_dropout: float, mode: str
+        self, n_in: int, heads: Heads, attention_dropout: float, output_dropout: float, mode: Mode
     ) -> None:
         super().__init__(n_in)
         self._heads = heads
         self._attention_dropout = require_dropout_rate("attention_dropout", attention_dropout)
         self._output_dropout = require_dropout_rate("output_dropout", output_dropout)
         self.mode = checked_mode(mode)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        refuse_ignored_overrides(cls, cls.__mro__[1].__name__)
 
     def forward(self, inputs: Tree) -> Array:
         y = self._heads.combine(self.weights, self._in_heads(*as_items(inputs)))
@@ -89,7 +98,7 @@ class EncDecAttention(HeadwiseAttention):
         d_qk: int = 64,
         d_v: int = 64,
         masked: bool = True,
-        mode: str = "train",
+        mode: Mode = "train",
         attention_dropout: float = 0.0,
         output_dropout: float = 0.0,
         n_parallel_heads: int | None = None,

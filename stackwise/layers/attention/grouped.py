@@ -6,7 +6,8 @@ import numpy
 
 from stackwise import shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.combinators import Branch, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -33,13 +34,15 @@ class RotaryPositions(Layer):
         mode: 'train', 'eval' or 'predict'.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         base: float = 10000.0,
         *,
         max_len: int | None = None,
         slowdowns: Sequence[float] = (1.0,),
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         super().__init__()
         self._base, self._max_len, self._slowdowns = base, max_len, tuple(slowdowns)
@@ -81,7 +84,7 @@ def GroupedQueryAttention(
     use_output_bias: bool | None = None,
     dropout: float = 0.0,
     max_inference_length: int = 2048,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> Serial:
     """Causal self-attention on `[batch, length, d_feature]`, in which heads share keys and values.
 
@@ -129,7 +132,9 @@ def GroupedQueryAttention(
 class _GroupedDotProduct(DotProductCausalAttention):
     """Each row of keys and values serves `n_sharing` rows of queries, and is cached only once."""
 
-    def __init__(self, n_sharing: int, dropout: float, capacity: int, mode: str) -> None:
+    traits = DotProductCausalAttention.traits
+
+    def __init__(self, n_sharing: int, dropout: float, capacity: int, mode: Mode) -> None:
         super().__init__(dropout, capacity, mode)
         self._name, self._n_sharing = "DotProductCausalAttention", n_sharing
 

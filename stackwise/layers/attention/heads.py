@@ -3,6 +3,7 @@
 from functools import partial
 
 from stackwise.base import Fn, Layer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -38,11 +39,13 @@ def SplitIntoHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
     """
     split = partial(split_heads, n_heads=n_heads, merge_with_batch=merged_batch_and_head)
     spec = "bld->xlh" if merged_batch_and_head else "bld->bnlh"
-    return AssertFunction(spec, Fn("SplitIntoHeads", split))
+    return AssertFunction(spec, Fn("SplitIntoHeads", split, traits=STOCK))
 
 
 @configurable("trax.layers")
 def MergeHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
     """Undoes `SplitIntoHeads`."""
     spec = "xlh->bld" if merged_batch_and_head else "bnlh->bld"
-    return AssertFunction(spec, Fn("MergeHeads", partial(merge_heads, n_heads=n_heads)))
+    return AssertFunction(
+        spec, Fn("MergeHeads", partial(merge_heads, n_heads=n_heads), traits=STOCK)
+    )

@@ -5,14 +5,6 @@ from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.types import Array
 
 
-class SizedCache:
-    """A layer whose cache, in predict mode, has room for a fixed number of positions."""
-
-    def _fit_cache_to(self, n_positions: int) -> None:
-        """Sizes the next cache for a sequence of that length, and changes none of its results."""
-        raise NotImplementedError
-
-
 def enforce_limit(position: Array, limit: int, outputs: Array, problem: str) -> Array:
     """Returns `outputs` if `position <= limit`, and otherwise raises a `ValueError`.
 

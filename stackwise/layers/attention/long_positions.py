@@ -7,7 +7,8 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
@@ -37,6 +38,8 @@ class AxialPositionalEncoding(Layer):
         mode: 'train', 'eval' or 'predict'.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         shape: Sequence[int] = (64, 64, 3),
@@ -44,7 +47,7 @@ class AxialPositionalEncoding(Layer):
         kernel_initializer: Initializer = _STANDARD_NORMAL,
         dropout: float = 0.0,
         dropout_broadcast_dims: Sequence[int] = (),
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         super().__init__()
         self._grid, self._depths = require_sizes("shape", shape), require_sizes("d_embs", d_embs)
@@ -97,13 +100,15 @@ class SinCosPositionalEncoding(Layer):
         mode: 'train', 'eval' or 'predict'.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         add_offset: int = 2048,
         dropout: float = 0.0,
         dropout_broadcast_dims: Sequence[int] = (-2,),
         start_from_zero_one_in: int = 2,
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         super().__init__()
         self._max_offset = add_offset
@@ -148,7 +153,7 @@ def rotate(x: Array) -> Array:
 @configurable("trax.layers")
 def Rotate() -> PureLayer:
     """Applies `rotate`. Every call starts at position 0, in predict mode too."""
-    return Fn("Rotate", rotate)
+    return Fn("Rotate", rotate, traits=STOCK)
 
 
 def _angles(positions: Array, depth: int) -> Array:

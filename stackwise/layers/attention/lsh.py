@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
+from stackwise.base.modes import Mode
 from stackwise.base.stack import as_items
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
@@ -67,7 +68,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         n_chunks_after: int = 0,
         n_hashes: int = 1,
         n_buckets: int | Sequence[int] | None = None,
-        mode: str = "train",
+        mode: Mode = "train",
         predict_mem_len: int | None = 2048,
         predict_drop_len: int | None = 256,
         attention_dropout: float = 0.0,

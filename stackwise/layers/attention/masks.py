@@ -3,6 +3,7 @@
 from functools import partial
 
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -12,7 +13,9 @@ from stackwise.layers.assert_shape import AssertFunction
 @configurable("trax.layers")
 def PaddingMask(pad: int = 0) -> Layer:
     """Maps ids `[batch, length]` to booleans `[batch, 1, 1, length]`, false at padding."""
-    return AssertFunction("bl->b11l", Fn(f"PaddingMask({pad})", partial(_padding_mask, pad=pad)))
+    return AssertFunction(
+        "bl->b11l", Fn(f"PaddingMask({pad})", partial(_padding_mask, pad=pad), traits=STOCK)
+    )
 
 
 def _padding_mask(ids: Array, pad: int) -> Array:
@@ -25,7 +28,7 @@ def EncoderDecoderMask() -> PureLayer:
 
     It maps `([batch, n_queries, depth], mask)` to float32 `[batch, 1, n_queries, n_keys]`.
     """
-    return Fn("EncoderDecoderMask", _encoder_decoder_mask)
+    return Fn("EncoderDecoderMask", _encoder_decoder_mask, traits=STOCK)
 
 
 def _encoder_decoder_mask(decoder_input: Array, mask: Array) -> Array:

@@ -1,8 +1,9 @@
 """Multi-head attention with its learnt projections."""
 
 from stackwise.base import Layer
+from stackwise.base.modes import Mode
+from stackwise.base.traits import declare
 from stackwise.combinators import Branch, Cache, Parallel, Select, Serial
-from stackwise.combinators.serial import titled
 from stackwise.config import configurable
 from stackwise.fastmath.types import Tree
 from stackwise.layers.assert_shape import AssertFunction
@@ -17,6 +18,8 @@ _AXES = "The axes are b: batch, l: length, d: features; token ids are [batch, le
 class PredictionCache(Cache):
     """A `Cache` for a decoder's source. A view in another mode gets new sources, and skips it."""
 
+    traits = Cache.traits
+
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
         self._name, self.mode = "Cache", "predict"
@@ -26,14 +29,16 @@ class PredictionCache(Cache):
 
 
 @configurable("trax.layers", denylist=["mode"])
-def Attention(d_feature: int, n_heads: int = 1, dropout: float = 0.0, mode: str = "train") -> Layer:
+def Attention(
+    d_feature: int, n_heads: int = 1, dropout: float = 0.0, mode: Mode = "train"
+) -> Layer:
     """Self-attention, from `(x, mask)` to `(result, mask)`.
 
     `x` is `[batch, length, d_feature]`, and the mask is that of `PaddingMask`.
     """
     attention = AttentionQKV(d_feature, n_heads=n_heads, dropout=dropout, mode=mode)
     layer = AssertFunction("bld,...->bld,...", Serial(Select([0, 0, 0]), attention), _AXES)
-    return titled("Attention", layer)
+    return declare(layer, title="Attention")
 
 
 @configurable("trax.layers")
@@ -41,7 +46,7 @@ def AttentionQKV(
     d_feature: int,
     n_heads: int = 1,
     dropout: float = 0.0,
-    mode: str = "train",
+    mode: Mode = "train",
     cache_KV_in_predict: bool = False,
     q_sparsity: str | None = None,
     result_sparsity: str | None = None,
@@ -75,7 +80,7 @@ def AttentionQKV(
         PureAttention(n_heads=n_heads, dropout=dropout, mode=mode),
         projection("result_sparsity", result_sparsity),
     )
-    return titled("AttentionQKV", AssertFunction("bnq,blk,blv,...->bnd,...", layer))
+    return declare(AssertFunction("bnq,blk,blv,...->bnd,...", layer), title="AttentionQKV")
 
 
 @configurable("trax.layers")
@@ -108,7 +113,7 @@ def CausalAttention(
     dropout: float = 0.0,
     max_inference_length: int = 2048,
     use_dconv: bool = False,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> Layer:
     """Self-attention on `[batch, length, d_feature]`, in which no position sees a later one.
 
@@ -130,4 +135,4 @@ def CausalAttention(
     layer = ConfigurableAttention(
         projection(), projection(), projection(), Dense(d_feature), core, n_heads
     )
-    return titled("CausalAttention", AssertFunction("bld->bld", layer, _AXES))
+    return declare(AssertFunction("bld->bld", layer, _AXES), title="CausalAttention")

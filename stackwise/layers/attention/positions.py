@@ -8,8 +8,10 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, PureLayer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.config.keywords import old_keywords
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
@@ -21,7 +23,8 @@ from stackwise.layers.validation import require_dropout_rate, require_size
 
 
 @configurable("trax.layers")
-def ShiftRight(n_positions: int = 1, mode: str = "train") -> Layer:
+@old_keywords(n_shifts="n_positions")
+def ShiftRight(n_positions: int = 1, mode: Mode = "train") -> Layer:
     """Moves `[batch, length, ...]` later by `n_positions`, filling the start with zeros.
 
     A language model thus predicts each token from the earlier ones. In predict mode it does
@@ -31,7 +34,9 @@ def ShiftRight(n_positions: int = 1, mode: str = "train") -> Layer:
 
 
 class _ShiftRight(PureLayer):
-    def __init__(self, n_positions: int, mode: str) -> None:
+    traits = STOCK.replace(shifts_input=True)
+
+    def __init__(self, n_positions: int, mode: Mode) -> None:
         super().__init__(partial(_shift, n=n_positions), name=f"ShiftRight({n_positions})")
         self.mode = checked_mode(mode)
 
@@ -62,6 +67,8 @@ class PositionalEncoding(Layer):
         mode: 'train', 'eval' or 'predict'.
     """
 
+    traits = STOCK.replace(state="cache")
+
     def __init__(
         self,
         max_len: int = 2048,
@@ -71,7 +78,7 @@ class PositionalEncoding(Layer):
         start_from_zero_prob: float = 1.0,
         max_offset_to_add: int = 0,
         d_feature: int | None = None,
-        mode: str = "train",
+        mode: Mode = "train",
     ) -> None:
         super().__init__()
         self._max_len = require_size("max_len", max_len)

@@ -11,6 +11,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import current_binding
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.traits import STOCK, Traits
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -44,6 +45,8 @@ class MemoryAttention(Layer):
         documents: `[n_rows]` integers. With them, a third input `[batch]` gives each example's
             document, whose own rows it cannot take.
     """
+
+    traits = STOCK
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ def _loaded(array: ArrayOrFile) -> Array:
 class _MemoryTable(Layer):
     """Maps `(queries, is_query[, documents])` to `(results, ids, weights)`."""
 
-    _state_has_fixed_shapes = _is_frozen_at_first = True
+    traits = Traits(state="fixed", starts_frozen=True)
 
     def __init__(self, keys: Array, values: Array, documents: Array, k: int) -> None:
         super().__init__(2 if documents is None else 3, 3, "MemoryTable")
@@ -99,7 +102,7 @@ class _MemoryTable(Layer):
         if require_size("k", k) > len(keys):
             raise ValueError(f"k={k} is more than the table's {len(keys)} rows. Lower it.")
         self.arrays, self._documents, self._k = (keys, values), documents, k
-        self._weights_slot.is_frozen = True
+        self.own_weights.is_frozen = True
 
     def forward(self, inputs: Tree) -> Tree:
         (queries, is_query, *documents), (keys, values) = inputs, self.weights

@@ -3,12 +3,14 @@
 from typing import NamedTuple
 
 from stackwise import fastmath, shapes
+from stackwise.base.modes import Mode
 from stackwise.base.stack import as_items
+from stackwise.base.traits import Traits
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
 from stackwise.layers.attention.efficient import HeadwiseAttention
-from stackwise.layers.attention.limits import SizedCache, enforce_limit, require_sequences
+from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
 from stackwise.layers.validation import require_size
@@ -43,11 +45,13 @@ class Window(NamedTuple):
         }
 
 
-class SparseSelfAttention(HeadwiseAttention, SizedCache):
+class SparseSelfAttention(HeadwiseAttention):
     """Self-attention in which a query sees only some keys; subclasses say which.
 
     In predict mode the state is `(number of filled positions, remembered inputs, notes)`.
     """
+
+    traits = Traits(state="cache", has_sized_cache=True)
 
     _causal: bool
     _memory: Memory
@@ -77,7 +81,8 @@ class SparseSelfAttention(HeadwiseAttention, SizedCache):
         """Returns the last item of the state in predict mode, given the remembered keys."""
         return ()
 
-    def _fit_cache_to(self, n_positions: int) -> None:
+    def fit_cache_to(self, n_positions: int) -> None:
+        """Sizes the next cache for a sequence of that length."""
         if self._memory.n_to_drop is None or n_positions <= self._memory.size:  # It never slides.
             self._memory = Memory(n_positions, None)
 
@@ -170,7 +175,7 @@ class SelfAttention(SparseSelfAttention):
         n_chunks_before: int = 0,
         n_chunks_after: int = 0,
         bias: bool = False,
-        mode: str = "train",
+        mode: Mode = "train",
         predict_mem_len: int | None = None,
         predict_drop_len: int | None = None,
         attention_dropout: float = 0.0,

@@ -5,6 +5,7 @@ from functools import partial
 
 from stackwise import fastmath
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -16,7 +17,9 @@ from stackwise.layers.core.probability import log_softmax
 @configurable("trax.layers")
 def Flatten(n_axes_to_keep: int = 1) -> PureLayer:
     """Merges all axes after the first `n_axes_to_keep` into one."""
-    return Fn(f"Flatten_keep{n_axes_to_keep}", partial(_flatten, n_kept=n_axes_to_keep))
+    return Fn(
+        f"Flatten_keep{n_axes_to_keep}", partial(_flatten, n_kept=n_axes_to_keep), traits=STOCK
+    )
 
 
 def _flatten(x: Array, n_kept: int) -> Array:
@@ -28,19 +31,22 @@ def _flatten(x: Array, n_kept: int) -> Array:
 @configurable("trax.layers")
 def LogSoftmax(axis: int = -1) -> PureLayer:
     """Computes `x - log(sum(exp(x)))` along `axis`: logits become log-probabilities."""
-    return Fn("LogSoftmax", partial(log_softmax, axis=axis))
+    traits = STOCK.replace(gives_log_probs=axis == -1, is_positionwise=axis == -1)
+    return Fn("LogSoftmax", partial(log_softmax, axis=axis), traits=traits)
 
 
 @configurable("trax.layers")
 def Softmax(axis: int = -1) -> PureLayer:
     """Computes `exp(x) / sum(exp(x))` along `axis`: logits become probabilities."""
-    return Fn("Softmax", partial(kernels.softmax, axis=axis))
+    return Fn("Softmax", partial(kernels.softmax, axis=axis), traits=STOCK)
 
 
 @configurable("trax.layers")
 def LogSumExp(axis: int = -1) -> PureLayer:
     """Computes `log(sum(exp(x)))` along `axis`, which stays with size 1."""
-    return Fn("LogSumExp", partial(fastmath.logsumexp, axis=axis, b=None, keepdims=True))
+    return Fn(
+        "LogSumExp", partial(fastmath.logsumexp, axis=axis, b=None, keepdims=True), traits=STOCK
+    )
 
 
 @configurable("trax.layers")
@@ -69,7 +75,9 @@ def Sum(axis: Axes = None, keepdims: bool = False) -> PureLayer:
 
 def _reduction(name: str, axis: Axes, keepdims: bool) -> PureLayer:
     axis = tuple(axis) if isinstance(axis, list) else axis
-    return Fn(name, partial(_reduce, function=name.lower(), axis=axis, keepdims=keepdims))
+    return Fn(
+        name, partial(_reduce, function=name.lower(), axis=axis, keepdims=keepdims), traits=STOCK
+    )
 
 
 def _reduce(x: Array, function: str, axis: Axes, keepdims: bool) -> Array:
@@ -79,7 +87,7 @@ def _reduce(x: Array, function: str, axis: Axes, keepdims: bool) -> Array:
 @configurable("trax.layers")
 def ArgMax(axis: int = -1) -> PureLayer:
     """Returns the int32 index of the first largest value along `axis`."""
-    return Fn("ArgMax", partial(_argmax, axis=axis))
+    return Fn("ArgMax", partial(_argmax, axis=axis), traits=STOCK)
 
 
 def _argmax(x: Array, axis: int) -> Array:
@@ -89,7 +97,7 @@ def _argmax(x: Array, axis: int) -> Array:
 @configurable("trax.layers")
 def ThresholdToBinary(threshold: float = 0.5) -> PureLayer:
     """Returns int32 ones where `x > threshold`, and zeros elsewhere."""
-    return Fn("ThresholdToBinary", partial(_exceeds, threshold=threshold))
+    return Fn("ThresholdToBinary", partial(_exceeds, threshold=threshold), traits=STOCK)
 
 
 def _exceeds(x: Array, threshold: float) -> Array:
@@ -99,7 +107,7 @@ def _exceeds(x: Array, threshold: float) -> Array:
 @configurable("trax.layers")
 def ToFloat() -> PureLayer:
     """Converts to float32."""
-    return Fn("ToFloat", _to_float)
+    return Fn("ToFloat", _to_float, traits=STOCK)
 
 
 def _to_float(x: Array) -> Array:
@@ -125,7 +133,7 @@ def StopGradient() -> Layer:
 @configurable("trax.layers")
 def L2Normalize(axis: int = -1, epsilon: float = 1e-12) -> PureLayer:
     """Computes `x / sqrt(max(sum(x**2), epsilon))` along `axis`: length 1, and zero stays zero."""
-    return Fn("L2Normalize", partial(_l2_normalize, axis=axis, epsilon=epsilon))
+    return Fn("L2Normalize", partial(_l2_normalize, axis=axis, epsilon=epsilon), traits=STOCK)
 
 
 def _l2_normalize(x: Array, axis: int, epsilon: float) -> Array:

@@ -6,7 +6,8 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -23,10 +24,10 @@ class Dropout(Layer):
     checkpoints match Trax's.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(
-        self, rate: float = 0.0, shared_axes: Sequence[int] | None = None, mode: str = "train"
+        self, rate: float = 0.0, shared_axes: Sequence[int] | None = None, mode: Mode = "train"
     ) -> None:
         super().__init__()
         self._rate = require_dropout_rate("rate", rate)
@@ -48,6 +49,8 @@ class RandomUniform(Layer):
 
     With `sync`, devices that bind the axis 'batch' all draw the same array.
     """
+
+    traits = STOCK
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import numpy
 
 from stackwise import fastmath
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.sampling import draw_ids
 from stackwise.fastmath.types import Array, DType
 
 
@@ -25,9 +26,9 @@ def logsoftmax_sample(log_probs: Array, temperature: float = 1.0) -> Array:
     It runs on the host, with NumPy's global generator.
     """
     log_probs = numpy.asarray(log_probs)
-    # Gumbel noise. NumPy's own formula would give a seed other ids than it has in Trax.
-    noise = -numpy.log(-numpy.log(numpy.random.uniform(1e-300, 1.0, log_probs.shape)))
-    return numpy.argmax(log_probs + temperature * noise, axis=-1)
+    uniform = numpy.random.uniform(1e-300, 1.0, log_probs.shape)  # So a seed gives Trax's ids.
+    with fastmath.use_backend("numpy"):
+        return draw_ids(log_probs, uniform, temperature)
 
 
 def log_gaussian_pdf(x: Array, mu: Array, sigma: Array) -> Array:

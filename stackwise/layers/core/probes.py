@@ -5,6 +5,7 @@ from functools import partial
 from stackwise import shapes
 from stackwise.base import Layer, PureLayer
 from stackwise.base.stack import as_items
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Tree
@@ -13,7 +14,7 @@ from stackwise.fastmath.types import Array, Function, Tree
 @configurable("trax.layers")
 def PrintShape(n_in: int = 1, msg: str = "") -> PureLayer:
     """Prints the shapes of the top `n_in` items; under `jit`, only when it compiles."""
-    return PureLayer(partial(print_shapes, msg), n_in, n_in, f"PrintShape_{n_in}")
+    return PureLayer(partial(print_shapes, msg), n_in, n_in, f"PrintShape_{n_in}", traits=STOCK)
 
 
 def print_shapes(message: str, xs: Tree) -> Tree:
@@ -30,7 +31,7 @@ class SummaryScalar(Layer):
     `Loop` reports it with the training metrics.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(self, name: str, aggregation_fun: Function | None = None) -> None:
         super().__init__(name=f"summary_{name}")
@@ -51,6 +52,8 @@ class SummaryImage(Layer):
     The `n_in` inputs are placed one above the other, along axis -2, and then pass through
     `recover_fn` if there is one.
     """
+
+    traits = STOCK
 
     def __init__(
         self, name: str, n_in: int, num_summaries: int = 5, recover_fn: Function | None = None

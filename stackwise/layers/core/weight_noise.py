@@ -4,7 +4,8 @@ import itertools
 
 from stackwise import fastmath, shapes
 from stackwise.base.initialising import init_sublayer
-from stackwise.base.modes import checked_mode
+from stackwise.base.modes import Mode, checked_mode
+from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
@@ -19,10 +20,9 @@ class WeightNoise(Wrapper):
     The stored weights get the gradient, and no noise. Checkpoints are those of the layer alone.
     """
 
-    _is_transparent = True
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed", is_transparent=True)
 
-    def __init__(self, layer: Layers, stddev: float, *, mode: str = "train") -> None:
+    def __init__(self, layer: Layers, stddev: float, *, mode: Mode = "train") -> None:
         super().__init__(as_one_layer(layer))
         if not stddev >= 0:
             raise ValueError(f"stddev must be at least 0; got {stddev}.")

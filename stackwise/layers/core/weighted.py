@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stackwise import shapes
 from stackwise.base import Layer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
@@ -32,6 +33,8 @@ class Dense(Layer):
     >>> w.shape, b.shape, layer(np.ones((2, 3))).shape
     ((3, 4), (4,), (2, 4))
     """
+
+    traits = STOCK.replace(is_positionwise=True)
 
     def __init__(
         self,
@@ -77,6 +80,8 @@ class Embedding(Layer):
     The vectors are float32 even if the table is bfloat16.
     """
 
+    traits = STOCK
+
     def __init__(
         self,
         vocab_size: int,
@@ -102,6 +107,8 @@ class Embedding(Layer):
 @configurable("trax.layers")
 class Weights(Layer):
     """Takes no input, and puts its weights, one trainable array, on the stack."""
+
+    traits = STOCK
 
     def __init__(
         self, initializer: Initializer, shape: Sequence[int] = (), use_bfloat16: bool = False
@@ -129,6 +136,8 @@ class LocallyConnected1d(Layer):
     - 'SAME': `y[t] = sum_j c[t + j - k // 2, j]`, with zeros beyond the ends. `k` is odd.
     - 'WRAP': like 'SAME', but positions wrap around.
     """
+
+    traits = STOCK
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 from functools import partial
 
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -29,7 +30,7 @@ def _argmax_matches(scores: Array, targets: Array) -> Array:
 @configurable("trax.layers")
 def CategoryAccuracy() -> PureLayer:
     """Maps `(scores, targets)` to the share of positions whose highest score is the target's."""
-    return Fn("CategoryAccuracy", _category_accuracy)
+    return Fn("CategoryAccuracy", _category_accuracy, traits=STOCK)
 
 
 def _category_accuracy(scores: Array, targets: Array) -> Array:
@@ -39,7 +40,7 @@ def _category_accuracy(scores: Array, targets: Array) -> Array:
 @configurable("trax.layers")
 def WeightedCategoryAccuracy() -> PureLayer:
     """Like `CategoryAccuracy`, as a weighted mean from `(scores, targets, weights)`."""
-    return Fn("WeightedCategoryAccuracy", _weighted_category_accuracy)
+    return Fn("WeightedCategoryAccuracy", _weighted_category_accuracy, traits=STOCK)
 
 
 def _weighted_category_accuracy(scores: Array, targets: Array, weights: Array) -> Array:
@@ -49,7 +50,7 @@ def _weighted_category_accuracy(scores: Array, targets: Array, weights: Array) -
 @configurable("trax.layers")
 def MaskedSequenceAccuracy() -> PureLayer:
     """Maps `(scores, targets, weights)` to the share of sequences with no unmasked mistake."""
-    return Fn("MaskedSequenceAccuracy", _masked_sequence_accuracy)
+    return Fn("MaskedSequenceAccuracy", _masked_sequence_accuracy, traits=STOCK)
 
 
 def _masked_sequence_accuracy(scores: Array, targets: Array, weights: Array) -> Array:
@@ -62,15 +63,20 @@ def Accuracy(classifier: Layer | None = None) -> Layer:
 
     The default classifier is `ArgMax`.
     """
-    steps = classifier or ArgMax(-1), Fn("_Accuracy", _matches), weighted_mean_layer()
+    steps = classifier or ArgMax(-1), Fn("_Accuracy", _matches, traits=STOCK), weighted_mean_layer()
     return metric("Accuracy", *steps)
 
 
 @configurable("trax.layers")
 def SequenceAccuracy(classifier: Layer | None = None) -> Layer:
     """Like `Accuracy`, but the mean over sequences of `1 - min(1, weight of its mistakes)`."""
-    average = Fn("_WeightedSequenceMean", _sequence_mean)
-    return metric("SequenceAccuracy", classifier or ArgMax(-1), Fn("_Accuracy", _matches), average)
+    average = Fn("_WeightedSequenceMean", _sequence_mean, traits=STOCK)
+    return metric(
+        "SequenceAccuracy",
+        classifier or ArgMax(-1),
+        Fn("_Accuracy", _matches, traits=STOCK),
+        average,
+    )
 
 
 def _sequence_mean(matches: Array, weights: Array) -> Array:
@@ -85,14 +91,14 @@ def MacroAveragedFScore(beta: float = 1.0, initial_category_index: int = 0) -> P
     A category's score is `(1 + beta**2) * hits / (beta**2 * n_targets + n_predictions)`, or 0.
     """
     score = partial(_f_score, beta=beta, first=initial_category_index, is_weighted=False)
-    return Fn("MacroAveragedFScore", score)
+    return Fn("MacroAveragedFScore", score, traits=STOCK)
 
 
 @configurable("trax.layers")
 def WeightedFScore(beta: float = 1.0, initial_category_index: int = 0) -> PureLayer:
     """Like `MacroAveragedFScore`, with each category weighted by its number of targets."""
     score = partial(_f_score, beta=beta, first=initial_category_index, is_weighted=True)
-    return Fn("WeightedFScore", score)
+    return Fn("WeightedFScore", score, traits=STOCK)
 
 
 def _f_score(scores: Array, targets: Array, beta: float, first: int, is_weighted: bool) -> Array:

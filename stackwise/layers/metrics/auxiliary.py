@@ -3,6 +3,7 @@
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.paths import walk
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import leaves_with_positions
@@ -19,7 +20,7 @@ class AuxiliaryLoss(Layer):
     does not have it. A layer of your own may hold this one as a sublayer, and call it.
     """
 
-    _state_has_fixed_shapes = True
+    traits = STOCK.replace(state="fixed")
 
     def __init__(self, name: str = "auxiliary", weight: float = 1.0) -> None:
         super().__init__(1, 0, f"AuxiliaryLoss_{name}")

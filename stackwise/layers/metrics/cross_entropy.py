@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from stackwise.base import Fn, Layer, PureLayer
-from stackwise.base.likeness import Likeness
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -60,26 +60,14 @@ def _from_logits(logits: Array, targets: Array, smoothing: float, cutoff: float)
 
 class _FromLogits(PureLayer):
     def __init__(self, name: str, average: Function, n_in: int, options: dict[str, float]) -> None:
-        self.losses = partial(_from_logits, **options)
-        super().__init__(partial(_averaged, self.losses, average), n_in, 1, name)
+        losses = partial(_from_logits, **options)
+        traits = STOCK.replace(cross_entropy_of="logits", loss_per_position=losses)
+        super().__init__(partial(_averaged, losses, average), n_in, 1, name, traits=traits)
 
 
 def _averaged(losses: Function, average: Function, inputs: Sequence[Array]) -> Array:
     logits, targets, *weights = inputs
     return average(losses(logits, targets), *weights)
-
-
-def position_losses(layers: Sequence[Layer]) -> Function | None:
-    """If stock `layers` average a cross-entropy of logits, returns that function per position."""
-    *before, loss = layers
-    if isinstance(loss, _FromLogits) and not before:
-        return loss.losses
-    likeness = Likeness()
-    kinds = [likeness.kind_of(layer) for layer in layers]
-    for form in ([CrossEntropyLossWithLogSoftmax()], [LogSoftmax(-1), CrossEntropyLoss()]):
-        if kinds == [likeness.kind_of(layer) for layer in form]:
-            return partial(_from_logits, smoothing=0.0, cutoff=0.0)
-    return None
 
 
 @configurable("trax.layers")
@@ -88,24 +76,33 @@ def CrossEntropyLoss() -> Layer:
 
     The model must end in `LogSoftmax`. For logits, use `WeightedCategoryCrossEntropy`.
     """
-    return metric("CrossEntropyLoss", _cross_entropy(), weighted_mean_layer())
+    layers = _cross_entropy(), weighted_mean_layer()
+    return metric(
+        "CrossEntropyLoss", *layers, cross_entropy_of="log_probs", loss_per_position=_from_log_probs
+    )
 
 
 @configurable("trax.layers")
 def CrossEntropyLossWithLogSoftmax() -> Layer:
     """Like `CrossEntropyLoss`, for logits."""
     layers = LogSoftmax(-1), _cross_entropy(), weighted_mean_layer()
-    return metric("CrossEntropyLossWithLogSoftmax", *layers)
+    losses = partial(_from_logits, smoothing=0.0, cutoff=0.0)
+    return metric(
+        "CrossEntropyLossWithLogSoftmax",
+        *layers,
+        cross_entropy_of="logits",
+        loss_per_position=losses,
+    )
 
 
 @configurable("trax.layers")
 def CrossEntropySum() -> Layer:
     """Like `CrossEntropyLoss`, with the weighted sum instead of the mean."""
-    return metric("CrossEntropySum", _cross_entropy(), WeightedSum())
+    return metric("CrossEntropySum", _cross_entropy(), WeightedSum(), cross_entropy_of="log_probs")
 
 
 def _cross_entropy() -> PureLayer:
-    return Fn("_CrossEntropy", _from_log_probs)
+    return Fn("_CrossEntropy", _from_log_probs, traits=STOCK)
 
 
 def _from_log_probs(log_probs: Array, targets: Array) -> Array:
@@ -118,7 +115,7 @@ def BinaryCrossEntropy() -> PureLayer:
 
     Here `p = sigmoid(logits)`, and each target `t` lies between 0 and 1.
     """
-    return Fn("BinaryCrossEntropy", _binary_from_logits)
+    return Fn("BinaryCrossEntropy", _binary_from_logits, traits=STOCK)
 
 
 def _binary_from_logits(logits: Array, targets: Array) -> Array:
@@ -143,7 +140,7 @@ def BinaryCrossEntropySum() -> Layer:
 
 
 def _binary_cross_entropy() -> PureLayer:
-    return Fn("_BinaryCrossEntropy", _binary_from_probabilities)
+    return Fn("_BinaryCrossEntropy", _binary_from_probabilities, traits=STOCK)
 
 
 def _binary_from_probabilities(p: Array, targets: Array) -> Array:

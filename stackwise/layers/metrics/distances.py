@@ -3,6 +3,7 @@
 from functools import partial
 
 from stackwise.base import Fn, PureLayer
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -12,7 +13,7 @@ from stackwise.layers.metrics.weighting import aligned, weighted_mean
 @configurable("trax.layers")
 def L2Loss() -> PureLayer:
     """Maps `(outputs, targets, weights)` to the weighted mean of `(outputs - targets)**2`."""
-    return Fn("L2Loss", _l2_loss)
+    return Fn("L2Loss", _l2_loss, traits=STOCK)
 
 
 def _l2_loss(outputs: Array, targets: Array, weights: Array) -> Array:
@@ -22,7 +23,7 @@ def _l2_loss(outputs: Array, targets: Array, weights: Array) -> Array:
 @configurable("trax.layers")
 def SmoothL1Loss() -> PureLayer:
     """Like `L2Loss`, with `d**2 / 2` for a distance `d` below 1, and `d - 1/2` from there on."""
-    return Fn("SmoothL1Loss", _smooth_l1_loss)
+    return Fn("SmoothL1Loss", _smooth_l1_loss, traits=STOCK)
 
 
 def _smooth_l1_loss(outputs: Array, targets: Array, weights: Array) -> Array:
@@ -39,7 +40,7 @@ def TripletLoss(margin: float = 0.25) -> PureLayer:
     `max(0, margin - positive + hardest negative) + max(0, margin - positive + mean negative)`.
     Put `L2Normalize` before it to score by cosine.
     """
-    return Fn("TripletLoss", partial(_triplet_loss, margin=margin))
+    return Fn("TripletLoss", partial(_triplet_loss, margin=margin), traits=STOCK)
 
 
 def _triplet_loss(v1: Array, v2: Array, margin: float) -> Array:

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -19,24 +20,24 @@ from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Shape
 
 
-class _Watch(NamedTuple):
-    """What is done to the denominators of the means that are taken under one trace."""
+class _DenominatorHook(NamedTuple):
+    """Replaces the denominator of each mean that is taken under one trace."""
 
     trace: object
     replace: Callable[[Array], Array]
     n_parts: int
 
 
-_watch: ContextVar[_Watch | None] = ContextVar("denominators", default=None)
+_hook: ContextVar[_DenominatorHook | None] = ContextVar("denominators", default=None)
 
 
 @contextlib.contextmanager
-def _watching(replace: Callable[[Array], Array], n_parts: int) -> Iterator[None]:
-    token = _watch.set(_Watch(active().current_trace(), replace, n_parts))
+def _hooked(replace: Callable[[Array], Array], n_parts: int) -> Iterator[None]:
+    token = _hook.set(_DenominatorHook(active().current_trace(), replace, n_parts))
     try:
         yield
     finally:
-        _watch.reset(token)
+        _hook.reset(token)
 
 
 @contextlib.contextmanager
@@ -51,7 +52,7 @@ def noting_denominators() -> Iterator[list[Array]]:
         noted.append(total)
         return total
 
-    with _watching(note, 1):
+    with _hooked(note, 1):
         yield noted
 
 
@@ -61,14 +62,14 @@ def as_part_of_a_batch(n_parts: int, denominators: list[Array]) -> AbstractConte
     `denominators` are the means, over the parts, of those that `noting_denominators` gives.
     """
     rest = iter(denominators)
-    return _watching(lambda _: next(rest), n_parts)
+    return _hooked(lambda _: next(rest), n_parts)
 
 
 def denominator(total: Array) -> Array:
     """Returns what a mean whose weights add up to `total` divides by."""
-    watch = _watch.get()
-    # One from inside a transformation could not get out.
-    return watch.replace(total) if watch and watch.trace == active().current_trace() else total
+    hook = _hook.get()
+    # A value from inside another transformation could not get out of it.
+    return hook.replace(total) if hook and hook.trace == active().current_trace() else total
 
 
 def aligned(targets: Array, shape: Shape) -> Array:
@@ -127,19 +128,19 @@ def mean(values: Array) -> Array:
 @configurable("trax.layers")
 def WeightedSum() -> PureLayer:
     """Maps `(values, weights)` to `sum(weights * values)`."""
-    return Fn("WeightedSum", _sum_of_one_batch)
+    return Fn("WeightedSum", _sum_of_one_batch, traits=STOCK)
 
 
 def _sum_of_one_batch(values: Array, weights: Array) -> Array:
     denominator(1)
-    return weighted_sum(values, weights) * (watch.n_parts if (watch := _watch.get()) else 1)
+    return weighted_sum(values, weights) * (hook.n_parts if (hook := _hook.get()) else 1)
 
 
 def weighted_mean_layer() -> PureLayer:
     """Maps `(values, weights)` to their `weighted_mean`."""
-    return Fn("_WeightedMean", weighted_mean)
+    return Fn("_WeightedMean", weighted_mean, traits=STOCK)
 
 
-def metric(name: str, *steps: Layer) -> Layer:
-    """Returns a `Serial` that prints as one layer."""
-    return Serial(steps, name=name, sublayers_to_print=[])
+def metric(name: str, *steps: Layer, **traits: Any) -> Layer:
+    """Returns a `Serial` that prints as one layer, with the given traits."""
+    return declare(Serial(steps, name=name, sublayers_to_print=[]), **traits)

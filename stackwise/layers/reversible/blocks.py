@@ -5,9 +5,11 @@ from functools import partial
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, nesting
-from stackwise.base.binding import Binding, Slot
-from stackwise.base.running import is_differentiable
+from stackwise.base.backward import is_differentiable
+from stackwise.base.binding import Binding
 from stackwise.base.stack import as_items, as_stack, inputs_from_stack, outputs_onto_stack
+from stackwise.base.traits import STOCK
+from stackwise.base.variables import Variable
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import Layers, apply_on_stack, flatten_layers, init_on_stack
 from stackwise.config import configurable
@@ -60,6 +62,8 @@ def _in_one_piece(compute: Callable[[], Tree], like: Tree) -> Tree:
 class ReversibleSerial(ReversibleLayer, Serial):
     """A `Serial` of reversible layers. Its gradients take no more memory as it gets deeper."""
 
+    traits = STOCK
+
     def __init__(self, *layers: Layers, sublayers: Sequence[Layers] = ()) -> None:
         flat = flatten_layers(layers or sublayers)
         if others := [layer.name for layer in flat if not isinstance(layer, ReversibleLayer)]:
@@ -96,7 +100,7 @@ class ReversibleSerial(ReversibleLayer, Serial):
         rng: Key | None = None,
     ) -> tuple[Tree, tuple[Tree, Tree]]:
         stack = output
-        totals: dict[Slot, Tree] = {}  # By slot, so that the uses of a shared layer add up.
+        totals: dict[Variable, Tree] = {}  # By slot, so that the uses of a shared layer add up.
         for layer, arguments in self._last_to_first(weights, state, new_state, rng):
             n = layer.n_out
             inputs, (input_grad, weight_grad) = layer.reverse_and_grad(
@@ -134,6 +138,8 @@ class ReversibleHalfResidual(ReversibleLayer):
     `f` is the first output of `layers` followed by `attention_layer`. Alternate it with
     `ReversibleSwap`, so that `a` and `b` update each other.
     """
+
+    traits = STOCK
 
     def __init__(
         self,

@@ -15,8 +15,8 @@ from contextvars import ContextVar
 
 from stackwise import fastmath
 from stackwise.base import Layer, nesting
-from stackwise.base.binding import Slot
 from stackwise.base.paths import walk
+from stackwise.base.variables import Variable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import is_empty
@@ -24,7 +24,7 @@ from stackwise.fastmath.types import Array, Tree
 
 # The trace in which a reversible layer is running its sublayers. Nothing equals the default.
 _recording_trace: ContextVar[object] = ContextVar("recording_trace", default=NotImplemented)
-_records: ContextVar[dict[Slot, Tree] | None] = ContextVar("records", default=None)
+_records: ContextVar[dict[Variable, Tree] | None] = ContextVar("records", default=None)
 
 
 class ChoosingLayer(Layer):
@@ -33,7 +33,7 @@ class ChoosingLayer(Layer):
     def _chosen(self, choices: Array) -> Array:
         """Records and returns `choices`; in a reverse pass, returns those of the forward pass."""
         keys = np.broadcast_to(self.rng, (choices.shape[0], 2))
-        earlier = (_records.get() or {}).get(self._state_slot, ())
+        earlier = (_records.get() or {}).get(self.own_state, ())
         if _shapes(earlier) == _shapes((choices, keys)):
             # Of a layer that runs several times, only the last use has left its record.
             choices = np.where(np.all(earlier[1] == keys), earlier[0], choices)

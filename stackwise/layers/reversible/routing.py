@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stackwise import fastmath
 from stackwise.base.stack import as_items, as_stack
+from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key, Tree
@@ -29,6 +30,8 @@ class _Rearranging(ReversibleLayer):
 @configurable("trax.layers")
 class ReversibleSelect(_Rearranging):
     """A `Select` that keeps each of its inputs at least once."""
+
+    traits = STOCK
 
     def __init__(
         self, indices: Sequence[int], n_in: int | None = None, name: str | None = None
@@ -57,6 +60,8 @@ def ReversibleSwap() -> ReversibleSelect:
 class ReversibleConcatenatePair(_Rearranging):
     """Maps two arrays of one shape to two copies of their concatenation along the last axis."""
 
+    traits = STOCK
+
     def __init__(self) -> None:
         super().__init__(n_in=2, n_out=2)
 
@@ -73,6 +78,8 @@ class ReversibleConcatenatePair(_Rearranging):
 @configurable("trax.layers")
 class ReversibleReshape(_Rearranging):
     """Reshapes the first axes of `n_in` arrays from `shape1` to `shape2`."""
+
+    traits = STOCK
 
     def __init__(self, shape1: Sequence[int], shape2: Sequence[int], n_in: int = 1) -> None:
         super().__init__(n_in, n_in, f"ReversibleReshape_{shape1}_{shape2}")
@@ -92,6 +99,8 @@ def _reshape(x: Array, old: tuple[int, ...], new: tuple[int, ...]) -> Array:
 @configurable("trax.layers")
 class ReversiblePrintShape(_Rearranging):
     """A `PrintShape` that may stand in a `ReversibleSerial`."""
+
+    traits = STOCK
 
     def __init__(self, n_in: int = 1, msg: str = "") -> None:
         super().__init__(n_in, n_in)

@@ -5,6 +5,8 @@ from functools import partial
 
 from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK
 from stackwise.combinators import Branch, Dup, Gate, Multiply, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
@@ -64,6 +66,8 @@ class LSTMCell(_Cell):
     The weights are `(w, b)`. As in Trax, `forget_bias` is added to all of the initial `b`.
     """
 
+    traits = STOCK
+
     def __init__(
         self,
         n_units: int,
@@ -97,6 +101,8 @@ class GRUCell(_Cell):
     The weights are `(w1, b1, w2, b2)`. `forget_bias` is added to the initial `b1`.
     """
 
+    traits = STOCK
+
     def __init__(
         self,
         n_units: int,
@@ -122,7 +128,7 @@ class GRUCell(_Cell):
 @configurable("trax.layers")
 def InnerSRUCell() -> PureLayer:
     """The recurrence of an `SRU`: `(x, f, c)` gives `f * c + x` as both output and carry."""
-    return Fn("InnerSRUCell", _sru_step, n_out=2)
+    return Fn("InnerSRUCell", _sru_step, n_out=2, traits=STOCK)
 
 
 def _sru_step(x: Array, f: Array, c: Array) -> Tree:
@@ -139,7 +145,7 @@ def GeneralGRUCell(
     dropout_rate_c: float = 0.1,
     sigmoid_bias: float = 0.5,
     *,
-    mode: str = "train",
+    mode: Mode = "train",
 ) -> Serial:
     """A GRU step with no input besides its carry `h`, built from any layers.
 
@@ -151,7 +157,7 @@ def GeneralGRUCell(
     """
 
     def gate() -> list[Layer]:
-        add_bias = Fn("AddSigmoidBias", partial(_add, bias=sigmoid_bias))
+        add_bias = Fn("AddSigmoidBias", partial(_add, bias=sigmoid_bias), traits=STOCK)
         return [candidate_transform(), add_bias, gate_nonlinearity()]
 
     memory: Layer | list[Layer] = memory_transform_fn() if memory_transform_fn else []
@@ -171,7 +177,7 @@ def _add(x: Array, bias: float) -> Array:
 
 @configurable("trax.layers")
 def ConvGRUCell(
-    n_units: int, kernel_size: Sequence[int] = (3, 3), *, mode: str = "train"
+    n_units: int, kernel_size: Sequence[int] = (3, 3), *, mode: Mode = "train"
 ) -> Serial:
     """A `GeneralGRUCell` of convolutions, on `[batch, height, width, n_units]`."""
     return GeneralGRUCell(partial(Conv, n_units, kernel_size, padding="SAME"), mode=mode)

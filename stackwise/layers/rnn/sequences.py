@@ -7,6 +7,8 @@ import math
 from functools import partial
 
 from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.modes import Mode
+from stackwise.base.traits import STOCK
 from stackwise.combinators import Branch, Parallel, Scan, Select, Serial, Split
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -19,7 +21,9 @@ from stackwise.layers.rnn.cells import GRUCell, InnerSRUCell, LSTMCell
 @configurable("trax.layers")
 def MakeZeroState(depth_multiplier: int = 1, *, n_units: int | None = None) -> PureLayer:
     """Maps `[batch, length, depth]` to zeros `[batch, depth_multiplier * (n_units or depth)]`."""
-    return Fn("MakeZeroState", partial(_zeros, multiplier=depth_multiplier, n_units=n_units))
+    return Fn(
+        "MakeZeroState", partial(_zeros, multiplier=depth_multiplier, n_units=n_units), traits=STOCK
+    )
 
 
 def _zeros(x: Array, multiplier: int, n_units: int | None) -> Array:
@@ -33,7 +37,7 @@ def _zeros(x: Array, multiplier: int, n_units: int | None) -> Array:
 
 @configurable("trax.layers")
 def LSTM(
-    n_units: int, mode: str = "train", return_state: bool = False, initial_state: bool = False
+    n_units: int, mode: Mode = "train", return_state: bool = False, initial_state: bool = False
 ) -> Serial:
     """Runs an `LSTMCell` along the sequence, from a carry of zeros.
 
@@ -50,7 +54,7 @@ def LSTM(
 
 
 @configurable("trax.layers")
-def GRU(n_units: int, mode: str = "train") -> Serial:
+def GRU(n_units: int, mode: Mode = "train") -> Serial:
     """Runs a `GRUCell` along the sequence, from a carry of zeros."""
     return Serial(
         Branch([], MakeZeroState(1, n_units=n_units)),
@@ -62,7 +66,7 @@ def GRU(n_units: int, mode: str = "train") -> Serial:
 
 
 @configurable("trax.layers")
-def ScanSRUCell(mode: str, monkey_patched_mask: None = None) -> Scan:
+def ScanSRUCell(mode: Mode, monkey_patched_mask: None = None) -> Scan:
     """Runs `InnerSRUCell` along the sequence. `monkey_patched_mask` must be None."""
     if monkey_patched_mask is not None:
         raise NotImplementedError("monkey_patched_mask is not supported. Leave it out.")
@@ -70,7 +74,7 @@ def ScanSRUCell(mode: str, monkey_patched_mask: None = None) -> Scan:
 
 
 @configurable("trax.layers")
-def SRU(n_units: int, activation: Layer | None = None, mode: str = "train") -> Serial:
+def SRU(n_units: int, activation: Layer | None = None, mode: Mode = "train") -> Serial:
     """A simple recurrent unit, whose matrix product is outside the loop. `depth` is `n_units`.
 
     r, f, z = split(x @ w + b), with a sigmoid on r and f
@@ -82,12 +86,12 @@ def SRU(n_units: int, activation: Layer | None = None, mode: str = "train") -> S
         Branch(Dense(3 * n_units), []),
         Split(3, -1),  # r, f, z, x
         Parallel(sigmoid, sigmoid),
-        Fn("Fn", _forget_inputs, n_out=3),  # (1 - f) * z, f, r, x
+        Fn("Fn", _forget_inputs, n_out=3, traits=STOCK),  # (1 - f) * z, f, r, x
         Parallel([], [], Branch(MakeZeroState(1), [])),  # (1 - f) * z, f, zeros, r, x
         ScanSRUCell(mode),
         Select([0], n_in=2),  # c, r, x
         activation,
-        Fn("FinalSRUGate", _highway),
+        Fn("FinalSRUGate", _highway, traits=STOCK),
         name=f"SRU_{n_units}",
         sublayers_to_print=[],
     )

@@ -1,0 +1,127 @@
+"""Traits: the facts that a layer declares about itself, so that nothing has to guess them."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from stackwise.fastmath.types import Function
+
+if TYPE_CHECKING:
+    from stackwise.base.layer import Layer
+
+__all__ = ["Traits"]
+
+AnyLayer = TypeVar("AnyLayer", bound="Layer")
+AnyFunction = TypeVar("AnyFunction", bound=Function)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What the library may assume of a layer. The defaults assume nothing, and are always safe.
+
+    Set them as `traits` on a layer's class or on one layer, or pass them to `Fn`. The first five
+    are promises about the layer's code: a subclass that adds or overrides a method other than
+    `__init__` loses them, unless it declares them again.
+
+    Attributes:
+        is_pure: `forward` depends only on its inputs, on the layer's attributes, weights, state and
+            `rng`, and on its sublayers; and it has no other effects. Equal blocks of such layers
+            are traced once, and scanned.
+        is_portable: Its code uses arrays only through `fastmath`, and gives the same on every
+            backend. Its weights are then drawn with NumPy, which needs no compilation.
+        is_positionwise: It maps each vector along the last axis by itself, with no state and no
+            random draws, as `Dense` does. At a model's end, such layers are fused with the loss.
+        gives_log_probs: Its output is log-probabilities along the last axis.
+        loss_per_position: For a loss that is the mean, or with a third input the weighted mean, of
+            `f(scores, target_ids)`, that function from `[..., n]` and `[...]` to `[...]`. The loss
+            can then run in chunks, so that the scores never exist all at once.
+        cross_entropy_of: For a cross-entropy over categories, what its first input must be. `Loop`
+            then checks the first batch against it.
+        shifts_input: It moves a sequence later, so that a position sees only earlier tokens.
+        predicts_next_token: It is a language model whose logits at a position are for the next one.
+        is_residual: It adds a block's output to a shortcut, as `Residual` does.
+        is_branch: It gives several layers a copy of its inputs, as `Branch` does.
+        sees_whole_sequences: It gets whole sequences even while a decoder predicts, as an encoder
+            does, so a predict view has it in eval mode.
+        state: 'cache' for what a layer remembers between calls in predict mode; 'fixed' for state
+            whose shapes never change, and which all modes share. By default, the state of a layer
+            that has a `mode` counts as a cache.
+        has_sized_cache: It has a method `fit_cache_to(n_positions)`, with which `generate` makes
+            its next cache just large enough. That must change none of its results.
+        state_copies_sublayers: Replacing a layer inside it outdates its state.
+        starts_frozen: Its weights are frozen until `unfreeze` is called.
+        n_ensemble_axes: How many of the first axes of its weights count members of ensembles.
+        is_transparent: Its weights, state and paths are those of its one sublayer.
+        is_in_paths: False for a layer that only joins a model to its loss or its metrics.
+        title: What paths, summaries and diagrams call it, where its `name` has to stay Trax's.
+        origin: For a pretrained model, JSON with its `folder` and its `config`.
+    """
+
+    is_pure: bool = False
+    is_portable: bool = False
+    is_positionwise: bool = False
+    gives_log_probs: bool = False
+    loss_per_position: Function | None = None
+
+    cross_entropy_of: Literal["logits", "log_probs"] | None = None
+    shifts_input: bool = False
+    predicts_next_token: bool = False
+    is_residual: bool = False
+    is_branch: bool = False
+    sees_whole_sequences: bool = False
+
+    state: Literal["cache", "fixed"] | None = None
+    has_sized_cache: bool = False
+    state_copies_sublayers: bool = False
+    starts_frozen: bool = False
+    n_ensemble_axes: int = 0
+
+    is_transparent: bool = False
+    is_in_paths: bool = True
+    title: str | None = None
+    origin: str | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns these traits with some changed."""
+        return dataclasses.replace(self, **changes)
+
+    def without_promises(self) -> Self:
+        """Returns the traits that still hold when a subclass changes the code."""
+        return self.replace(
+            is_pure=False,
+            is_portable=False,
+            is_positionwise=False,
+            gives_log_probs=False,
+            loss_per_position=None,
+        )
+
+
+STOCK = Traits(is_pure=True, is_portable=True)  # What nearly all of Stackwise's own layers are.
+
+
+def declare(layer: AnyLayer, **traits: Any) -> AnyLayer:
+    """Changes some traits of one layer, and returns the layer."""
+    layer.traits = layer.traits.replace(**traits)
+    return layer
+
+
+def has_code_beyond_its_traits(cls: type) -> bool:
+    """Tells whether a class has methods that the class whose `traits` it inherits did not have."""
+    for base in cls.__mro__:
+        if "traits" in vars(base):
+            break
+        members = [member for name, member in vars(base).items() if name != "__init__"]
+        if any(callable(member) or isinstance(member, property) for member in members):
+            return True
+    return False
+
+
+portable_functions: weakref.WeakSet[Function] = weakref.WeakSet()
+
+
+def portable(function: AnyFunction) -> AnyFunction:
+    """Declares of a function that layers hold, such as an initializer, that it `is_portable`."""
+    portable_functions.add(function)
+    return function

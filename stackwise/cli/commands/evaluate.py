@@ -1,0 +1,27 @@
+"""`stackwise eval`: prints a run's metrics, on its held-out data or on all of other data."""
+
+import argparse
+
+import stackwise
+from stackwise.cli import options
+
+SUMMARY = "measure a trained model"
+COMPUTES = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    options.add_data(
+        parser, "labelled data to measure on, whole (default: the run's held-out data)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from stackwise.runs.progress import formatted
+
+    run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    results = run.evaluate(
+        arguments.data, input_columns=arguments.input_column, label_column=arguments.label_column
+    )
+    for name, value in results.items():
+        print(f"{name:<{max(map(len, results))}}  {formatted(value)}")

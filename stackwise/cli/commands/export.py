@@ -1,0 +1,33 @@
+"""`stackwise export`: writes a run's model in a form that runs without Stackwise."""
+
+import argparse
+
+import stackwise
+from stackwise.cli import options
+
+SUMMARY = "write a model that runs without this library"
+COMPUTES = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    add = parser.add_argument
+    add("-o", "--output", metavar="PATH", help="where to (default: RUN/model.stablehlo)")
+    add("--transformers", action="store_true", help="write a fine-tuned model for transformers")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from stackwise import interop
+
+    run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    if arguments.transformers:
+        path = arguments.output or run.folder / "transformers"
+        interop.save_pretrained(run.model, path)
+        print(f"Wrote {path}, which transformers' `from_pretrained` loads.")
+        return
+    path = arguments.output or run.folder / "model.stablehlo"
+    run.export(options.output_path(path))
+    print(
+        f"Wrote {path}. With JAX and flatbuffers alone, run it as\n"
+        f"  jax.export.deserialize(bytearray(open({str(path)!r}, 'rb').read())).call(*inputs)"
+    )

@@ -1,0 +1,62 @@
+"""`stackwise generate`: prints a prompt, and the text with which a language model continues it."""
+
+import argparse
+from collections.abc import Iterator
+
+import stackwise
+from stackwise.cli import options
+
+SUMMARY = "continue a text"
+COMPUTES = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pretrained = "a pretrained model's folder or name, such as distilbert/distilgpt2"
+    options.add_run(parser, f"{options.A_RUN}, or {pretrained}")
+    add = parser.add_argument
+    add("--prompt", metavar="TEXT", default="", help="the text to continue")
+    add(
+        "--max-tokens",
+        metavar="N",
+        type=options.at_least(0, int),
+        default=300,
+        help="the most tokens, or bytes, to add (default: 300)",
+    )
+    add(
+        "--temperature",
+        metavar="T",
+        type=options.at_least(0, float),
+        default=0.8,
+        help="0 takes the likeliest token; higher values vary more (default: 0.8)",
+    )
+    add("--top-k", metavar="K", type=options.at_least(1, int), help="draw among the K likeliest")
+    add(
+        "--top-p",
+        metavar="P",
+        type=options.at_least(0, float),
+        help="or the likeliest that add up to P",
+    )
+    add("--seed", metavar="N", type=options.at_least(0, int), help="makes the sample repeatable")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    pieces = _pieces(arguments)
+    print(arguments.prompt, end="", flush=True)
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _pieces(arguments: argparse.Namespace) -> Iterator[str]:
+    from stackwise import interop
+    from stackwise.decoding.text import sample_text
+
+    name, prompt, n_tokens = arguments.run_dir, arguments.prompt, arguments.max_tokens
+    drawing = {key: vars(arguments)[key] for key in ("temperature", "top_k", "top_p", "seed")}
+    if options.is_a_run(name):
+        run = stackwise.load(name, allow_imports=arguments.allow_imports)
+        return run.generate_stream(prompt, max_tokens=n_tokens, **drawing)
+    tokenizer, model = interop.load_tokenizer(name), interop.from_pretrained(name)
+    return sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **drawing)

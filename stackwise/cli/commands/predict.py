@@ -1,0 +1,35 @@
+"""`stackwise predict`: writes each row with the model's prediction, as CSV."""
+
+import argparse
+import io
+import sys
+
+import stackwise
+from stackwise.cli import options
+
+SUMMARY = "write a classifier's predictions, or a regression's"
+COMPUTES = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    options.add_data(parser, "the rows to predict for", is_required=True)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="a CSV file (default: standard output)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from stackwise.checkpoints.files import replacing
+
+    run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    columns = {"input_columns": arguments.input_column, "label_column": arguments.label_column}
+    if arguments.output is None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # As in a file, so that no label is garbled.
+        run.write_predictions(arguments.data, sys.stdout, **columns)
+        return
+    path = options.output_path(arguments.output, arguments.data)
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        n_rows = run.write_predictions(arguments.data, file, **columns)
+    print(f"Wrote {n_rows:,} predictions to {path}.")

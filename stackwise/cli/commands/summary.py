@@ -1,0 +1,43 @@
+"""`stackwise summary`: prints a table of the layers of a config's model, or of a trained one."""
+
+import argparse
+from pathlib import Path
+
+import stackwise
+from stackwise.cli import options
+from stackwise.config import shipped_configs
+
+SUMMARY = "list a model's layers"
+COMPUTES = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser, f"a config, or {options.A_RUN}")
+    options.add_data(parser, "the data, which gives a config its shapes")
+    options.add_bindings(parser)
+    parser.add_argument("--diagram", metavar="FILE", help="also draw the data flow, as SVG")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from stackwise import inspection, interop, shapes
+    from stackwise.checkpoints.files import replacing
+    from stackwise.supervised.from_gin import untrained_model
+
+    name = arguments.run_dir
+    if not Path(name).expanduser().is_dir() or name in shipped_configs():
+        options.load_configs([name], arguments)
+        model, batch = untrained_model()
+        print(model.summary(batch))
+    elif arguments.gin:
+        raise ValueError("--gin changes a config, and not a trained model. Leave it out.")
+    elif options.is_a_run(name):
+        run = stackwise.load(name, allow_imports=arguments.allow_imports)
+        model = run.model
+        print(run.summary())
+    else:
+        model = interop.from_pretrained(name)
+        print(model.summary(shapes.ShapeDtype((1, 8), "int32")))
+    if arguments.diagram:
+        with replacing(options.output_path(arguments.diagram, arguments.data)) as partial:
+            partial.write_text(inspection.diagram(model), encoding="utf-8")
+        print(f"Wrote {arguments.diagram}.")

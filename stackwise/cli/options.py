@@ -1,0 +1,97 @@
+"""The options that several commands share, and checks of their values."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from stackwise.compat.alias import alias_imports
+from stackwise.config import load_config, registry
+from stackwise.errors import ConfigError
+
+A_RUN = "a run folder that `stackwise train` wrote"
+_SUFFIXES_IN_A_RUN = (".gin", ".gz", ".json", ".jsonl", ".safetensors")
+
+
+def add_run(parser: argparse.ArgumentParser, meaning: str = A_RUN) -> None:
+    """Adds `run_dir` and `allow_imports`."""
+    add = parser.add_argument
+    add("run_dir", metavar="RUN", help=meaning)
+    add("--allow-imports", action="store_true", help="let its config import Python modules")
+
+
+def add_data(parser: argparse.ArgumentParser, meaning: str, is_required: bool = False) -> None:
+    """Adds `data`, `input_column` and `label_column`."""
+    add = parser.add_argument
+    add("--data", metavar="PATH", required=is_required, help=meaning)
+    add("--input-column", metavar="NAME", action="append", help="its inputs; may be repeated")
+    add("--label-column", metavar="NAME", help="its labels")
+
+
+def add_bindings(parser: argparse.ArgumentParser) -> None:
+    """Adds `gin`."""
+    parser.add_argument(
+        "--gin",
+        "--config",
+        metavar="BINDING",
+        action="append",
+        default=[],
+        help="override the config, as in 'TransformerLM.n_layers=3'; may be repeated",
+    )
+
+
+def at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
+    """Returns an option's `type`, for finite numbers from `least` on."""
+
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value < math.inf:
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {noun}, at least {least}; got '{text}'")
+        return value
+
+    return parse
+
+
+def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
+    """Binds gin files, and then what the options of `add_bindings` and `add_data` say."""
+    from stackwise.supervised.from_gin import bind_data, is_bound
+
+    source = ", ".join(files) or "--gin"
+    alias_imports()  # The config may import modules that were written for Trax.
+    load_config(*files, bindings=arguments.gin)
+    bind_data(source, arguments.data, arguments.input_column, arguments.label_column)
+    missing = [] if is_bound("model") else ["train.model"]
+    if not is_bound("inputs") and not registry.has_bindings("trax.data.batcher"):
+        missing.append("train.inputs")
+    if missing:
+        raise ConfigError(
+            f"{source}: {' and '.join(missing)} must be set, as in "
+            "`train.model = @TransformerLM` and `train.inputs = @text_inputs`."
+        )
+
+
+def is_a_run(name: str) -> bool:
+    """Tells a run, even one that is missing or incomplete, from a pretrained model."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return not (path / "config.json").exists()
+    return len(path.parts) != 2 or path.parent.is_dir() or path.parts[0] == "runs"
+
+
+def output_path(name: str | Path, data: str | None = None) -> Path:
+    """Returns where a command may write, which is neither its data nor a file that a run needs."""
+    from stackwise.runs import saved_config
+
+    path = Path(name).expanduser()
+    if path.is_file() and data and path.samefile(Path(data).expanduser()):
+        raise ValueError(f"The output would replace the data, {path}. Choose another file.")
+    is_in_a_run = path.with_name(saved_config.FILE_NAME).exists()
+    if path.is_file() and is_in_a_run and path.suffix in _SUFFIXES_IN_A_RUN:
+        raise ValueError(
+            f"The output would replace {path}, which a run needs. Choose another file."
+        )
+    return path

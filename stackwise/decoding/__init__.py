@@ -1,0 +1,1 @@
+"""Draws sequences from autoregressive models. `supervised.decoding` has the public functions."""

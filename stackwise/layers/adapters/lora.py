@@ -1,0 +1,90 @@
+"""Low-rank adapters: the layer, and putting it into a model and taking it out."""
+
+import copy
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer, find_layers
+from stackwise.base.initialising import init_missing, init_sublayer
+from stackwise.base.paths import Selector, layers_within, walk
+from stackwise.base.traits import STOCK, portable
+from stackwise.combinators import Serial
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Key, Shape
+from stackwise.layers.adapters.surgery import freeze, unfreeze, with_replacements
+from stackwise.layers.core import Dense
+from stackwise.layers.validation import require_size
+
+
+@configurable("trax.layers")
+class LoRA(Layer):
+    """Computes `dense(x) + x @ down @ up * alpha / rank`. `with_lora` puts it into a model.
+
+    `down` is `[d, rank]`, and `up` starts as zeros, so at first it changes nothing.
+    """
+
+    traits = STOCK
+
+    def __init__(self, dense: Dense, rank: int = 8, *, alpha: float = 16.0) -> None:
+        if not isinstance(dense, Dense):
+            raise TypeError(f"LoRA takes a `Dense`; got {dense!r}.")
+        super().__init__()
+        self._scale = alpha / require_size("rank", rank)
+        up = Dense(dense._n_units, _zeros, use_bias=False)
+        self._sublayers = [dense, Serial(Dense(rank, use_bias=False), up, name="Adapter")]
+
+    def forward(self, x: Array) -> Array:
+        dense, adapter = self.sublayers
+        return dense(x) + self._scale * adapter(x)
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        for layer in self.sublayers:
+            init_sublayer(layer, input_signature)
+
+
+@portable
+def _zeros(shape: Shape, rng: Key) -> Array:
+    return np.zeros(shape, np.float32)
+
+
+@configurable("trax.layers")
+def with_lora(
+    model: Layer, selector: Selector = "*", *, rank: int = 8, alpha: float = 16.0
+) -> Layer:
+    """Returns a copy with `LoRA` around each `Dense` in the picked layers, and all else frozen."""
+    if find_layers(model, LoRA):
+        raise ValueError("The model has adapters already. Call `with_lora_merged` first.")
+    picked = {id(layer) for layer in layers_within(model, selector) if isinstance(layer, Dense)}
+    if not picked:
+        raise ValueError(f"There is no `Dense` in the layers that {selector!r} picks.")
+
+    def adapted(old: Layer) -> Layer | None:
+        if id(old) not in picked or not isinstance(old, Dense):
+            return None
+        new = LoRA(copy.copy(old), rank, alpha=alpha)
+        if weights := fastmath.tree_leaves(old.weights):
+            init_missing(new, shapes.ShapeDtype((1, weights[0].shape[0])))
+        return new
+
+    result = freeze(with_replacements(model, adapted), "*")
+    for lora in find_layers(result, LoRA).values():
+        unfreeze(lora.sublayers[1], "*")
+    return result
+
+
+def with_lora_merged(model: Layer) -> Layer:
+    """Returns a copy with each `LoRA` added into its `Dense`, and frozen as a new model is."""
+
+    def merged(old: Layer) -> Layer | None:
+        if not isinstance(old, LoRA):
+            return None
+        dense = copy.copy(old.sublayers[0])
+        w, *rest, down, up = fastmath.tree_leaves(old.weights)
+        new_w = (w + old._scale * np.matmul(down, up)).astype(w.dtype)
+        dense.weights = (new_w, *rest) if rest else new_w
+        return dense
+
+    result = with_replacements(model, merged)
+    for layer, _, _ in walk(result):
+        layer.own_weights.set_frozen(layer.traits.starts_frozen)
+    return result

@@ -1,0 +1,53 @@
+"""Tells which layer each array of weights belongs to."""
+
+from collections.abc import Iterable, Sequence
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.base.paths import Selector, find_layers, layers_within, roots_of, walk
+from stackwise.base.variables import Variable
+
+
+class WeightArrays:
+    """Stands for a model's arrays of weights, or some of them, in flat order.
+
+    An optimizer's hooks get it, so that they can treat arrays by the layers that hold them.
+    """
+
+    def __init__(self, model: Layer, holders: Sequence[Variable] | None = None) -> None:
+        if holders is None:
+            distinct = dict.fromkeys(place.layer.own_weights for place in walk(model))
+            holders = [each for each in distinct for _ in fastmath.tree_leaves(each.value)]
+        self._model, self._holders = model, holders
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def at(self, indices: Iterable[int]) -> "WeightArrays":
+        """Returns some of them."""
+        return WeightArrays(self._model, [self._holders[i] for i in indices])
+
+    def are_frozen(self) -> list[bool]:
+        """Tells, for each array, whether it is frozen."""
+        return [holder.is_frozen for holder in self._holders]
+
+    def n_ensemble_axes(self) -> list[int]:
+        """Returns, for each array, how many of its first axes count the members of ensembles."""
+        layers = {place.layer.own_weights: place.layer for place in walk(self._model)}
+        return [layers[holder].traits.n_ensemble_axes for holder in self._holders]
+
+    def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
+        """Returns, for each array, the index of the first selector that picks a layer around it."""
+        owners: dict[Variable, int] = {}
+        for i, selector in enumerate(selectors):
+            for root in self._roots_for(selector):
+                for layer in layers_within(root, selector):
+                    owners.setdefault(layer.own_weights, i)
+        return [owners.get(holder) for holder in self._holders]
+
+    def _roots_for(self, selector: Selector) -> Sequence[Layer]:
+        """Paths start at the model, or at the loss if only that has a match. '*' takes both."""
+        roots = roots_of(self._model)
+        if selector == "*":
+            return roots
+        return [next((root for root in roots if find_layers(root, selector)), roots[0])]

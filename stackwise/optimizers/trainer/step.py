@@ -1,0 +1,226 @@
+"""The training step: a pure function from one `TrainState` and one batch to the next state."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer
+from stackwise.base.variables import Variable
+from stackwise.distributed.layout import Layout, Placement
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.settings import Precision
+from stackwise.fastmath.trees import leaves_with_positions, ordered_like
+from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.metrics.auxiliary import auxiliary_losses, without_auxiliary_losses
+from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.trainer.trainable import TrainableMask
+from stackwise.rewriting import Rewritten, stacked, unstacked
+
+Metrics = dict[str, Array]
+_USUAL_METRICS = ("gradients_l2", "loss", "weights_l2")
+
+
+class TrainState(NamedTuple):
+    """What a step changes. The arrays of scanned blocks are stacked."""
+
+    weights: Tree
+    state: Tree
+    slots: Tree
+
+
+class StepInputs(NamedTuple):
+    """What differs from step to step. For several steps, each leaf has a first axis of steps."""
+
+    batch: Tree
+    step: Array
+    learning_rate: Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOptions:
+    """What a compiled step fixes. `model` maps a batch to its loss."""
+
+    model: Layer
+    optimizer: Optimizer
+    trainable: TrainableMask
+    layout: Layout
+    precision: Precision
+    skips_non_finite: bool
+    on_trace: Callable[[Tree], None]  # Gets the batch whenever the step is traced.
+
+
+class CompiledStep:
+    """The step for a rewritten model, or with `plainly` for the original.
+
+    Attributes:
+        take_one: Compiled; maps `(train_state, inputs, opt_params, rng)` to the new state and
+            the metrics.
+        take_several: The same for queued steps, with their number after `inputs`.
+    """
+
+    def __init__(self, options: StepOptions, *, plainly: bool = False) -> None:
+        self.options = options
+        may_scan = options.optimizer.traits.is_per_array
+        self._model = Rewritten(options.model, plainly=plainly, may_scan=may_scan)
+        self._origins = self._model.weight_origins()
+        flags = options.trainable.flags
+        self._trainable = TrainableMask([flags[origin.flat[0]] for origin in self._origins])
+        self._placements: list[Placement] = []
+        # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
+        self._leaf_order: Tree = None
+        self.take_one = fastmath.jit(self._take_one)
+        self.take_several = fastmath.jit(self._take_several)
+
+    # The step itself
+
+    def _take_one(
+        self, old: TrainState, inputs: StepInputs, params: Params, rng: Key
+    ) -> tuple[TrainState, Metrics]:
+        options = self.options
+        options.on_trace(inputs.batch)
+        key = fastmath.random.fold_in(rng, inputs.step)
+        with fastmath.use_precision(options.precision):
+            (loss, (state, reported)), grads = options.layout.call(
+                self._gradients, (old.weights, old.state), inputs.batch, key
+            )
+        params = {**params, "learning_rate": inputs.learning_rate}
+        weights, slots, norms = self._update(old, grads, inputs.step, params)
+
+        new, metrics = TrainState(weights, state, slots), {**reported, **norms, "loss": loss}
+        if options.skips_non_finite:
+            new = _either(np.isfinite(loss) & np.isfinite(norms["gradients_l2"]), new, old)
+        return (new, metrics) if options.layout.mesh is None else self._sharded(new, metrics)
+
+    def _gradients(self, weights_and_state: tuple[Tree, Tree], batch: Tree, key: Key) -> Tree:
+        """Returns `(loss, (new state, metrics)), gradients`. Frozen weights get None."""
+        all_weights = ordered_like(self._leaf_order, weights_and_state[0])
+
+        def objective(trained: Tree, state: Tree, batch: Tree, key: Key) -> tuple[Array, Tree]:
+            weights = self._trainable.with_frozen(trained, all_weights)
+            loss, state = self._model.pure_fn(batch, weights, without_auxiliary_losses(state), key)
+            terms = auxiliary_losses(state)
+            return sum(terms.values(), _require_scalar(loss)), (state, terms)
+
+        trained, optimizer = self._trainable.without_frozen(all_weights), self.options.optimizer
+        return optimizer.compute_gradients(objective, trained, weights_and_state[1], batch, key)
+
+    def _update(
+        self, old: TrainState, grads: Tree, step: Array, params: Params
+    ) -> tuple[Tree, Tree, Metrics]:
+        """Returns the new weights, the new slots, and the optimizer's metrics."""
+        optimizer, trainable = self.options.optimizer, self._trainable
+        all_weights = ordered_like(self._leaf_order, old.weights)
+        weights, slots = trainable.without_frozen(all_weights), trainable.select(old.slots)
+        if self.is_rewritten and optimizer.traits.is_per_array:
+            are_stacked = trainable.select([origin.ndim > 0 for origin in self._origins])
+            update = optimizer.update_arrays(step, grads, weights, slots, params, are_stacked)
+        else:
+            update = optimizer.tree_update(step, grads, weights, slots, params, False)
+        weights, slots, metrics = update
+        return trainable.with_frozen(weights, all_weights), trainable.expand(slots), metrics
+
+    def _sharded(self, new: TrainState, metrics: Metrics) -> tuple[TrainState, Metrics]:
+        """Keeps the results sharded as the arguments were; XLA would choose for itself."""
+        layout = self.options.layout
+        like_weights = functools.partial(layout.placed_like, self._placements)
+        leaves = list(like_weights(fastmath.tree_leaves(new.weights)))
+        weights, _ = fastmath.tree_unflatten(leaves, new.weights, [None])
+        new = TrainState(weights, layout.replicated(new.state), like_weights(new.slots))
+        return new, layout.replicated(metrics)
+
+    # Several steps in one dispatch
+
+    def _take_several(
+        self, first: TrainState, queued: StepInputs, n_steps: Array, params: Params, rng: Key
+    ) -> tuple[TrainState, Metrics]:
+        """Takes the first `n_steps` steps. That number is traced, so one program serves for all."""
+
+        def take_step(i: Array, carry: Tree) -> Tree:
+            old, rows = carry
+            inputs = fastmath.nested_map(lambda x: x[i], queued)
+            new, metrics = self.take_one(old, inputs, params, rng)
+            return ordered_like(old, new), {
+                k: fastmath.index_update(rows[k], i, metrics[k].astype(np.float32)) for k in rows
+            }
+
+        rows = dict.fromkeys(_USUAL_METRICS, np.zeros(len(queued.step), np.float32))
+        result: tuple[TrainState, Metrics] = fastmath.fori_loop(
+            0, n_steps, take_step, (first, rows)
+        )
+        return result
+
+    def gains_from_a_queue(self, old: TrainState, *arguments: Tree) -> bool:
+        """Tells whether `take_several` would work and pay, given the arguments of `take_one`."""
+        (after, metrics), is_brief = active().survey(self.take_one, old, *arguments)
+        before = fastmath.abstract_eval(lambda x: x)(old)
+        keeps_its_shapes = dict(leaves_with_positions(after)) == dict(leaves_with_positions(before))
+        return is_brief and keeps_its_shapes and sorted(metrics) == list(_USUAL_METRICS)
+
+    # Between the model's variables and a `TrainState`
+
+    def packed(self, slots: Tree) -> TrainState:
+        """Returns the model's weights and state, and `slots`, as the step takes them."""
+        layout, original = self.options.layout, self._model.original
+        if layout.mesh is not None:
+            layout.place_model(original)
+            slots = layout.placed_like(layout.placements_of(original.weights), slots)
+        weights, state = self._model.packed()
+        if layout.mesh is not None:
+            self._placements = layout.placements_of(weights)
+        if self._leaf_order is None:
+            self._leaf_order = fastmath.nested_map(lambda _: 0, weights)
+        if self._model.has_scans:
+            slots = tuple(
+                stacked([slots[i] for i in origin]) if origin.ndim else slots[origin]
+                for origin in self._origins
+            )
+        return TrainState(weights, state, slots)
+
+    def unpacked(self, train_state: TrainState) -> tuple[dict[Variable, Tree], Tree]:
+        """Undoes `packed`: returns the values for the model's variables, and the slots."""
+        weights, state, slots = train_state
+        if self._model.has_scans:
+            by_index: dict[int, Tree] = {}
+            for origin, tree in zip(self._origins, slots, strict=True):
+                trees = unstacked(tree, len(origin)) if origin.ndim else [tree]
+                by_index.update(zip(origin.flat, trees, strict=True))
+            slots = tuple(by_index[i] for i in range(len(by_index)))
+        return self._model.unpacked(ordered_like(self._leaf_order, weights), state), slots
+
+    # For `with_fallback`
+
+    @property
+    def is_rewritten(self) -> bool:
+        return self._model.is_rewritten
+
+    def plain(self) -> Self:
+        """Returns the step for the original model."""
+        return type(self)(self.options, plainly=True)
+
+
+def _either(takes_new: Array, new: TrainState, old: TrainState) -> TrainState:
+    """Chooses leaf by leaf. State that has no counterpart of its shape yet is the new one."""
+    before = dict(leaves_with_positions(old))
+    old_shapes = {at: np.shape(x) for at, x in before.items() if x is not None}
+    leaves = [
+        np.where(takes_new, x, before[at]) if old_shapes.get(at) == np.shape(x) else x
+        for at, x in leaves_with_positions(new)
+        if x is not None
+    ]
+    chosen: TrainState = fastmath.tree_unflatten(leaves, new, [None])[0]
+    return chosen
+
+
+def _require_scalar(loss: Tree) -> Array:
+    if isinstance(loss, (tuple, list)):
+        raise ValueError(
+            f"The loss layer must leave only the loss on the stack, but it leaves "
+            f"{shapes.describe(loss)}. The batch has items that nothing takes: use a loss that "
+            "takes them (for loss weights, a weighted one), or leave them out of the batch."
+        )
+    if np.size(loss) != 1:
+        raise ValueError(f"The loss must be one number; got {shapes.describe(loss)}. Average it.")
+    return np.reshape(loss, ())

@@ -1,0 +1,51 @@
+"""Which arrays of weights a step changes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TypeVar
+
+from stackwise import fastmath
+from stackwise.fastmath.types import Tree
+from stackwise.optimizers.arrays import WeightArrays
+
+Entry = TypeVar("Entry")
+
+
+class TrainableMask:
+    """Says of each array of weights, in flat order, whether it is trained."""
+
+    def __init__(self, flags: Sequence[bool]) -> None:
+        self.flags = list(flags)
+
+    @classmethod
+    def among(cls, arrays: WeightArrays, are_wanted: Sequence[bool]) -> "TrainableMask":
+        """Returns the mask of those that an optimizer wants, and that are not frozen now."""
+        pairs = zip(are_wanted, arrays.are_frozen(), strict=True)
+        flags = [is_wanted and not is_frozen for is_wanted, is_frozen in pairs]
+        if flags and not any(flags):
+            raise ValueError("All the weights are frozen. Unfreeze some, or add layers to train.")
+        return cls(flags)
+
+    def without_frozen(self, weights: Tree) -> Tree:
+        """Returns the tree with None for each frozen array."""
+        if all(self.flags):
+            return weights
+        flags = iter(self.flags)
+        return fastmath.nested_map(lambda w: w if next(flags) else None, weights)
+
+    def with_frozen(self, trained: Tree, weights: Tree) -> Tree:
+        """Undoes `without_frozen`, with the frozen arrays of `weights`."""
+        if all(self.flags):
+            return trained
+        return fastmath.nested_map_multiarg(
+            lambda old, new: old if new is None else new, weights, trained
+        )
+
+    def select(self, entries: Sequence[Entry]) -> tuple[Entry, ...]:
+        """Returns the entries of the trained arrays, given one for each array."""
+        return tuple(entries if all(self.flags) else itertools.compress(entries, self.flags))
+
+    def expand(self, slots: Sequence[Tree]) -> tuple[Tree, ...]:
+        """Undoes `select`, with `()` for the frozen arrays."""
+        rest = iter(slots)
+        return tuple(slots if all(self.flags) else (next(rest) if x else () for x in self.flags))

@@ -1,0 +1,83 @@
+"""Grafting: the length of one optimizer's step, in the direction of another's."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Tree
+from stackwise.optimizers.arrays import WeightArrays
+from stackwise.optimizers.base import Optimizer, Params, l2_norm
+from stackwise.optimizers.wrappers.base import (
+    AnyOptimizer,
+    Update,
+    Wrapper,
+    as_optimizer,
+    prefixed,
+    unprefixed,
+)
+
+
+@configurable("trax.optimizers")
+class Graft(Wrapper):
+    """Steps by `d * |m| / |d|`, where `m` is the step of `magnitude`, and `d` that of `direction`.
+
+    Where `d` is zero, so is the step. A schedule sets the rate of `magnitude`. The norms are those
+    of each array, or with `globally`, those of all together. `d` is measured on the weights, so
+    give `direction` a usual rate: a tiny one would be lost to rounding.
+    """
+
+    def __init__(
+        self, magnitude: AnyOptimizer, direction: AnyOptimizer, *, globally: bool = False
+    ) -> None:
+        super().__init__(magnitude)
+        self._direction, self._globally = as_optimizer(direction), globally
+        for each in self.nested_optimizers():
+            if each.traits.splits_batches or each.traits.needs_the_final_weights:
+                raise ValueError(
+                    f"Graft takes the steps of neither optimizer. Put `{type(each).__name__}` "
+                    "around it, and not inside."
+                )
+        self._opt_params = {
+            **prefixed("magnitude", self._inner.opt_params),
+            **prefixed("direction", self._direction.opt_params),
+            "learning_rate": self._inner.opt_params["learning_rate"],
+        }
+
+    def nested_optimizers(self) -> list[Optimizer]:
+        return super().nested_optimizers() + self._direction.nested_optimizers()
+
+    def trained_arrays(self, arrays: WeightArrays) -> list[bool]:
+        return list(
+            map(min, self._inner.trained_arrays(arrays), self._direction.trained_arrays(arrays))
+        )
+
+    def bound_to(self, arrays: WeightArrays) -> Self:
+        bound = super().bound_to(arrays)
+        bound._direction = self._direction.bound_to(arrays)
+        return bound
+
+    def _init(self, weights: list[Array]) -> Sequence[Tree]:
+        each = (optimizer.tree_init(weights)[0] for optimizer in (self._inner, self._direction))
+        return list(zip(*each, strict=True))
+
+    def _update(
+        self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
+    ) -> Update:
+        own = unprefixed("magnitude", params) | {"learning_rate": params["learning_rate"]}
+        by_magnitude, m_slots, metrics = self._inner.tree_update(
+            step, grads, weights, [x for x, _ in slots], own, False
+        )
+        by_direction, d_slots, _ = self._direction.tree_update(
+            step, grads, weights, [x for _, x in slots], unprefixed("direction", params), False
+        )
+        ms = [new - w for new, w in zip(by_magnitude, weights, strict=True)]
+        ds = [new - w for new, w in zip(by_direction, weights, strict=True)]
+        factors = [_ratio(ms, ds)] * len(ds) if self._globally else list(map(_ratio, ms, ds))
+        new = [w + factor * d for w, factor, d in zip(weights, factors, ds, strict=True)]
+        return new, list(zip(m_slots, d_slots, strict=True)), metrics
+
+
+def _ratio(magnitude: Tree, direction: Tree) -> Array:
+    length = l2_norm(direction)
+    return l2_norm(magnitude) / np.where(length == 0, np.inf, length)

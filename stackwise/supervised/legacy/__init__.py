@@ -1,0 +1,1 @@
+"""Trax's older interface to training."""

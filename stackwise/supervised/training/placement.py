@@ -1,0 +1,59 @@
+"""Chooses a run's devices, and initialises its model on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias, get_args
+
+from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.checkpoints.shards import require_orbax
+from stackwise.distributed import meshes
+from stackwise.distributed.layout import Layout, Sharding, n_rows
+from stackwise.errors import LayerError
+from stackwise.fastmath.types import Key
+from stackwise.supervised.training.objectives import WithLoss, init_what_is_missing
+from stackwise.supervised.training.tasks import TrainTask
+
+Parallelism: TypeAlias = Literal["auto", "global", "per_device"]
+
+
+def place_on_devices(
+    model: Layer,
+    tasks: Sequence[TrainTask],
+    keys: Sequence[Key],
+    n_devices: int | None,
+    mesh: meshes.MeshOrSizes | None,
+    sharding: Sharding,
+    parallelism: Parallelism,
+    say: Callable[[str], None],
+) -> Layout:
+    """Initialises what the model and the losses lack, with a key per task. See `Loop`."""
+    if parallelism not in (choices := get_args(Parallelism)):
+        raise ValueError(f"parallelism must be one of {choices}; got {parallelism!r}.")
+    sizes = [n_rows(task.sample_batch) for task in tasks]
+    requested = meshes.requested_mesh(n_devices, mesh)
+    chosen = requested or meshes.default_mesh(sizes)
+    layout = Layout(model, chosen, sharding, allows_uneven_batches=requested is None)
+    if layout.spans_processes and layout.has_rules:
+        require_orbax()
+    if fastmath.process_count() == 1:  # Otherwise a batch may be one process's share.
+        for size in sizes:
+            layout.require_division(size)
+
+    def initialised(layout: Layout) -> Layout:
+        for task, key in zip(tasks, keys, strict=True):
+            init_what_is_missing(WithLoss(model, task.loss_layer), task.sample_batch, key, layout)
+        return layout
+
+    reason = ", since no layer uses a collective" if parallelism == "auto" else ""
+    try:
+        layout = initialised(layout.per_device() if parallelism == "per_device" else layout)
+    except LayerError as error:
+        if not layout.lacks_per_device_mode(error):
+            raise
+        if parallelism == "global":
+            error.add_note("  remedy:  collectives over 'batch' need parallelism='per_device'")
+            raise
+        layout, reason = initialised(layout.per_device()), f", since {error.path} uses a collective"
+    kind = "per_device" if layout.is_per_device else "global"
+    say(f"Using {layout}" + (f", with parallelism='{kind}'{reason}." if layout.mesh else "."))
+    return layout

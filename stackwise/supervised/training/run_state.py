@@ -1,0 +1,140 @@
+"""Everything that a run needs to go on, to and from the `Record` of a checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from stackwise import fastmath, shapes
+from stackwise.base import Layer, saving
+from stackwise.base.binding import write
+from stackwise.base.variables import Variable
+from stackwise.checkpoints.files import naming_damage
+from stackwise.checkpoints.fitting import cannot_resume, leaf_shapes, nested_like
+from stackwise.checkpoints.record import Record, slots_name
+from stackwise.data.legacy import counting
+from stackwise.errors import Diverged
+from stackwise.fastmath.backends.jax.sharding import is_spread
+from stackwise.fastmath.trees import leaves_with_positions
+from stackwise.fastmath.types import Tree
+from stackwise.optimizers import Trainer
+from stackwise.runs.history import History
+from stackwise.supervised.training import data_positions
+from stackwise.supervised.training.tasks import EvalTask, TrainTask
+from stackwise.supervised.training.train_metrics import Tally, TrainMetrics
+
+
+class RunState:
+    """A `Resumable` run of a model on tasks, each of which has a trainer and its metrics.
+
+    Attributes:
+        step: The number of the current or last step.
+        seed: What all the run's random keys come from.
+        history: The metrics of every evaluation so far.
+        lost_positions: After `restore`, the reasons why any task's data is not where it was.
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        tasks: Sequence[TrainTask],
+        trainers: Sequence[Trainer],
+        metrics: Sequence[TrainMetrics],
+        eval_tasks: Sequence[EvalTask],
+        seed: int,
+    ) -> None:
+        self._model, self._tasks, self._eval_tasks = model, tasks, eval_tasks
+        self._trainers, self._metrics = trainers, metrics
+        self._slot_names = [self._names_of_slots(i) for i in range(len(tasks))]
+        self.step, self.seed, self.history = 0, seed, History()
+        self.lost_positions: list[str] = []
+
+    def template(self) -> Record:
+        """Returns the arrays of the model, the losses and the optimizers, with the header."""
+        record, tasks = saving.model_record(self._model), []
+        for i, (task, trainer) in enumerate(zip(self._tasks, self._trainers, strict=True)):
+            record.trees.update(saving.model_record(task.loss_layer, prefix=f"task{i}/").trees)
+            record.trees.update(zip(self._slot_names[i], trainer.slots, strict=True))
+            self._metrics[i].collect()
+            tally = dataclasses.asdict(self._metrics[i].tally)
+            tasks.append({"optimizer": type(task.optimizer).__name__, "tally": tally})
+        record.header.update(
+            step=self.step,
+            seed=self.seed,
+            history=self.history.to_dict(),
+            tasks=tasks,
+            data_counters=counting.get_data_counters(),
+        )
+        return record
+
+    def to_record(self) -> Record:
+        """Adds the data's positions to that. Every process must call it."""
+        record = self.template()
+        self._refuse_broken_weights()
+        record.trees.update(data_positions.position_trees(self._tasks, self._eval_tasks))
+        return record
+
+    def restore(self, record: Record, path: Path) -> None:
+        """Loads a checkpoint whole, or changes nothing."""
+        header = record.header
+        with naming_damage(path):
+            if len(header["tasks"]) != len(self._tasks):
+                raise cannot_resume(path, f"it was trained on {len(header['tasks'])} task(s)")
+            values = saving.fitted_values(self._model, record, path)
+            for i, task in enumerate(self._tasks):
+                values |= saving.fitted_values(task.loss_layer, record, path, prefix=f"task{i}/")
+            all_slots = [self._fitted_slots(i, record, path) for i in range(len(self._tasks))]
+            tallies = [Tally(**task["tally"]) for task in header["tasks"]]
+            positions = data_positions.positions_in(record)
+            progress = header["step"], header["seed"], History.from_dict(header["history"])
+            if (counters := header["data_counters"]) is None:
+                counters = counting.read_data_counters(path.parent)
+
+        write(values)
+        self.step, self.seed, self.history = progress
+        for trainer, slots in zip(self._trainers, all_slots, strict=True):
+            trainer.slots = slots
+        for metrics, tally in zip(self._metrics, tallies, strict=True):
+            metrics.restart_from(tally)
+        self.lost_positions = data_positions.seek(positions, self._tasks, self._eval_tasks)
+        if counters:  # `CountAndSkip` finds its way back by itself.
+            counting.set_data_counters(counters)
+            self.lost_positions = []
+
+    def _refuse_broken_weights(self) -> None:
+        """The last step's update can break them, before any loss shows it."""
+        refuses_infinity = any(metrics.weights_were_finite for metrics in self._metrics)
+        for w in fastmath.tree_leaves(self._model.weights):
+            library = fastmath.numpy if is_spread(w) else np  # NumPy has nothing to compile.
+            if library.isnan(w).any():
+                raise Diverged(f"The weights hold nan after step {self.step}.")
+            if refuses_infinity and library.isinf(w).any():
+                raise Diverged(f"The weights hold inf after step {self.step}.")
+
+    def _fitted_slots(self, i: int, record: Record, path: Path) -> Tree:
+        """Returns the saved slots for task `i`, or says why they are not its optimizer's."""
+        name, current = type(self._tasks[i].optimizer).__name__, self._trainers[i].slots
+        if (saved_name := record.header["tasks"][i]["optimizer"]) not in (name, None):
+            raise cannot_resume(path, f"it was trained with {saved_name}, not {name}")
+        saved = tuple(record.trees.get(each, ()) for each in self._slot_names[i])
+        for theirs, ours in zip(saved, current, strict=True):
+            if leaf_shapes(theirs) != leaf_shapes(ours):
+                found = f"{shapes.describe(theirs)}, not {shapes.describe(ours)}"
+                raise cannot_resume(
+                    path, f"its optimizer was not this {name}: it has slots of {found}"
+                )
+        return nested_like(current, saved)
+
+    def _names_of_slots(self, i: int) -> list[str]:
+        """Names the optimizer's slots after their weights, in the order that it keeps them."""
+        owners: dict[Literal["model", "loss"], Layer]
+        owners = {"model": self._model, "loss": self._tasks[i].loss_layer}
+        names: dict[Variable, list[str]] = {}  # A layer that both have is named once.
+        for owner, layer in owners.items():
+            for entry, (_, variable) in saving.named_variables(layer, "weights").items():
+                leaves = leaves_with_positions(variable.value)
+                own = [slots_name(i, owner, entry, at) for at, x in leaves if x is not None]
+                names.setdefault(variable, own)
+        return [name for own in names.values() for name in own]

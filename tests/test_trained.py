@@ -1,0 +1,57 @@
+"""`stackwise.load`, on the runs of a release, whose commands' output is on record."""
+
+import csv
+import io
+import json
+import shutil
+
+import gin
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from release.programs import FIXTURES
+
+import stackwise
+from stackwise import layers as tl
+
+RECORDED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))["runs"]
+
+
+@pytest.fixture(autouse=True)
+def _among_the_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "release"))
+
+
+def test_a_classifier_evaluates_and_predicts_in_its_labels():
+    evaluation, table = RECORDED["image_classifier"]["printed"]
+    run = stackwise.load("runs/image_classifier")
+    metrics = {name: float(x) for name, x in map(str.split, evaluation.splitlines())}
+    assert run.evaluate() == pytest.approx(metrics, abs=1e-4)
+    rows = list(csv.DictReader(io.StringIO(table)))
+    predictions = run.predict("images.npz")
+    assert [x["prediction"] for x in predictions] == [row["prediction"] for row in rows]
+    chances = [float(row["probability"]) for row in rows]
+    assert_allclose([x["probability"] for x in predictions], chances, atol=1e-4)
+    assert run.evaluate() == pytest.approx(metrics, abs=1e-4)  # The other data is forgotten.
+    assert run.evaluate("images.npz") != pytest.approx(metrics, abs=1e-4)
+
+
+def test_the_model_is_in_eval_mode():
+    model, x = stackwise.load("runs/image_classifier").model, np.ones((2, 6, 6, 1), np.float32)
+    assert_allclose(*(model(x, rng=stackwise.fastmath.random.get_prng(i)) for i in (0, 1)))
+
+
+def test_a_language_model_continues_a_text():
+    text = stackwise.load("runs/language_model").generate("the ", max_tokens=30, seed=1, top_k=9)
+    assert f"the {text}\n" == RECORDED["language_model"]["printed"][1]
+
+
+def test_runs_and_the_program_keep_their_bindings_apart():
+    gin.bind_parameter("trax.layers.Dense.use_bias", False)
+    before = gin.config_str()
+    runs = [stackwise.load(f"runs/{name}") for name in ("image_classifier", "wrapped_optimizer")]
+    assert len(runs[0].model.weights[-1]) == 2  # With its bias.
+    assert runs[1].summary().n_weights == 3 * 6 + 6 + 6 * 3 + 3
+    assert gin.config_str() == before
+    with pytest.raises(TypeError):
+        tl.Dense()  # The first run binds `n_units`.
