@@ -44,9 +44,11 @@ nav:
       - api/optimizers.md
       - api/data.md
       - api/supervised.md
+      - api/trained.md
       - api/distributed.md
       - api/interop.md
       - api/inspection.md
       - api/fastmath.md
       - api/config.md
       - api/shapes.md
+      - api/errors.md

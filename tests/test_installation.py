@@ -24,7 +24,7 @@ def run(*command, cwd):
 @pytest.mark.parametrize("how", ["wheel", "git", "editable"])
 def test_the_quickstart_runs_after_installing(how, tmp_path):
     source, programs = tmp_path / "source", tmp_path / "venv" / "bin"
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs", "tests")
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
     shutil.copytree(ROOT, source, ignore=unwanted)
     venv.create(programs.parent, with_pip=True)
     pip = (programs / "python", "-m", "pip")
