@@ -35,7 +35,7 @@ MODULES = {
     "data.text_files": "data.readers.text_files",
     "data.tokenizing": "data.stages.tokenizing",
     "fastmath.jax_backend": "fastmath.backends.jax.backend",
-    "fastmath.jax_kernels": "fastmath.backends.jax.kernels",
+    "fastmath.jax_kernels": "fastmath.kernels",
     "fastmath.jax_lazily": "fastmath.backends.jax.lazy",
     "fastmath.jax_sharding": "fastmath.backends.jax.sharding",
     "fastmath.loops": "fastmath.transforms",

@@ -10,9 +10,9 @@ from typing import Any
 
 from stackwise import shapes
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.settings import jit_is_disabled
+from stackwise.fastmath.settings import jit_is_disabled, under
 from stackwise.fastmath.trees import tree_flatten
-from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.fastmath.types import Array, Function, Transformation, Tree
 
 
 def cond(pred: Array, *args: Any, **kwargs: Any) -> Tree:
@@ -83,7 +83,7 @@ def vmap(
     fun: Function, in_axes: Tree = 0, out_axes: Tree = 0, axis_name: Hashable = None
 ) -> Function:
     """Vectorises `fun` over an axis of its arguments."""
-    return active().vmap(fun, in_axes, out_axes, axis_name)
+    return active().vmap(_declaring("vmap", fun), in_axes, out_axes, axis_name)
 
 
 def pmap(fun: Function, axis_name: Hashable = None, **options: Any) -> Function:
@@ -114,7 +114,7 @@ def value_and_grad(
     allow_int: bool = False,
 ) -> Function:
     """Returns a function that gives `value, gradient`, or `(value, aux), gradient`."""
-    return active().value_and_grad(fun, argnums, has_aux, allow_int)
+    return active().value_and_grad(_declaring("gradient", fun), argnums, has_aux, allow_int)
 
 
 def grad(
@@ -137,7 +137,7 @@ def grad(
 
 def vjp(fun: Function, *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `fun(*primals)`, a function from its gradient to theirs, and `aux` if it has one."""
-    return active().vjp(fun, *primals, has_aux=has_aux)
+    return active().vjp(_declaring("gradient", fun), *primals, has_aux=has_aux)
 
 
 def custom_vjp(
@@ -172,3 +172,14 @@ def stop_gradient(x: Tree) -> Tree:
 def is_traced(tree: Tree) -> bool:
     """Tells whether any leaf is a stand-in that is valid only inside a transformation."""
     return any(active().is_traced(leaf) for leaf in tree_flatten(tree))
+
+
+def _declaring(transformation: Transformation, fun: Function) -> Function:
+    """Wraps `fun`, so that the kernels in it know which transformation they run under."""
+
+    @functools.wraps(fun, updated=())
+    def declared(*args: Tree, **kwargs: Tree) -> Tree:
+        with under(transformation):
+            return fun(*args, **kwargs)
+
+    return declared

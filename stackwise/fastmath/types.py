@@ -1,7 +1,7 @@
 """Names for the values that pass through fastmath."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 # An array's class depends on the backend and on tracing, so no static type covers it.
 Array: TypeAlias = Any
@@ -14,3 +14,9 @@ Shape: TypeAlias = tuple[int, ...]
 Pairs: TypeAlias = list[tuple[int, int]]  # The padding before and after each spatial axis.
 Axes: TypeAlias = int | tuple[int, ...] | None
 Function: TypeAlias = Callable[..., Any]
+
+BackendName: TypeAlias = Literal["jax", "tensorflow-numpy", "numpy"]
+Device: TypeAlias = Literal["cpu", "gpu", "tpu"]
+# What a faster form of a kernel may or may not work under; `settings.under` describes each.
+Transformation: TypeAlias = Literal["gradient", "tangent", "vmap", "sharding", "export"]
+TRANSFORMATIONS: frozenset[Transformation] = frozenset(get_args(Transformation))

@@ -10,10 +10,10 @@ from typing import TypeAlias
 
 import numpy
 
+from stackwise.fastmath import kernels
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.backends.protocol import Pooling
 from stackwise.fastmath.settings import in_compute_dtype
-from stackwise.fastmath.types import Array, Pairs
+from stackwise.fastmath.types import Array, Pairs, Shape
 
 Padding: TypeAlias = str | Sequence[Sequence[int]]
 
@@ -61,38 +61,40 @@ def max_pool(
     x: Array, pool_size: Sequence[int], strides: Sequence[int] | None, padding: Padding
 ) -> Array:
     """Takes the maximum of each window of `[batch, ..., channels]`. No `strides` means 1."""
-    return _pool("max", x, pool_size, strides, padding)
+    window, strides, pairs = _pooling_geometry(x.shape, pool_size, strides, padding)
+    return kernels.max_pool(active().numpy.asarray(x), window, strides, pairs)
 
 
 def sum_pool(
     x: Array, pool_size: Sequence[int], strides: Sequence[int] | None, padding: Padding
 ) -> Array:
     """Like `max_pool`, with the sum."""
-    return _pool("sum", x, pool_size, strides, padding)
+    window, strides, pairs = _pooling_geometry(x.shape, pool_size, strides, padding)
+    return active().pool("sum", active().numpy.asarray(x), window, strides, pairs)
 
 
 def avg_pool(
     x: Array, pool_size: Sequence[int], strides: Sequence[int] | None, padding: Padding
 ) -> Array:
     """Like `max_pool`, with the mean of the elements that are not padding."""
-    sums = _pool("sum", x, pool_size, strides, padding)
+    sums = sum_pool(x, pool_size, strides, padding)
     if padding == "VALID":
         return sums / float(math.prod(pool_size))
     ones = numpy.ones((1, *x.shape[1:-1], 1), numpy.float32)
-    return sums / _pool("sum", ones, pool_size, strides, padding)
+    return sums / sum_pool(ones, pool_size, strides, padding)
 
 
-def _pool(
-    kind: Pooling, x: Array, window: Sequence[int], strides: Sequence[int] | None, padding: Padding
-) -> Array:
-    if len(x.shape) != len(window) + 2:
+def _pooling_geometry(
+    shape: Shape, window: Sequence[int], strides: Sequence[int] | None, padding: Padding
+) -> tuple[Shape, Shape, Pairs]:
+    """Checks a pooling's options, and returns its window, strides and padding for each axis."""
+    if len(shape) != len(window) + 2:
         raise ValueError(
             f"A pool size of {tuple(window)} takes [batch, {len(window)} spatial axes, channels]; "
-            f"got {x.shape}."
+            f"got {shape}."
         )
     strides = tuple(strides or (1,) * len(window))
-    pairs = _padding_pairs(padding, x.shape[1:-1], window, strides)
-    return active().pool(kind, active().numpy.asarray(x), tuple(window), strides, pairs)
+    return tuple(window), strides, _padding_pairs(padding, shape[1:-1], window, strides)
 
 
 def _padding_pairs(

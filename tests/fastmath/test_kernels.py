@@ -1,6 +1,11 @@
-"""Each fast kernel against its plain definition."""
+"""Each faster form against its kernel's plain definition."""
 
+import contextlib
+import dataclasses
 import itertools
+import logging
+from collections.abc import Callable
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,39 +18,172 @@ from numpy.testing import assert_allclose, assert_array_equal
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
 from stackwise.fastmath import kernels
-from stackwise.fastmath.backends.jax import kernels as jax_kernels
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.kernels import attention
+from stackwise.fastmath.kernels.registry import FORMS
+from stackwise.fastmath.settings import without_optimizations
+from stackwise.fastmath.types import TRANSFORMATIONS
 
 
 def normal(*shape):
     return np.random.standard_normal(shape).astype(np.float32)
 
 
-def derivatives(f, *args):
-    """Returns the value, a gradient, a tangent, and a product of second derivatives."""
-    gradient = jax.grad(lambda *args: jnp.sum(jnp.sin(f(*args))), range(len(args)))
-    tangents = tuple(jnp.cos(x) for x in args)
-    return jax.jvp(f, args, tangents), jax.jvp(gradient, args, tangents)
+@dataclasses.dataclass
+class Example:
+    """Arguments to which a form applies: float arrays, of which the first has a batch axis."""
+
+    arrays: list[np.ndarray]
+    options: tuple = ()  # The arguments after the arrays.
+    atol: float = 0.0
+    rtol: float = 1e-4
+    setting: Callable = contextlib.nullcontext  # What else the form needs in order to apply.
 
 
-def assert_same_both_ways(f, *args, atol):
-    fast = jax.jit(lambda *args: derivatives(f, *args))(*args)
-    fastmath.set_optimizations(False)
-    plain = jax.jit(lambda *args: derivatives(f, *args))(*args)
-    for a, b in zip(jax.tree.leaves(fast), jax.tree.leaves(plain), strict=True):
-        assert_allclose(a, b, rtol=1e-4, atol=atol)
+def on_old_jax():
+    return mock.patch.object(jax, "__version_info__", (0, 10, 0))
 
 
-@pytest.mark.parametrize("center", [False, True])
-def test_layer_norm(center):
-    def f(x, scale, bias):
-        return kernels.layer_norm(x, scale, bias, 1e-6, center)
+@contextlib.contextmanager
+def in_bfloat16_with_cudnn():
+    """Without a GPU, XLA's implementation stands in, which checks all but cuDNN itself."""
+    implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    with (
+        mock.patch.object(attention, "_IMPLEMENTATION", implementation),
+        fastmath.use_precision("bfloat16"),
+    ):
+        yield
+    attention._cudnn_takes.cache_clear()
 
-    assert_same_both_ways(f, 3 + normal(2, 3, 8), normal(8), normal(8), atol=1e-4)
+
+# By the name of the form.
+EXAMPLES = {
+    "cudnn_attention": lambda: [
+        Example(list(normal(3, 4, 16, 8)), atol=0.06, rtol=0, setting=in_bfloat16_with_cudnn)
+    ],
+    "hashed_dropout": lambda: [
+        Example([3 + normal(*shape)], (0.25, np.uint32([0, 7]), shared_axes), atol=0.02, rtol=0.02)
+        for shape, shared_axes in [((256, 512), ()), ((256, 2, 512), (1,))]
+    ],
+    "layer_norm_of_rows": lambda: [
+        Example([3 + normal(4, 3, 8), normal(8), normal(8)], (1e-6, center), atol=1e-4)
+        for center in (False, True)
+    ],
+    "product_with_explicit_transpose": lambda: [
+        Example([normal(256, n_in), normal(n_in, n_out) / 16], atol=1e-2, setting=on_old_jax)
+        for n_in, n_out in [(64, 256), (256, 64)]
+    ],
+    "tiled_max_pool": lambda: [
+        Example([normal(4, 7, 5, 3)], (window, window, [(0, 0), (0, 0)]))
+        for window in [(2, 2), (3, 2)]
+    ],
+}
 
 
-@pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
-def test_matmul(shape):
-    assert_same_both_ways(kernels.matmul, normal(256, shape[0]), normal(*shape) / 16, atol=1e-2)
+# Each of these computes `f(*arrays)` under the transformation of its name.
+
+
+def untransformed(f, arrays):
+    return f(*map(fastmath.numpy.asarray, arrays))
+
+
+def gradient(f, arrays):
+    y, pull_back = jax.vjp(f, *arrays)
+    return y, pull_back(jnp.cos(y))
+
+
+def tangent(f, arrays):
+    """Returns the value, a tangent, a gradient, and a product of second derivatives."""
+    tangents = [jnp.cos(x) for x in arrays]
+    return jax.jvp(lambda *arrays: gradient(f, arrays), arrays, tangents)
+
+
+def vmap(f, arrays):
+    return jax.vmap(f)(*(jnp.stack([x, x[::-1]]) for x in arrays))
+
+
+def sharding(f, arrays):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "batch")
+    first = jax.lax.with_sharding_constraint(arrays[0], jax.NamedSharding(mesh, jax.P("batch")))
+    return f(first, *arrays[1:])
+
+
+def export(f, arrays):
+    first, *others = arrays
+    shape = jax.export.symbolic_shape("batch, ...", like=first.shape)
+    exporter = jax.export.export(jax.jit(f), platforms=("cpu", "cuda", "rocm", "tpu"))
+    return exporter(jax.ShapeDtypeStruct(shape, first.dtype), *others).call(*arrays)
+
+
+TRANSFORMS = {f.__name__: f for f in (gradient, tangent, vmap, sharding, export)}
+
+
+def run(kernel, example, transformation):
+    def f(*arrays):
+        return kernel(*arrays, *example.options)
+
+    if transformation is None:
+        return [np.asarray(untransformed(f, example.arrays))]
+    with kernels.under(transformation):
+        results = jax.jit(lambda arrays: TRANSFORMS[transformation](f, arrays))(example.arrays)
+    return jax.device_get(jax.tree.leaves(results))
+
+
+def declared_cases():
+    """Yields each form on each backend that it declares, and on JAX under each transformation."""
+    for kernel, forms in FORMS.items():
+        for form in forms:
+            names = [form.backend] if form.backend else [x.value for x in fastmath.Backend]
+            cases = [(name, None) for name in names]
+            if "jax" in names:
+                cases += [("jax", x) for x in sorted(TRANSFORMATIONS - form.unsupported)]
+            marks = [pytest.mark.slow] if form.device == "gpu" else []
+            for backend, transformation in cases:
+                name = f"{form.compute.__name__}-{backend}-{transformation}"
+                yield pytest.param(kernel, form, backend, transformation, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "form", "backend", "transformation"), list(declared_cases()), indirect=["backend"]
+)
+def test_a_form_is_chosen_and_matches_its_definition(
+    kernel, form, backend, transformation, monkeypatch
+):
+    name = form.compute.__name__
+    assert name in EXAMPLES, f"Add inputs for {name} to EXAMPLES."
+    examples = EXAMPLES[name]()
+    assert examples, f"{name} needs at least one example."
+    if form.device:
+        monkeypatch.setattr(active(), "default_device", lambda: form.device)
+
+    for example in examples:
+        with without_optimizations():
+            expected = run(kernel, example, transformation)
+        with example.setting(), mock.patch.object(form, "compute", wraps=form.compute) as spy:
+            actual = run(kernel, example, transformation)
+        assert spy.called
+
+        for ours, plain in zip(actual, expected, strict=True):
+            assert (ours.shape, ours.dtype) == (plain.shape, plain.dtype)
+            if form.draws_other_bits:
+                assert not np.allclose(ours, plain)
+                ours, plain = ([x.mean(), x.std()] for x in (ours, plain))
+            assert_allclose(ours, plain, rtol=example.rtol, atol=example.atol)
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs cuDNN to be absent")
+def test_attention_falls_back_from_cudnn_and_logs_the_cause_once(monkeypatch, caplog):
+    monkeypatch.setattr(active(), "default_device", lambda: "gpu")
+    arrays = [normal(2, 5, 8) for _ in range(3)]
+    with fastmath.use_precision("bfloat16"):
+        results = [kernels.causal_attention(*arrays) for _ in range(2)]
+        with without_optimizations():
+            assert_array_equal(results, [kernels.causal_attention(*arrays)] * 2)
+    attention._cudnn_takes.cache_clear()
+    [(logger, level, message)] = caplog.record_tuples
+    assert (logger, level) == ("stackwise", logging.WARNING)
+    assert "(2, 5, 8)" in message
+    assert "cuDNN is not detected" in message
 
 
 def masks(keys, rate=0.5, shape=(256, 512)):
@@ -111,22 +249,6 @@ def test_in_bfloat16_the_factors_and_the_product_are_rounded(make_layer, referen
     assert y.dtype == np.float32
     assert_array_equal(y, rounded(reference(rounded(x), rounded(w))))
     assert_allclose(layer(x), reference(x, np.asarray(w)), atol=1e-6)
-
-
-@pytest.mark.slow
-def test_fused_attention(monkeypatch):
-    if jax.default_backend() != "gpu":  # XLA's own form then checks all but cuDNN itself.
-        monkeypatch.setattr(jax_kernels, "_cudnn_takes", lambda shape: True)
-        monkeypatch.setattr(jax_kernels, "_ATTENTION_LIBRARY", "xla")
-    arrays = [normal(3, 16, 8) for _ in range(3)]
-
-    def value_and_gradients():
-        y, pull_back = jax.vjp(kernels.causal_attention, *arrays)
-        return y, *pull_back(jnp.cos(y))
-
-    plain = value_and_gradients()
-    with fastmath.use_precision("bfloat16"):
-        assert_allclose(value_and_gradients(), plain, atol=0.06)
 
 
 @pytest.mark.parametrize("window", [(2, 2), (3, 2)])

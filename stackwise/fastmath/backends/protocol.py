@@ -1,12 +1,23 @@
 """What a backend provides. The public functions in `ops` and `random` document each operation."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from types import MappingProxyType, ModuleType
+from types import ModuleType
 from typing import Any, Literal, Protocol
 
 from stackwise import shapes
-from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
+from stackwise.fastmath.types import (
+    Array,
+    BackendName,
+    Device,
+    DType,
+    Function,
+    Key,
+    Pairs,
+    Shape,
+    Transformation,
+    Tree,
+)
 
 IndexOperation = Literal["set", "add", "min", "max"]
 Pooling = Literal["max", "sum"]
@@ -15,10 +26,9 @@ Pooling = Literal["max", "sum"]
 class Operations(Protocol):
     """One array library behind fastmath."""
 
-    name: str
+    name: BackendName
     numpy: ModuleType
     special: ModuleType  # Like `scipy.special`: `logsumexp`, `expit` and `erf`.
-    kernels: Mapping[str, Function] = MappingProxyType({})  # Faster forms of those in `kernels`.
 
     def __getitem__(self, key: str) -> Any:
         """Looks up 'name', 'np' or a function of fastmath, such as 'grad' or 'random_normal'."""
@@ -92,8 +102,16 @@ class Operations(Protocol):
     def current_trace(self) -> object:
         """Returns a value that differs between transformations, and is None outside them all."""
 
-    def survey(self, jitted: Function, *args: Tree) -> tuple[Tree, bool]:
-        """Returns the signature of a call's results, and whether it would gain from a loop."""
+    def detects(self, transformation: Transformation, arguments: Sequence[object]) -> bool:
+        """Tells whether a call's arguments show that it runs under a transformation."""
+        return False
+
+    def trace_for_loop(self, jitted: Function, *args: Tree) -> tuple[Tree, bool]:
+        """Traces a call; returns the signature of its results, and whether to loop over such calls.
+
+        One compiled loop beats separate calls if they are short, and can replace them if they have
+        no side effects.
+        """
         return self.abstract_eval(jitted, *shapes.signature(args)), False
 
     def outside_traces(self) -> AbstractContextManager[None]:
@@ -114,6 +132,10 @@ class Operations(Protocol):
         return
 
     # Devices
+
+    def default_device(self) -> Device:
+        """Returns the kind of device that computes unless an array is placed elsewhere."""
+        return "cpu"
 
     def may_use_host(self) -> bool:
         """Tells whether NumPy would now give the same numbers, random ones too, and sooner."""

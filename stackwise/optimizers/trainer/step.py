@@ -154,7 +154,7 @@ class CompiledStep:
 
     def gains_from_a_queue(self, old: TrainState, *arguments: Tree) -> bool:
         """Tells whether `take_several` would work and pay, given the arguments of `take_one`."""
-        (after, metrics), is_brief = active().survey(self.take_one, old, *arguments)
+        (after, metrics), is_brief = active().trace_for_loop(self.take_one, old, *arguments)
         before = fastmath.abstract_eval(lambda x: x)(old)
         keeps_its_shapes = dict(leaves_with_positions(after)) == dict(leaves_with_positions(before))
         return is_brief and keeps_its_shapes and sorted(metrics) == list(_USUAL_METRICS)

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.extend.core
@@ -16,14 +16,23 @@ import jax.scipy.special
 import numpy as np
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
+from jax.interpreters.ad import JVPTracer
 
 from stackwise import shapes
 from stackwise.fastmath.backends.jax import sharding as jax_sharding
-from stackwise.fastmath.backends.jax.kernels import KERNELS
 from stackwise.fastmath.backends.protocol import IndexOperation, Operations, Pooling
-from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import nested_map
-from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
+from stackwise.fastmath.types import (
+    Array,
+    Device,
+    DType,
+    Function,
+    Key,
+    Pairs,
+    Shape,
+    Transformation,
+    Tree,
+)
 
 
 def _fresh(f: Function) -> Function:
@@ -51,6 +60,10 @@ def _abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(item.shape, dtype)
 
 
+def _has_symbolic_shape(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer) and any(map(jax.export.is_symbolic_dim, x.shape))
+
+
 def _is_on_one_cpu(x: Array) -> bool:
     is_on_a_mesh = isinstance(getattr(x, "sharding", None), jax.NamedSharding)
     return jax.default_backend() == "cpu" and not is_on_a_mesh
@@ -69,7 +82,6 @@ class JaxBackend(Operations):
     name = "jax"
     numpy: ModuleType = jnp
     special: ModuleType = jax.scipy.special
-    kernels = KERNELS
 
     def __init__(self) -> None:
         with jax.core.eval_context():
@@ -102,12 +114,6 @@ class JaxBackend(Operations):
         return lax.conv_general_dilated(x, w, strides, padding, x_dilation, w_dilation, axes)
 
     def pool(self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
-        may_be_faster = kind == "max" and optimizations_are_on()
-        if (
-            may_be_faster
-            and (y := self.kernels["max_pool"](x, window, strides, padding)) is not None
-        ):
-            return y
         lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
         start, combine = (lowest, lax.max) if kind == "max" else (0, lax.add)
         constant = np.array(start, x.dtype)  # JAX differentiates this only for a known start.
@@ -197,9 +203,18 @@ class JaxBackend(Operations):
         trace = jax.extend.core.get_opaque_trace_state()
         return None if trace == self._no_trace else trace
 
-    def survey(self, jitted: Any, *args: Tree) -> tuple[Tree, bool]:
+    def detects(self, transformation: Transformation, arguments: Sequence[object]) -> bool:
+        if transformation == "tangent":
+            return any(isinstance(x, JVPTracer) for x in arguments)
+        if transformation == "sharding":
+            return any(map(jax_sharding.is_partitioned, arguments))
+        if transformation == "export":
+            return any(map(_has_symbolic_shape, arguments))
+        return False  # The tracers of `grad` and `vmap` are private classes.
+
+    def trace_for_loop(self, jitted: Any, *args: Tree) -> tuple[Tree, bool]:
         if not hasattr(jitted, "trace"):  # `jit` is disabled.
-            return super().survey(jitted, *args)
+            return super().trace_for_loop(jitted, *args)
         traced = jitted.trace(*args)
         is_silent = not traced.jaxpr.effects  # Prints and callbacks would come late.
         is_brief = _work(traced.jaxpr.jaxpr) < _BRIEF_WORK
@@ -217,6 +232,9 @@ class JaxBackend(Operations):
 
     def wait_for_callbacks(self) -> None:
         jax.effects_barrier()
+
+    def default_device(self) -> Device:
+        return cast(Device, jax.default_backend())
 
     def may_use_host(self) -> bool:
         options = jax.config.values

@@ -1,9 +1,12 @@
 """JAX's modules, imported on first use: a script may set their environment variables until then."""
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["jax", "jnp", "multihost_utils"]
+from stackwise.fastmath.types import Function
+
+__all__ = ["custom_jvp", "jax", "jnp", "multihost_utils"]
 
 
 class _LazyModule:
@@ -21,3 +24,23 @@ if TYPE_CHECKING:
 else:
     jax, jnp = _LazyModule("jax"), _LazyModule("jax.numpy")
     multihost_utils = _LazyModule("jax.experimental.multihost_utils")
+
+
+class custom_jvp:
+    """Like `jax.custom_jvp`, but imports JAX on the first call, so it can decorate at import."""
+
+    def __init__(self, function: Function, nondiff_argnums: tuple[int, ...] = ()) -> None:
+        self._function, self._nondiff_argnums = function, nondiff_argnums
+
+    def defjvp(self, rule: Function) -> Function:
+        self._rule = rule
+        return rule
+
+    def __call__(self, *args: Any) -> Any:
+        return self._with_rule(*args)
+
+    @functools.cached_property
+    def _with_rule(self) -> Function:
+        function = jax.custom_jvp(self._function, self._nondiff_argnums)
+        function.defjvp(self._rule)
+        return function

@@ -17,6 +17,17 @@ def is_spread(x: Array) -> bool:
     return is_concrete and x.sharding.num_devices > 1
 
 
+def is_partitioned(x: object) -> bool:
+    """Tells whether XLA partitions what is computed from `x`, which may be a tracer.
+
+    Inside `shard_map` it does not: the mesh's axes are manual, and each device has its own arrays.
+    """
+    if not isinstance(x, jax.Array):
+        return False
+    mesh = jax.typeof(x).sharding.mesh
+    return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
 def put(x: Array, sharding: jax.sharding.Sharding) -> Array:
     """Lays `x` out. If it is an array of one process, every process must pass the same."""
     if isinstance(x, jax.core.Tracer):

@@ -20,7 +20,7 @@ from stackwise.fastmath.backends.tensorflow import (
 from stackwise.fastmath.backends.tensorflow.conversion import as_tensor, as_tensors
 from stackwise.fastmath.backends.tensorflow.tensors import extend_tensors
 from stackwise.fastmath.trees import nested_map
-from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.fastmath.types import Array, Device, Function, Tree
 
 
 class TensorFlowBackend(Operations):
@@ -83,12 +83,14 @@ class TensorFlowBackend(Operations):
     def axis_is_bound(self, axis_name: Hashable) -> bool:
         return False
 
+    def default_device(self) -> Device:
+        return "gpu" if tf.config.list_logical_devices("GPU") else "cpu"
+
     def device_count(self, local: bool) -> int:
         return 1
 
     def move(self, x: Tree, to_cpu: bool) -> Tree:
-        has_gpu = bool(tf.config.list_logical_devices("GPU"))
-        with tf.device("GPU:0" if has_gpu and not to_cpu else "CPU:0"):
+        with tf.device("GPU:0" if self.default_device() == "gpu" and not to_cpu else "CPU:0"):
             return nested_map(tf.identity, as_tensors(x))
 
     def spread(self, x: Tree, n_devices: int, split: bool) -> Tree:
