@@ -13,7 +13,7 @@ from stackwise.fastmath import numpy as np
 tf = pytest.importorskip("tensorflow")
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_tensorflow")]
 
-RECORDINGS = Path(__file__).parents[1] / "fixtures" / "trax"
+RECORDINGS = Path(__file__).parents[2] / "fixtures" / "trax"
 Replay = runpy.run_path(str(RECORDINGS / "replay.py"))["Replay"]
 CASES = [
     case
