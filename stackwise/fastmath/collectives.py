@@ -1,4 +1,4 @@
-"""Operations across the devices, or the `vmap`, that bind a named axis.
+"""Operations along a named axis, which is bound by `pmap`, `shard_map` or `vmap`.
 
 Each takes a tree of arrays. `axis_index_groups`, such as `[[0, 1], [2, 3]]`, makes it act within
 each group alone. Training binds the axis 'batch' with `parallelism='per_device'`.
@@ -69,7 +69,7 @@ def pswapaxes(x: Tree, axis_name: Hashable, axis: int, *, axis_index_groups: Gro
 
 
 def axis_index(axis_name: Hashable, *, axis_index_groups: Groups = None) -> Array:
-    """Returns this device's position along the axis, or else in its group."""
+    """Returns this device's position along the axis, or in its group if there are groups."""
     index = active().collective("axis_index", axis_name)
     if axis_index_groups is None:
         return index
@@ -99,12 +99,13 @@ def process_index() -> int:
     return active().process_index()
 
 
+# These four let a layer work on the whole batch when each device has only its own rows. Where the
+# axis 'batch' is not bound, the arrays are whole already, and they change nothing.
+
+
 def same_on_all_devices(key: Key) -> Key:
-    """Returns a key on which all devices agree, if they bind the axis 'batch'; else `key`."""
+    """Turns this device's key into one that all devices share."""
     return psum(key, BATCH) if active().axis_is_bound(BATCH) else key
-
-
-# Stock layers use these three. Where the axis is not bound, arrays are whole, and they do nothing.
 
 
 def summed_over_devices(x: Array) -> Array:
@@ -126,32 +127,41 @@ def lacks_batch_axis(error: BaseException | None) -> bool:
     """Tells whether an error comes from a collective over 'batch' where that is not bound."""
     while error is not None and not isinstance(error, NameError):
         error = error.__cause__
+    # JAX raises a plain NameError, and names the axis only in its text. A check in this module's
+    # functions would not do, since a user's layer may call `jax.lax.psum` itself.
     return f"unbound axis name: {BATCH}" in str(error)
 
 
-_assumed_size: ContextVar[int | Literal["one if needed"] | None] = ContextVar(
-    "assumed_size", default="one if needed"
+# The size of the axis 'batch' while shapes are inferred; None if the axis will not be bound.
+_batch_axis_size: ContextVar[int | Literal["unknown"] | None] = ContextVar(
+    "batch_axis_size", default="unknown"
 )
 
 
 @contextlib.contextmanager
 def assuming_batch_axis(size: int | None) -> Iterator[None]:
     """Tells `shapes_on_a_device` the size of the axis 'batch'; None leaves it unbound."""
-    token = _assumed_size.set(size)
+    token = _batch_axis_size.set(size)
     try:
         yield
     finally:
-        _assumed_size.reset(token)
+        _batch_axis_size.reset(token)
 
 
 def shapes_on_a_device(f: Function, signature: Tree) -> Tree:
-    """Is `abstract_eval(f)(signature)`, for a function that may use collectives over 'batch'."""
-    size = _assumed_size.get()
-    if not isinstance(size, int) or active().axis_is_bound(BATCH):
+    """Like `abstract_eval(f)(signature)`, but lets `f` use collectives over the axis 'batch'.
+
+    The axis has the size that `assuming_batch_axis` gives. Outside such a block, it is bound, with
+    size 1, only if `f` fails without it.
+    """
+    size = _batch_axis_size.get()
+    if size is None or active().axis_is_bound(BATCH):
+        return abstract_eval(f)(signature)
+    if size == "unknown":
         try:
             return abstract_eval(f)(signature)
         except Exception as error:
-            if size is None or not lacks_batch_axis(error):
+            if not lacks_batch_axis(error):
                 raise
         size = 1
     return active().abstract_eval_on_axis(f, signature, BATCH, size)

@@ -5,7 +5,7 @@ from typing import Any
 
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.trees import nested_map
-from stackwise.fastmath.types import Array, Axes, Tree
+from stackwise.fastmath.types import Array, Axes, Index, Tree
 
 
 def logsumexp(a: Array, axis: Axes = None, b: Array = None, keepdims: bool = False) -> Array:
@@ -43,22 +43,22 @@ def sort_key_val(keys: Array, values: Array, dimension: int = -1) -> tuple[Array
     return np.take_along_axis(keys, order, dimension), np.take_along_axis(values, order, dimension)
 
 
-def index_update(x: Array, idx: Any, y: Array) -> Array:
+def index_update(x: Array, idx: Index, y: Array) -> Array:
     """Returns a copy of `x` with `y` at `x[idx]`."""
     return active().index_apply("set", x, idx, y)
 
 
-def index_add(x: Array, idx: Any, y: Array) -> Array:
+def index_add(x: Array, idx: Index, y: Array) -> Array:
     """Returns a copy of `x` with `y` added at `x[idx]`, once for each time an index occurs."""
     return active().index_apply("add", x, idx, y)
 
 
-def index_min(x: Array, idx: Any, y: Array) -> Array:
+def index_min(x: Array, idx: Index, y: Array) -> Array:
     """Returns a copy of `x` with `minimum(x[idx], y)` at `x[idx]`."""
     return active().index_apply("min", x, idx, y)
 
 
-def index_max(x: Array, idx: Any, y: Array) -> Array:
+def index_max(x: Array, idx: Index, y: Array) -> Array:
     """Returns a copy of `x` with `maximum(x[idx], y)` at `x[idx]`."""
     return active().index_apply("max", x, idx, y)
 
@@ -66,7 +66,7 @@ def index_max(x: Array, idx: Any, y: Array) -> Array:
 def dynamic_slice(
     operand: Array, start_indices: Sequence[Array], slice_sizes: Sequence[int]
 ) -> Array:
-    """Cuts out a block whose start may be traced. A block that sticks out is moved inside."""
+    """Returns a block whose start may be traced. The start is clamped so that the block fits."""
     return active().dynamic_slice(operand, start_indices, slice_sizes)
 
 
@@ -76,11 +76,11 @@ def dynamic_slice_in_dim(
     """Like `dynamic_slice`, along one axis."""
     sizes = list(operand.shape)
     sizes[axis] = slice_size
-    return dynamic_slice(operand, _starts(operand, start_index, axis), sizes)
+    return dynamic_slice(operand, _start_indices(operand, start_index, axis), sizes)
 
 
 def dynamic_update_slice(operand: Array, update: Array, start_indices: Sequence[Array]) -> Array:
-    """Returns a copy with `update` written at a start that may be traced, moved inside to fit."""
+    """Returns a copy with `update` written at a start that is treated as in `dynamic_slice`."""
     return active().dynamic_update_slice(operand, update, start_indices)
 
 
@@ -88,10 +88,10 @@ def dynamic_update_slice_in_dim(
     operand: Array, update: Array, start_index: Array, axis: int
 ) -> Array:
     """Like `dynamic_update_slice`, along one axis."""
-    return dynamic_update_slice(operand, update, _starts(operand, start_index, axis))
+    return dynamic_update_slice(operand, update, _start_indices(operand, start_index, axis))
 
 
-def _starts(operand: Array, start: Array, axis: int) -> list[Array]:
+def _start_indices(operand: Array, start: Array, axis: int) -> list[Array]:
     starts = [0 * start] * len(operand.shape)  # JAX wants every index in one dtype.
     starts[axis] = start
     return starts

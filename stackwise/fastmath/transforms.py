@@ -18,18 +18,20 @@ from stackwise.fastmath.types import Array, Function, Transformation, Tree
 def cond(pred: Array, *args: Any, **kwargs: Any) -> Tree:
     """Runs one of two functions. Both must return the same shapes and dtypes.
 
-    There are two forms: `cond(pred, true_fun, false_fun, *operands)`, where one operand may be
+    It has two signatures: `cond(pred, true_fun, false_fun, *operands)`, where one operand may be
     passed as `operand=`, and `cond(pred, true_operand, true_fun, false_operand, false_fun)`.
     """
     has_own_operands = "false_operand" in kwargs or (bool(args) and not callable(args[0]))
-    form: Function = _cond_on_own_operands if has_own_operands else _cond_on_shared_operands
-    return form(pred, *args, **kwargs)
+    if has_own_operands:
+        return _cond_on_own_operands(pred, *args, **kwargs)
+    return _cond_on_shared_operands(pred, *args, **kwargs)
 
 
 def _cond_on_shared_operands(
     pred: Array, true_fun: Function, false_fun: Function, *operands: Tree, operand: Tree = ...
 ) -> Tree:
-    operands = operands if operand is ... else (*operands, operand)
+    if operand is not ...:  # None is a valid operand.
+        operands = (*operands, operand)
     return active().cond(pred, true_fun, false_fun, *operands)
 
 
@@ -63,15 +65,15 @@ def fori_loop(lower: Array, upper: Array, body_fn: Function, init_val: Tree) -> 
     return active().fori_loop(lower, upper, body_fn, init_val)
 
 
-def while_loop(goes_on: Function, body: Function, init: Tree) -> Tree:
-    """Runs `value = body(value)` for as long as `goes_on(value)`. It has no gradient.
+def while_loop(condition: Function, body: Function, init: Tree) -> Tree:
+    """Runs `value = body(value)` for as long as `condition(value)`. It has no gradient.
 
     XLA updates the value's arrays in place here, but copies them around a `cond` in a `fori_loop`.
 
     >>> int(while_loop(lambda x: x < 100, lambda x: 2 * x, 3))
     192
     """
-    return active().while_loop(goes_on, body, init)
+    return active().while_loop(condition, body, init)
 
 
 def jit(fun: Function, **options: Any) -> Function:
@@ -170,7 +172,7 @@ def stop_gradient(x: Tree) -> Tree:
 
 
 def is_traced(tree: Tree) -> bool:
-    """Tells whether any leaf is a stand-in that is valid only inside a transformation."""
+    """Tells whether any leaf is a tracer, which is valid only inside its transformation."""
     return any(active().is_traced(leaf) for leaf in tree_flatten(tree))
 
 

@@ -4,6 +4,7 @@ Leaves are ordered depth first, and dicts in insertion order as in Trax (JAX sor
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def nested_zip(objs: Sequence[Tree]) -> Tree:
     )
 
 
-def nested_stack(objs: Sequence[Tree], axis: int = 0, np_module: Any = np) -> Tree:
+def nested_stack(objs: Sequence[Tree], axis: int = 0, np_module: ModuleType = np) -> Tree:
     """Stacks corresponding leaves along a new axis. As in Trax, tuples become lists."""
     return stack_leaves(
         [_with_lists(objs[0]), *objs[1:]], lambda xs: np_module.stack(xs, axis=axis)
@@ -85,6 +86,7 @@ def stack_leaves(trees: Sequence[Tree], stack: Function = np.stack) -> Tree:
 
 
 def _with_lists(tree: Tree) -> Tree:
+    """Replaces every tuple in `tree` with a list."""
     if not _is_container(tree):
         return tree
     children = [_with_lists(tree[key]) for key in _keys(tree)]
@@ -92,7 +94,7 @@ def _with_lists(tree: Tree) -> Tree:
 
 
 def leaves_with_positions(tree: Tree) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Yields each leaf after the indices and dict keys that lead to it."""
+    """Yields `(position, leaf)`, where the position is the indices and keys that lead to it."""
     if not _is_container(tree):
         yield (), tree
         return
@@ -121,9 +123,10 @@ def tree_unflatten(
     Subtrees that equal one in `copy_from_tree` are kept as they are, and use up no item.
     """
     items = list(reversed(flat))
+    kept_subtrees = copy_from_tree or ()
 
     def fill(subtree: Tree) -> Tree:
-        if any(_is_same(subtree, kept) for kept in copy_from_tree or ()):
+        if any(_is_same(subtree, kept) for kept in kept_subtrees):
             return subtree
         if _is_container(subtree):
             return _rebuild(subtree, [fill(subtree[key]) for key in _keys(subtree)])
@@ -145,5 +148,5 @@ def _is_same(tree: Tree, other: Tree) -> bool:
 
 
 def ordered_like(template: Tree, tree: Tree) -> Tree:
-    """Returns `tree` with the containers and dict order of `template`, which JAX forgets."""
+    """Returns `tree` with the containers and dict order of `template`; JAX sorts dicts' keys."""
     return nested_map_multiarg(lambda _, leaf: leaf, template, tree)

@@ -10,6 +10,8 @@ Tree: TypeAlias = Any
 # A random key: two uint32 numbers.
 Key: TypeAlias = Any
 DType: TypeAlias = Any
+# Whatever may stand in the brackets of `x[...]`.
+Index: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 Pairs: TypeAlias = list[tuple[int, int]]  # The padding before and after each spatial axis.
 Axes: TypeAlias = int | tuple[int, ...] | None

@@ -42,13 +42,12 @@ def conv(
     if x.shape[-1] != w.shape[-2]:
         raise ValueError(f"The filters take {w.shape[-2]} channels; the input has {x.shape[-1]}.")
     ones = (1,) * len(spatial)
-    dilations = tuple(input_dilation or ones), tuple(filter_dilation or ones)
-    sizes, window = dilated(x.shape[1:-1], dilations[0]), dilated(w.shape[:-2], dilations[1])
+    x_dilation, w_dilation = tuple(input_dilation or ones), tuple(filter_dilation or ones)
+    sizes, window = dilated(x.shape[1:-1], x_dilation), dilated(w.shape[:-2], w_dilation)
     pairs = _padding_pairs(padding, sizes, window, window_strides)
     dtype = np.result_type(x, w)
-    y = in_compute_dtype(
-        active().conv, x.astype(dtype), w.astype(dtype), tuple(window_strides), pairs, *dilations
-    )
+    x, w = x.astype(dtype), w.astype(dtype)
+    y = in_compute_dtype(active().conv, x, w, tuple(window_strides), pairs, x_dilation, w_dilation)
     return np.transpose(y, [f"N{spatial}C".index(axis) for axis in output_axes])
 
 
@@ -60,7 +59,7 @@ def dilated(sizes: Sequence[int], dilation: Sequence[int]) -> list[int]:
 def max_pool(
     x: Array, pool_size: Sequence[int], strides: Sequence[int] | None, padding: Padding
 ) -> Array:
-    """Takes the maximum of each window of `[batch, ..., channels]`. No `strides` means 1."""
+    """Takes the maximum of each window of `[batch, ..., channels]`. Strides default to 1."""
     window, strides, pairs = _pooling_geometry(x.shape, pool_size, strides, padding)
     return kernels.max_pool(active().numpy.asarray(x), window, strides, pairs)
 

@@ -10,6 +10,7 @@ from stackwise.config import configurable
 from stackwise.config.registry import has_bindings
 from stackwise.extras import require_extra
 from stackwise.fastmath.backends.protocol import Operations
+from stackwise.fastmath.types import BackendName
 
 
 class Backend(enum.Enum):
@@ -20,6 +21,7 @@ class Backend(enum.Enum):
     NUMPY = "numpy"
 
 
+# The choices of `use_backend`, for one thread, and of `set_backend`.
 _in_context: ContextVar[Operations | None] = ContextVar("backend", default=None)
 _in_process: Operations | None = None
 
@@ -51,8 +53,9 @@ def backend(name: Backend | str = "jax") -> Operations:
 
 def active() -> Operations:
     """Returns `backend()`. Every array operation calls this, so it avoids gin where it can."""
-    chosen = _in_context.get() or _in_process
-    return chosen or (backend() if has_bindings("trax.fastmath.ops.backend") else _load("jax"))
+    if chosen := _in_context.get() or _in_process:
+        return chosen
+    return backend() if has_bindings("trax.fastmath.ops.backend") else _load("jax")
 
 
 def set_backend(name: Backend | str | None) -> None:
@@ -71,7 +74,7 @@ def use_backend(name: Backend | str) -> Iterator[None]:
         _in_context.reset(token)
 
 
-def backend_name() -> str:
+def backend_name() -> BackendName:
     """Returns the name of the backend in use."""
     return active().name
 

@@ -1,4 +1,4 @@
-"""What a backend provides. The public functions in `ops` and `random` document each operation."""
+"""What a backend provides. A method without a docstring is described by its public function."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +12,7 @@ from stackwise.fastmath.types import (
     Device,
     DType,
     Function,
+    Index,
     Key,
     Pairs,
     Shape,
@@ -19,6 +20,7 @@ from stackwise.fastmath.types import (
     Tree,
 )
 
+Collective = Literal["psum", "pmean", "pmax", "all_gather", "all_to_all", "axis_index"]
 IndexOperation = Literal["set", "add", "min", "max"]
 Pooling = Literal["max", "sum"]
 
@@ -31,11 +33,13 @@ class Operations(Protocol):
     special: ModuleType  # Like `scipy.special`: `logsumexp`, `expit` and `erf`.
 
     def __getitem__(self, key: str) -> Any:
-        """Looks up 'name', 'np' or a function of fastmath, such as 'grad' or 'random_normal'."""
+        """Looks up 'name', 'np' or a function, such as 'random_normal', as Trax's dicts allow."""
         from stackwise import fastmath  # It imports this module.
 
-        if key in ("name", "np"):
-            return self.name if key == "name" else self.numpy
+        if key == "name":
+            return self.name
+        if key == "np":
+            return self.numpy
         module = fastmath.random if key.startswith("random_") else fastmath
         if (name := key.removeprefix("random_")) not in module.__all__:
             raise KeyError(key)
@@ -44,7 +48,9 @@ class Operations(Protocol):
     # Arrays
 
     def top_k(self, x: Array, k: int) -> tuple[Array, Array]: ...
-    def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array: ...
+    def index_apply(self, operation: IndexOperation, x: Array, index: Index, y: Array) -> Array:
+        """Returns a copy of `x` in which `operation` combines `x[index]` with `y`."""
+
     def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array: ...
     def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array: ...
 
@@ -68,7 +74,9 @@ class Operations(Protocol):
     def make_key(self, seed: int) -> Key: ...
     def split(self, key: Key, num: int) -> Array: ...
     def fold_in(self, key: Key, data: Array) -> Key: ...
-    def raw_key(self, key: Key) -> Key: ...
+    def raw_key(self, key: Key) -> Key:
+        """Returns any key that the backend accepts as a `uint32[2]`."""
+
     def uniform(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array: ...
     def randint(self, key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array: ...
     def normal(self, key: Key, shape: Shape, dtype: DType) -> Array: ...
@@ -81,7 +89,7 @@ class Operations(Protocol):
         self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
     ) -> tuple[Tree, Tree]: ...
     def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree: ...
-    def while_loop(self, goes_on: Function, body: Function, init: Tree) -> Tree: ...
+    def while_loop(self, condition: Function, body: Function, init: Tree) -> Tree: ...
 
     # Transformations
 
@@ -115,7 +123,7 @@ class Operations(Protocol):
         return self.abstract_eval(jitted, *shapes.signature(args)), False
 
     def outside_traces(self) -> AbstractContextManager[None]:
-        """Makes operations compute at once inside a `with` block, whatever is being traced."""
+        """Makes operations run eagerly inside a `with` block, even during a trace."""
         return nullcontext()
 
     def named_scope(self, name: str) -> AbstractContextManager[None]:
@@ -123,12 +131,12 @@ class Operations(Protocol):
         return nullcontext()
 
     def callback(self, f: Function, *args: Array) -> None:
-        """Has compiled code call `f` with the values of `args`, at some time."""
+        """Makes compiled code call `f` on the host, asynchronously, with the values of `args`."""
         message = f"The {self.name!r} backend cannot call back. Use 'jax'."
         raise NotImplementedError(message)
 
     def wait_for_callbacks(self) -> None:
-        """Returns when all those calls have been made."""
+        """Blocks until every pending `callback` has run."""
         return
 
     # Devices
@@ -137,26 +145,31 @@ class Operations(Protocol):
         """Returns the kind of device that computes unless an array is placed elsewhere."""
         return "cpu"
 
-    def may_use_host(self) -> bool:
-        """Tells whether NumPy would now give the same numbers, random ones too, and sooner."""
+    def can_compute_on_host(self) -> bool:
+        """Tells whether NumPy would compute the same here, random numbers too, and faster."""
         return False
 
     def from_host(self, x: Array) -> Array:
+        """Converts one of NumPy's arrays."""
         return self.numpy.asarray(x)
 
     def stack(self, arrays: Sequence[Array]) -> Array:
+        """Stacks concrete arrays along a new first axis, and keeps their sharding."""
         return self.numpy.stack(arrays)
 
     def unstack(self, x: Array) -> Sequence[Array]:
+        """Undoes `stack`."""
         return list(x)
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function: ...
-    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+    def collective(self, name: Collective, *args: Any, **options: Any) -> Tree:
         """Applies the function that has this name in `collectives` and in `jax.lax`."""
 
-    def axis_is_bound(self, axis_name: Hashable) -> bool: ...
+    def axis_is_bound(self, axis_name: Hashable) -> bool:
+        """Tells whether collectives can use the named axis here."""
+
     def abstract_eval_on_axis(self, f: Function, x: Tree, axis_name: Hashable, size: int) -> Tree:
-        """Is `abstract_eval` for one of `size` devices that bind the axis."""
+        """Like `abstract_eval`, with the named axis bound as if by `size` devices."""
         return self.abstract_eval(f, x)
 
     def device_count(self, local: bool) -> int: ...
@@ -167,11 +180,11 @@ class Operations(Protocol):
         return 0
 
     def placed_like(self, like: Array, x: Array, dtype: DType) -> Array:
-        """Converts `x`, and shards it like `like` if that has its shape."""
+        """Converts `x` to `dtype`, and gives it the sharding of `like` if their shapes match."""
         return self.numpy.asarray(x, dtype)
 
     def move(self, x: Tree, to_cpu: bool) -> Tree:
-        """Puts arrays in the host's memory, or else on the first accelerator if there is one."""
+        """Moves arrays to the CPU, or without `to_cpu` to the first accelerator, if any."""
 
     def spread(self, x: Tree, n_devices: int, split: bool) -> Tree:
         """Copies arrays to several devices; with `split`, divides their first axis if it can."""

@@ -1,1 +1,1 @@
-"""The `jax` backend. This file imports nothing, so that `lazy` can put off importing JAX."""
+"""The `jax` backend. This file imports nothing, so that importing `lazy` does not load JAX."""

@@ -20,13 +20,14 @@ from jax.interpreters.ad import JVPTracer
 
 from stackwise import shapes
 from stackwise.fastmath.backends.jax import sharding as jax_sharding
-from stackwise.fastmath.backends.protocol import IndexOperation, Operations, Pooling
+from stackwise.fastmath.backends.protocol import Collective, IndexOperation, Operations, Pooling
 from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import (
     Array,
     Device,
     DType,
     Function,
+    Index,
     Key,
     Pairs,
     Shape,
@@ -35,27 +36,29 @@ from stackwise.fastmath.types import (
 )
 
 
-def _fresh(f: Function) -> Function:
+def _uncached(f: Function) -> Function:
     """Hides `f` from JAX's trace cache, which would replay the weights that `f` read last time."""
     return lambda *args, **kwargs: f(*args, **kwargs)
 
 
-_BRIEF_WORK = 2**23  # About a millisecond's, beside which a dispatch no longer counts.
+# About a millisecond of work. Beyond it, the overhead that a loop saves is negligible.
+_MAX_COST_IN_A_LOOP = 2**23
 
 
-def _work(jaxpr: jax.extend.core.Jaxpr) -> float:
+def _estimated_cost(jaxpr: jax.extend.core.Jaxpr) -> float:
     """Counts the numbers that a program writes, as a rough measure of its time inside a loop."""
     total = 0.0
     for equation in jaxpr.eqns:
         if equation.primitive.name == "conv_general_dilated":  # Inside loops, XLA's are far slower.
             return math.inf
-        inner = sum(map(_work, jax.extend.core.jaxprs_in_params(equation.params)))
-        own = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
-        total += inner * equation.params.get("length", 1) or own
+        body_cost = sum(map(_estimated_cost, jax.extend.core.jaxprs_in_params(equation.params)))
+        n_iterations = equation.params.get("length", 1)
+        output_size = sum(math.prod(getattr(y.aval, "shape", ())) for y in equation.outvars)
+        total += (body_cost * n_iterations) or output_size  # Most operations have no body.
     return total
 
 
-def _abstract(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
+def _shape_dtype_struct(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(item.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(item.shape, dtype)
 
@@ -84,14 +87,14 @@ class JaxBackend(Operations):
     special: ModuleType = jax.scipy.special
 
     def __init__(self) -> None:
-        with jax.core.eval_context():
+        with jax.core.eval_context():  # The backend may be loaded during a trace.
             self._no_trace = jax.extend.core.get_opaque_trace_state()
 
     def top_k(self, x: Array, k: int) -> tuple[Array, Array]:
         values, indices = lax.top_k(x, k)
         return values, indices
 
-    def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array:
+    def index_apply(self, operation: IndexOperation, x: Array, index: Index, y: Array) -> Array:
         return getattr(jnp.asarray(x).at[index], operation)(y)
 
     def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
@@ -115,10 +118,10 @@ class JaxBackend(Operations):
 
     def pool(self, kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
         lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else np.iinfo(x.dtype).min
-        start, combine = (lowest, lax.max) if kind == "max" else (0, lax.add)
-        constant = np.array(start, x.dtype)  # JAX differentiates this only for a known start.
+        identity, combine = (lowest, lax.max) if kind == "max" else (0, lax.add)
+        initial = np.array(identity, x.dtype)  # JAX has a gradient only if this is not traced.
         padding = [(0, 0), *padding, (0, 0)]
-        return lax.reduce_window(x, constant, combine, (1, *window, 1), (1, *strides, 1), padding)
+        return lax.reduce_window(x, initial, combine, (1, *window, 1), (1, *strides, 1), padding)
 
     def make_key(self, seed: int) -> Key:
         return jax.random.PRNGKey(seed)
@@ -146,18 +149,18 @@ class JaxBackend(Operations):
         return jax.random.truncated_normal(key, low, high, shape, jnp.float32)
 
     def cond(self, pred: Array, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
-        return lax.cond(pred, _fresh(if_true), _fresh(if_false), *operands)
+        return lax.cond(pred, _uncached(if_true), _uncached(if_false), *operands)
 
     def scan(
         self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
     ) -> tuple[Tree, Tree]:
-        return lax.scan(_fresh(f), init, xs, length, reverse, unroll)
+        return lax.scan(_uncached(f), init, xs, length, reverse, unroll)
 
     def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
-        return lax.fori_loop(lower, upper, _fresh(body), init)
+        return lax.fori_loop(lower, upper, _uncached(body), init)
 
-    def while_loop(self, goes_on: Function, body: Function, init: Tree) -> Tree:
-        return lax.while_loop(_fresh(goes_on), _fresh(body), init)
+    def while_loop(self, condition: Function, body: Function, init: Tree) -> Tree:
+        return lax.while_loop(_uncached(condition), _uncached(body), init)
 
     def jit(self, f: Function, **options: Any) -> Function:
         return jax.jit(f, **options)
@@ -168,17 +171,17 @@ class JaxBackend(Operations):
     def remat(self, f: Function, **options: Any) -> Function:
         @functools.wraps(f, updated=())
         def rematerialised(*args: Tree, **kwargs: Tree) -> Tree:
-            return jax.checkpoint(_fresh(f), **options)(*args, **kwargs)
+            return jax.checkpoint(_uncached(f), **options)(*args, **kwargs)
 
         return rematerialised
 
     def abstract_eval(self, f: Function, *signatures: Tree) -> Tree:
-        outputs = jax.eval_shape(_fresh(f), *jax.tree.map(_abstract, signatures))
+        outputs = jax.eval_shape(_uncached(f), *jax.tree.map(_shape_dtype_struct, signatures))
         return jax.tree.map(shapes.signature, outputs)
 
     def abstract_eval_on_axis(self, f: Function, x: Tree, axis_name: Hashable, size: int) -> Tree:
-        trace = jax.make_jaxpr(_fresh(f), axis_env=[(axis_name, size)], return_shape=True)
-        return jax.tree.map(shapes.signature, trace(jax.tree.map(_abstract, x))[1])
+        trace = jax.make_jaxpr(_uncached(f), axis_env=[(axis_name, size)], return_shape=True)
+        return jax.tree.map(shapes.signature, trace(jax.tree.map(_shape_dtype_struct, x))[1])
 
     def value_and_grad(
         self, f: Function, argnums: int | Sequence[int], has_aux: bool, allow_int: bool
@@ -212,20 +215,20 @@ class JaxBackend(Operations):
             return any(map(_has_symbolic_shape, arguments))
         return False  # The tracers of `grad` and `vmap` are private classes.
 
-    def trace_for_loop(self, jitted: Any, *args: Tree) -> tuple[Tree, bool]:
+    def trace_for_loop(self, jitted: Function, *args: Tree) -> tuple[Tree, bool]:
         if not hasattr(jitted, "trace"):  # `jit` is disabled.
             return super().trace_for_loop(jitted, *args)
         traced = jitted.trace(*args)
-        is_silent = not traced.jaxpr.effects  # Prints and callbacks would come late.
-        is_brief = _work(traced.jaxpr.jaxpr) < _BRIEF_WORK
-        return shapes.signature(traced.out_info), is_silent and is_brief
+        has_effects = bool(traced.jaxpr.effects)  # A loop would delay prints and callbacks.
+        is_short = _estimated_cost(traced.jaxpr.jaxpr) < _MAX_COST_IN_A_LOOP
+        return shapes.signature(traced.out_info), is_short and not has_effects
 
     def outside_traces(self) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = jax.core.eval_context()
         return context
 
-    def named_scope(self, name: str) -> Any:
-        return jax.named_scope(name)
+    def named_scope(self, name: str) -> AbstractContextManager[None]:
+        return cast(AbstractContextManager[None], jax.named_scope(name))
 
     def callback(self, f: Function, *args: Array) -> None:
         jax.debug.callback(f, *args)
@@ -236,7 +239,7 @@ class JaxBackend(Operations):
     def default_device(self) -> Device:
         return cast(Device, jax.default_backend())
 
-    def may_use_host(self) -> bool:
+    def can_compute_on_host(self) -> bool:
         options = jax.config.values
         return (
             self.current_trace() is None
@@ -248,25 +251,21 @@ class JaxBackend(Operations):
     def from_host(self, x: Array) -> Array:
         return jax.device_put(x)  # Unlike `jnp.asarray`, this compiles nothing.
 
-    # On a CPU, NumPy sees the same memory, and needs no program for each shape.
-
     def stack(self, arrays: Sequence[Array]) -> Array:
-        if all(map(_is_on_one_cpu, arrays)):
+        if all(map(_is_on_one_cpu, arrays)):  # NumPy reads their memory, and compiles nothing.
             return self.from_host(np.stack(arrays))
         return jax_sharding.stack(arrays)
 
     def unstack(self, x: Array) -> Sequence[Array]:
-        slices: Sequence[Array]
-        slices = (
-            jax.device_put(list(np.asarray(x))) if _is_on_one_cpu(x) else jax_sharding.unstack(x)
-        )
-        return slices
+        if _is_on_one_cpu(x):
+            return list(jax.device_put(list(np.asarray(x))))
+        return jax_sharding.unstack(x)
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
         mapped: Function = jax.pmap(f, axis_name, **options)
         return mapped
 
-    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+    def collective(self, name: Collective, *args: Any, **options: Any) -> Tree:
         return getattr(lax, name)(*args, **options)
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:

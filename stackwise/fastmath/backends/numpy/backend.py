@@ -10,11 +10,11 @@ import numpy as np
 import scipy.special
 
 from stackwise import shapes
-from stackwise.fastmath.backends.mapped_axes import along, common_length
+from stackwise.fastmath.backends.mapped_axes import common_length, map_with_axes
 from stackwise.fastmath.backends.numpy import threefry
-from stackwise.fastmath.backends.protocol import IndexOperation, Operations, Pooling
+from stackwise.fastmath.backends.protocol import Collective, IndexOperation, Operations, Pooling
 from stackwise.fastmath.trees import nested_map, stack_leaves
-from stackwise.fastmath.types import Array, DType, Function, Key, Pairs, Shape, Tree
+from stackwise.fastmath.types import Array, DType, Function, Index, Key, Pairs, Shape, Tree
 
 
 class NumpyBackend(Operations):
@@ -30,7 +30,7 @@ class NumpyBackend(Operations):
         indices = (x.shape[-1] - 1 - from_the_end).astype(np.int32)
         return np.take_along_axis(x, indices, axis=-1), indices
 
-    def index_apply(self, operation: IndexOperation, x: Array, index: Any, y: Array) -> Array:
+    def index_apply(self, operation: IndexOperation, x: Array, index: Index, y: Array) -> Array:
         result = np.array(x)
         if operation == "set":
             result[index] = y
@@ -40,10 +40,10 @@ class NumpyBackend(Operations):
         return result
 
     def dynamic_slice(self, x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
-        return x[_block(x.shape, starts, sizes)]
+        return x[_block_slices(x.shape, starts, sizes)]
 
     def dynamic_update_slice(self, x: Array, update: Array, starts: Sequence[Array]) -> Array:
-        return self.index_apply("set", x, _block(x.shape, starts, update.shape), update)
+        return self.index_apply("set", x, _block_slices(x.shape, starts, update.shape), update)
 
     def conv(
         self,
@@ -82,11 +82,11 @@ class NumpyBackend(Operations):
 
     def normal(self, key: Key, shape: Shape, dtype: DType) -> Array:
         above_minus_one = -1.0 + max(float(ml_dtypes.finfo(dtype).epsneg), 2.0**-24)
-        return _from_erf(self.uniform(key, shape, dtype, above_minus_one, 1.0))
+        return _normal_from_uniform(self.uniform(key, shape, dtype, above_minus_one, 1.0))
 
     def truncated_normal(self, key: Key, low: float, high: float, shape: Shape) -> Array:
         ends = (math.erf(end / math.sqrt(2)) for end in (low, high))
-        return np.clip(_from_erf(self.uniform(key, shape, np.float32, *ends)), low, high)
+        return np.clip(_normal_from_uniform(self.uniform(key, shape, np.float32, *ends)), low, high)
 
     def cond(self, pred: Array, if_true: Function, if_false: Function, *operands: Tree) -> Tree:
         return if_true(*operands) if pred else if_false(*operands)
@@ -95,12 +95,10 @@ class NumpyBackend(Operations):
         self, f: Function, init: Tree, xs: Tree, length: int | None, reverse: bool, unroll: int
     ) -> tuple[Tree, Tree]:
         n_steps = common_length(xs, 0, length)
-        direction = -1 if reverse else 1
-        carry, ys = init, []
-        for i in range(n_steps)[::direction]:
-            carry, y = f(carry, _slice(xs, 0, i))
-            ys.append(y)
-        return carry, stack_leaves(ys[::direction])
+        carry, ys = init, [None] * n_steps
+        for i in reversed(range(n_steps)) if reverse else range(n_steps):
+            carry, ys[i] = f(carry, _slice(xs, 0, i))
+        return carry, stack_leaves(ys)
 
     def fori_loop(self, lower: Array, upper: Array, body: Function, init: Tree) -> Tree:
         value = init
@@ -108,9 +106,9 @@ class NumpyBackend(Operations):
             value = body(i, value)
         return value
 
-    def while_loop(self, goes_on: Function, body: Function, init: Tree) -> Tree:
+    def while_loop(self, condition: Function, body: Function, init: Tree) -> Tree:
         value = init
-        while goes_on(value):
+        while condition(value):
             value = body(value)
         return value
 
@@ -120,7 +118,7 @@ class NumpyBackend(Operations):
     def vmap(self, f: Function, in_axes: Tree, out_axes: Tree, axis_name: Hashable) -> Function:
         def mapped(*args: Tree) -> Tree:
             outputs = [f(*_slice(args, in_axes, i)) for i in range(common_length(args, in_axes))]
-            return along(stack_leaves(outputs), out_axes, _move_first_axis)
+            return map_with_axes(stack_leaves(outputs), out_axes, _move_first_axis)
 
         return mapped
 
@@ -155,7 +153,7 @@ class NumpyBackend(Operations):
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
         _unsupported("run on several devices (pmap)")
 
-    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
+    def collective(self, name: Collective, *args: Any, **options: Any) -> Tree:
         _unsupported(f"work across devices ({name})")
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:
@@ -178,25 +176,27 @@ def _unsupported(action: str) -> NoReturn:
     raise NotImplementedError(f"The 'numpy' backend cannot {action}. Use the 'jax' backend.")
 
 
-def _from_erf(x: Array) -> Array:
+def _normal_from_uniform(x: Array) -> Array:
+    """Maps numbers that are uniform in `(-1, 1)` to standard normal ones."""
     return np.asarray(math.sqrt(2) * scipy.special.erfinv(x.astype(np.float64)), x.dtype)
 
 
-def _block(shape: Shape, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
-    """Follows JAX: a negative start counts from the end, and a window is moved inside."""
-    window = []
-    for extent, start, size in zip(shape, starts, sizes, strict=True):
-        first = min(max(int(start) + (extent if start < 0 else 0), 0), extent - size)
-        window.append(slice(first, first + size))
-    return tuple(window)
+def _block_slices(shape: Shape, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[slice, ...]:
+    """As in JAX, a negative start counts from the end, and is then clamped so the block fits."""
+    slices = []
+    for extent, start, size in zip(shape, map(int, starts), sizes, strict=True):
+        if start < 0:
+            start += extent
+        start = min(max(start, 0), extent - size)
+        slices.append(slice(start, start + size))
+    return tuple(slices)
 
 
 def _dilate(x: Array, dilation: Shape) -> Array:
-    spread = np.zeros(
-        [(n - 1) * gap + 1 for n, gap in zip(x.shape, dilation, strict=True)], x.dtype
-    )
-    spread[tuple(slice(None, None, gap) for gap in dilation)] = x
-    return spread
+    shape = [(n - 1) * gap + 1 for n, gap in zip(x.shape, dilation, strict=True)]
+    dilated = np.zeros(shape, x.dtype)
+    dilated[tuple(slice(None, None, gap) for gap in dilation)] = x
+    return dilated
 
 
 def _windows(x: Array, window: Shape, strides: Shape, padding: Pairs, fill: Array) -> Array:
@@ -207,7 +207,7 @@ def _windows(x: Array, window: Shape, strides: Shape, padding: Pairs, fill: Arra
 
 
 def _slice(tree: Tree, axes: Tree, i: int) -> Tree:
-    return along(tree, axes, lambda x, axis: x if axis is None else np.take(x, i, axis))
+    return map_with_axes(tree, axes, lambda x, axis: x if axis is None else np.take(x, i, axis))
 
 
 def _move_first_axis(x: Array, axis: int | None) -> Array:

@@ -14,11 +14,11 @@ from stackwise.fastmath.types import Array, DType, Function, Key, Shape
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
-_CHUNK = 2**15  # The rounds pass over each chunk while it is in the processor's cache.
+_CHUNK_SIZE = 2**15  # Small enough to stay in the processor's cache through all the rounds.
 
 
 def encipher(key: Any, counters: Any, wrap: Function = lambda word: word) -> tuple[Any, Any]:
-    """Returns two words per counter. `wrap` cuts a word to 32 bits, unless its type does that."""
+    """Returns two words per counter. Python's integers need a `wrap` that cuts them to 32 bits."""
     words = [key[0], key[1], key[0] ^ key[1] ^ _PARITY]
     a, b = words[0], wrap(counters + words[1])
     for i in range(1, 6):
@@ -30,7 +30,7 @@ def encipher(key: Any, counters: Any, wrap: Function = lambda word: word) -> tup
 
 
 def fold_in(key: Key, data: int) -> Key:
-    """Uses Python's integers, which are many times quicker than NumPy's for one counter."""
+    """Enciphers `data`, in Python's integers: for one counter they are far faster than NumPy."""
     words = encipher(np.asarray(key).tolist(), int(data), lambda word: word & 0xFFFFFFFF)
     return np.array(words, np.uint32)
 
@@ -41,8 +41,8 @@ def split(key: Key, num: int) -> Array:
 
 def _bits(key: Key, shape: Shape) -> np.ndarray:
     key, bits = np.asarray(key), np.arange(math.prod(shape), dtype=np.uint32)
-    for start in range(0, len(bits), _CHUNK):
-        chunk = bits[start : start + _CHUNK]
+    for start in range(0, len(bits), _CHUNK_SIZE):
+        chunk = bits[start : start + _CHUNK_SIZE]
         np.bitwise_xor(*encipher(key, chunk), out=chunk)
     return bits.reshape(shape)
 
@@ -50,8 +50,8 @@ def _bits(key: Key, shape: Shape) -> np.ndarray:
 def uniform(key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
     """Draws at most 32 bits per number, as JAX does unless it computes in 64."""
     info = ml_dtypes.finfo(dtype if np.dtype(dtype).itemsize < 4 else np.float32)
-    n_drawn = 8 if info.nmant < 8 else info.bits
-    mantissa = (_bits(key, shape) & (2**n_drawn - 1)) >> (n_drawn - info.nmant)
+    n_bits = 8 if info.nmant < 8 else info.bits
+    mantissa = (_bits(key, shape) & (2**n_bits - 1)) >> (n_bits - info.nmant)
     fraction = np.asarray(mantissa.astype(np.float32) / 2.0**info.nmant, dtype)
     low, high = np.asarray(low, dtype), np.asarray(high, dtype)
     return np.asarray(np.maximum(low, fraction * (high - low) + low))
@@ -60,6 +60,6 @@ def uniform(key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Ar
 def randint(key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
     """Reduces 64 random bits modulo the span, in 32-bit steps that wrap around as JAX's do."""
     span = np.maximum(np.asarray(high, np.int64) - low, 1)
-    upper, lower = (_bits(half, shape).astype(np.int64) % span for half in split(key, 2))
-    weight = (2**16 % span) ** 2 % 2**32 % span
-    return np.asarray(low + (upper * weight + lower) % 2**32 % span, dtype)
+    high_word, low_word = (_bits(half, shape).astype(np.int64) % span for half in split(key, 2))
+    multiplier = (2**16 % span) ** 2 % 2**32 % span  # JAX's stand-in for `2**32 % span`.
+    return np.asarray(low + (high_word * multiplier + low_word) % 2**32 % span, dtype)

@@ -1,4 +1,4 @@
-"""Joins the parts of the `tensorflow-numpy` backend."""
+"""The `tensorflow-numpy` backend's class, which gathers the functions of the files beside it."""
 
 from collections.abc import Hashable
 from types import ModuleType
@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from stackwise.fastmath.backends.protocol import Operations
+from stackwise.fastmath.backends.protocol import Collective, Operations
 from stackwise.fastmath.backends.tensorflow import (
     control_flow,
     gradients,
@@ -75,10 +75,10 @@ class TensorFlowBackend(Operations):
     stop_gradient = staticmethod(gradients.stop_gradient)
 
     def pmap(self, f: Function, axis_name: Hashable, **options: Any) -> Function:
-        _needs_devices("pmap")
+        _refuse_several_devices("pmap")
 
-    def collective(self, name: str, *args: Any, **options: Any) -> Tree:
-        _needs_devices(name)
+    def collective(self, name: Collective, *args: Any, **options: Any) -> Tree:
+        _refuse_several_devices(name)
 
     def axis_is_bound(self, axis_name: Hashable) -> bool:
         return False
@@ -100,7 +100,7 @@ class TensorFlowBackend(Operations):
         return True
 
 
-def _needs_devices(name: str) -> NoReturn:
+def _refuse_several_devices(name: str) -> NoReturn:
     raise NotImplementedError(
         f"The 'tensorflow-numpy' backend runs on one device, and has no {name}. Use the 'jax' "
         "backend."

@@ -11,6 +11,7 @@ import tensorflow as tf
 from stackwise.fastmath.trees import nested_map, tree_leaves
 from stackwise.fastmath.types import Array, DType, Tree
 
+# The kinds of dtype, from the lowest to the highest. Combining two gives the higher.
 _BOOLEAN, _INTEGER, _FLOAT, _COMPLEX = range(4)
 _KINDS = {"b": _BOOLEAN, "i": _INTEGER, "u": _INTEGER, "f": _FLOAT, "c": _COMPLEX}
 _PYTHON_NUMBERS = (bool, int, float, complex)  # In the order of the kinds.
@@ -19,7 +20,7 @@ _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "comple
 
 @functools.cache
 def narrowed(dtype: DType) -> np.dtype[Any]:
-    """Returns the NumPy dtype that the backend computes in, which has 32 bits for 64."""
+    """Returns the NumPy dtype that the backend computes in: 64 bits become 32, as in JAX."""
     exact = np.dtype(dtype.as_numpy_dtype if isinstance(dtype, tf.DType) else dtype)
     return np.dtype(_NARROWER.get(exact.name, exact))
 
@@ -58,8 +59,8 @@ def is_numeric(x: Any) -> bool:
     """Tells whether `x` is a number or an array of numbers, and not of strings or handles."""
     if isinstance(x, tf.Tensor):
         return bool(x.dtype.is_numeric or x.dtype.is_bool) and not x.dtype.is_quantized
-    is_foreign = is_array(x) and isinstance(x.dtype, np.dtype)
-    return is_python_number(x) or (is_foreign and _kind(x.dtype) is not None)
+    has_numpy_dtype = is_array(x) and isinstance(x.dtype, np.dtype)
+    return is_python_number(x) or (has_numpy_dtype and _kind(x.dtype) is not None)
 
 
 def is_inexact(x: Array) -> bool:
@@ -75,10 +76,10 @@ def result_type(*values: Any) -> np.dtype[Any]:
     dtypes = [narrowed(x.dtype if is_array(x) else x) for x in values if not is_python_number(x)]
     defaults = [narrowed(np.dtype(type(x))) for x in values if is_python_number(x)]
     kind = max(_kind(dtype) or _BOOLEAN for dtype in dtypes + defaults)
-    leading = {dtype for dtype in dtypes if _kind(dtype) == kind}
-    if len(leading) > 1 and kind == _FLOAT:
+    highest = {dtype for dtype in dtypes if _kind(dtype) == kind}
+    if len(highest) > 1 and kind == _FLOAT:
         return np.dtype(np.float32)
-    return narrowed(np.result_type(*leading) if leading else _PYTHON_NUMBERS[kind])
+    return narrowed(np.result_type(*highest) if highest else _PYTHON_NUMBERS[kind])
 
 
 def as_tensor(x: Any, dtype: DType = None) -> Array:

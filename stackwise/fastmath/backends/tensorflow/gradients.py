@@ -1,4 +1,4 @@
-"""Differentiation. Every gradient is a dense tensor, and zero where nothing flows."""
+"""Differentiation. As in JAX, every gradient is a dense tensor, with zeros in place of None."""
 
 import functools
 from collections.abc import Sequence
@@ -8,7 +8,12 @@ import tensorflow as tf
 
 from stackwise import shapes
 from stackwise.fastmath.backends.tensorflow.conversion import as_tensor, as_tensors, is_inexact
-from stackwise.fastmath.backends.tensorflow.tracing import Graph, not_recording, recording, refilled
+from stackwise.fastmath.backends.tensorflow.tracing import (
+    Graph,
+    from_leaves,
+    not_recording,
+    recording,
+)
 from stackwise.fastmath.trees import nested_map, tree_leaves
 from stackwise.fastmath.types import Array, Function, Tree
 
@@ -22,9 +27,10 @@ def vjp(f: Function, *primals: Tree, has_aux: bool) -> tuple[Any, ...]:
 
     def backward(output_gradient: Tree) -> Tree:
         targets, sources = _floats(outputs), _floats(primals)
-        seeds = _float_gradients(outputs, output_gradient)
-        found = tape.gradient(targets, sources, seeds) if targets and sources else None
-        return _gradient_tree(primals, found or [None] * len(sources))
+        output_gradients = _float_gradients(outputs, output_gradient)
+        if not (targets and sources):
+            return _gradient_tree(primals, [None] * len(sources))
+        return _gradient_tree(primals, tape.gradient(targets, sources, output_gradients))
 
     return outputs, backward, *aux
 
@@ -64,20 +70,23 @@ def custom_vjp(f: Function, forward: Function, backward: Function) -> Function:
     @functools.wraps(f, updated=())
     def with_rule(*args: Tree) -> Tree:
         args = as_tensors(args)
-        results = []
+        outputs: Tree = None
 
         def on_floats(*floats: Array) -> Tree:
-            with not_recording(only_innermost=True):  # The others differentiate `saved`.
+            nonlocal outputs
+            # Outer tapes go on recording, since higher derivatives pass through `saved`.
+            with not_recording(only_innermost=True):
                 outputs, saved = forward(*_with_floats(args, floats))
-                results.append(as_tensors(outputs))
+                outputs = as_tensors(outputs)
 
-            def rule(*seeds: Array) -> list[Array]:
-                return _float_gradients(args, backward(saved, _gradient_tree(results[0], seeds)))
+            def rule(*output_gradients: Array) -> list[Array]:
+                gradients = backward(saved, _gradient_tree(outputs, output_gradients))
+                return _float_gradients(args, gradients)
 
-            return _floats(results[0]), rule
+            return _floats(outputs), rule
 
         floats = tf.custom_gradient(on_floats)(*_floats(args))
-        return _with_floats(results[0], floats)
+        return _with_floats(outputs, floats)
 
     return with_rule
 
@@ -93,17 +102,18 @@ def remat(f: Function, **options: Any) -> Function:
         graph = Graph(lambda args, kwargs: f(*args, **kwargs), args, kwargs)
         captured = list(graph.function.captured_inputs)
 
-        def closed(arguments: Tree, floats: list[Array]) -> Tree:
+        def run(arguments: Tree, floats: list[Array]) -> Tree:
+            """Calls `f`, with the floats that it closes over as an explicit argument."""
             graph.function.set_external_captures(_with_floats(captured, floats))
             return graph(*arguments)
 
         def recompute(inputs: Tree, output_gradient: Tree) -> Tree:
-            # Without the dependency, the optimiser would merge this run with the first.
+            # Without the dependency, the graph optimiser would merge this run with the first.
             with tf.control_dependencies(_floats(output_gradient)):
                 inputs = nested_map(tf.identity, inputs)
-            return vjp(closed, *inputs, has_aux=False)[1](output_gradient)
+            return vjp(run, *inputs, has_aux=False)[1](output_gradient)
 
-        function = custom_vjp(closed, lambda *inputs: (closed(*inputs), inputs), recompute)
+        function = custom_vjp(run, lambda *inputs: (run(*inputs), inputs), recompute)
         return function((args, kwargs), _floats(captured))
 
     return rematerialised
@@ -118,9 +128,9 @@ def _floats(tree: Tree) -> list[Array]:
 
 
 def _with_floats(tree: Tree, floats: Sequence[Array]) -> Tree:
-    """Undoes `_floats`; the integers and booleans stay."""
+    """Replaces the leaves that `_floats` returns, and keeps the integers and booleans."""
     remaining = iter(floats)
-    return refilled(tree, [next(remaining) if is_inexact(x) else x for x in tree_leaves(tree)])
+    return from_leaves(tree, [next(remaining) if is_inexact(x) else x for x in tree_leaves(tree)])
 
 
 def _gradient_tree(values: Tree, float_gradients: Sequence[Array]) -> Tree:
@@ -142,6 +152,7 @@ def _float_gradients(values: Tree, gradient: Tree) -> list[Array]:
 
 
 def _dense(x: Array, gradient: Array) -> Array:
+    """Turns the gradient for `x`, which may be sparse or None, into a tensor like `x`."""
     if gradient is None:
         return tf.zeros(x.shape, x.dtype)
     return tf.ensure_shape(as_tensor(gradient, x.dtype), x.shape)

@@ -1,14 +1,14 @@
 """`tf.experimental.numpy`, made to behave like `jax.numpy`.
 
-Its functions are wrapped to compute in 32 bits. Those below replace ones that it lacks, that take
-other arguments, or that have other gradients.
+The module's `__getattr__` serves TensorFlow's functions, wrapped to compute in 32 bits. A function
+is defined here if TensorFlow lacks it, or gives it other arguments or another gradient than JAX.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy
@@ -55,6 +55,8 @@ def __dir__() -> list[str]:
 
 @functools.cache
 def _in_32_bits(name: str) -> Function:
+    """Wraps TensorFlow's function so that it promotes operands and narrows results as JAX does."""
+    # NumPy's elementwise functions give their number of operands as `nin`.
     n_operands = 2 if name in _PRODUCTS else getattr(getattr(numpy, name, None), "nin", 0)
 
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -69,7 +71,8 @@ def _in_32_bits(name: str) -> Function:
     return function
 
 
-def _as_argument(x: Any) -> Any:
+def _as_argument(x: object) -> object:
+    """Converts a value to a type that `tf.experimental.numpy` accepts."""
     if isinstance(x, tf.TensorShape):
         return tuple(x)
     if isinstance(x, ScalarType):
@@ -82,7 +85,7 @@ def _as_argument(x: Any) -> Any:
 # Dtypes and shapes
 
 
-def asarray(a: Any, dtype: DType = None, copy: bool | None = None) -> Array:
+def asarray(a: Array, dtype: DType = None, copy: bool | None = None) -> Array:
     return as_tensor(a, None if dtype is None else narrowed(dtype))
 
 
@@ -95,41 +98,42 @@ def issubdtype(dtype: DType, kind: DType) -> bool:
     return numpy.issubdtype(dtype, kind) or (is_generic_float and dtype == tf.bfloat16)
 
 
-def shape(a: Any) -> Shape:
+def shape(a: Array) -> Shape:
     return tuple(a.shape if hasattr(a, "shape") else as_tensor(a).shape)
 
 
-def ndim(a: Any) -> int:
+def ndim(a: Array) -> int:
     return len(shape(a))
 
 
-def size(a: Any, axis: int | None = None) -> int:
+def size(a: Array, axis: int | None = None) -> int:
     return math.prod(shape(a)) if axis is None else shape(a)[axis]
 
 
-# Functions with a kink, where the gradient is that of JAX
+# Piecewise functions, with JAX's choice of gradient where the pieces meet
 
 
-def maximum(x1: Any, x2: Any) -> Array:
+def maximum(x1: Array, x2: Array) -> Array:
     return _sharing_ties(_tnp.maximum, *promoted(x1, x2))
 
 
-def minimum(x1: Any, x2: Any) -> Array:
+def minimum(x1: Array, x2: Array) -> Array:
     return _sharing_ties(_tnp.minimum, *promoted(x1, x2))
 
 
 def _sharing_ties(choose: Function, x: Array, y: Array) -> Array:
+    """Computes `choose(x, y)`, and gives each half of the gradient where they are equal."""
     if not x.dtype.is_floating:
         return choose(x, y)
     return tf.where(x == y, 0.5 * x + 0.5 * y, choose(x, y))
 
 
-def clip(a: Any, min: Any = None, max: Any = None) -> Array:
+def clip(a: Array, min: Array = None, max: Array = None) -> Array:
     a = as_tensor(a) if min is None else maximum(a, min)
     return a if max is None else minimum(a, max)
 
 
-def abs(x: Any) -> Array:
+def abs(x: Array) -> Array:
     x = as_tensor(x)
     if x.dtype.is_floating:
         return tf.where(x == 0, x + 0.0, tf.abs(x))  # Adding 0.0 turns -0.0 into 0.0.
@@ -139,14 +143,14 @@ def abs(x: Any) -> Array:
 absolute = abs
 
 
-def logaddexp(x1: Any, x2: Any) -> Array:
+def logaddexp(x1: Array, x2: Array) -> Array:
     x1, x2, _ = promoted(x1, x2, 0.0)
     larger = maximum(x1, x2)
     gap = tf.where(x1 == x2, tf.zeros_like(larger), minimum(x1, x2) - larger)  # Not inf - inf.
     return larger + tf.math.log1p(tf.exp(gap))
 
 
-def nan_to_num(x: Any, nan: float = 0.0) -> Array:
+def nan_to_num(x: Array, nan: float = 0.0) -> Array:
     x = as_tensor(x)
     if not x.dtype.is_floating:
         return x
@@ -156,41 +160,46 @@ def nan_to_num(x: Any, nan: float = 0.0) -> Array:
 # Searching, sorting and summing
 
 
-def argmax(a: Any, axis: int | None = None, keepdims: bool = False) -> Array:
-    return _position("argmax", a, axis, keepdims)
+def argmax(a: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    return _arg_reduce("argmax", a, axis, keepdims)
 
 
-def argmin(a: Any, axis: int | None = None, keepdims: bool = False) -> Array:
-    return _position("argmin", a, axis, keepdims)
+def argmin(a: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    return _arg_reduce("argmin", a, axis, keepdims)
 
 
-def _position(name: str, a: Any, axis: int | None, keepdims: bool) -> Array:
-    found = _in_32_bits(name)(a, axis)
-    return expand_dims(found, range(ndim(a)) if axis is None else axis) if keepdims else found
+def _arg_reduce(
+    name: Literal["argmax", "argmin"], a: Array, axis: int | None, keepdims: bool
+) -> Array:
+    indices = _in_32_bits(name)(a, axis)
+    if keepdims:
+        return expand_dims(indices, range(ndim(a)) if axis is None else axis)
+    return indices
 
 
-def argsort(a: Any, axis: int = -1, *, stable: bool = True) -> Array:
+def argsort(a: Array, axis: int = -1, *, stable: bool = True) -> Array:
     return tf.ensure_shape(tf.argsort(as_tensor(a), axis, stable=True), shape(a))
 
 
-def cumsum(a: Any, axis: int | None = None, dtype: DType = None) -> Array:
-    return _in_32_bits("cumsum")(promoted(a, 0)[0], axis, dtype)
+def cumsum(a: Array, axis: int | None = None, dtype: DType = None) -> Array:
+    a, _ = promoted(a, 0)  # Booleans become integers.
+    return _in_32_bits("cumsum")(a, axis, dtype)
 
 
 # Rearranging
 
 
-def reshape(a: Any, shape: Any) -> Array:
+def reshape(a: Array, shape: Any) -> Array:
     return tf.reshape(as_tensor(a), shape if numpy.iterable(shape) else [shape])
 
 
-def concatenate(arrays: Any, axis: int | None = 0) -> Array:
+def concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
     if axis is None:
         return concatenate([tf.reshape(x, [-1]) for x in promoted(*arrays)])
     return tf.concat(promoted(*arrays), axis)
 
 
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     ary = as_tensor(ary)
     if numpy.ndim(indices_or_sections) == 0:
         return list(tf.split(ary, int(indices_or_sections), axis))
@@ -199,14 +208,14 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     return [ary[*before, start:end] for start, end in itertools.pairwise(cuts)]
 
 
-def expand_dims(a: Any, axis: int | Sequence[int]) -> Array:
+def expand_dims(a: Array, axis: int | Sequence[int]) -> Array:
     sizes = list(shape(a))
     for position in sorted(normalize_axis_tuple(axis, len(sizes) + numpy.size(axis))):
         sizes.insert(position, 1)
     return tf.reshape(as_tensor(a), sizes)
 
 
-def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Array:
+def pad(array: Array, pad_width: Any, mode: str = "constant", constant_values: Array = 0) -> Array:
     array = as_tensor(array)
     pairs = numpy.broadcast_to(pad_width, (array.ndim, 2))
     if mode == "constant":
@@ -219,21 +228,22 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any
     return array
 
 
-def tril(m: Any, k: int = 0) -> Array:
+def tril(m: Array, k: int = 0) -> Array:
     m = as_tensor(m)
     return tf.where(_diagonal_numbers(m) <= k, m, tf.zeros((), m.dtype))
 
 
-def triu(m: Any, k: int = 0) -> Array:
+def triu(m: Array, k: int = 0) -> Array:
     m = as_tensor(m)
     return tf.where(_diagonal_numbers(m) >= k, m, tf.zeros((), m.dtype))
 
 
 def _diagonal_numbers(m: Array) -> Array:
+    """Returns `column - row` for each element of a matrix."""
     return tf.range(m.shape[-1]) - tf.range(m.shape[-2])[:, None]
 
 
-def take(a: Any, indices: Any, axis: int | None = None, mode: str | None = None) -> Array:
+def take(a: Array, indices: Array, axis: int | None = None, mode: str | None = None) -> Array:
     a, indices = as_tensor(a), as_tensor(indices)
     if axis is None:
         a, axis = tf.reshape(a, [-1]), 0
@@ -242,10 +252,10 @@ def take(a: Any, indices: Any, axis: int | None = None, mode: str | None = None)
         indices = tf.cast(indices, tf.int32) if indices.dtype.is_integer else indices
         indices = clip(indices, 0, n - 1) if mode == "clip" else indices % n
     before = [slice(None)] * normalize_axis_index(axis, a.ndim)
-    return indexing.gather(a, (*before, indices), _filler(a, mode))
+    return indexing.gather(a, (*before, indices), _fill_value(a, mode))
 
 
-def take_along_axis(arr: Any, indices: Any, axis: int = -1, mode: str | None = None) -> Array:
+def take_along_axis(arr: Array, indices: Array, axis: int = -1, mode: str | None = None) -> Array:
     arr, indices = as_tensor(arr), as_tensor(indices)
     if arr.ndim != indices.ndim:
         raise ValueError(
@@ -253,11 +263,11 @@ def take_along_axis(arr: Any, indices: Any, axis: int = -1, mode: str | None = N
         )
     index = list(numpy.indices(shape(arr), sparse=True))
     index[axis] = tf.maximum(indices, 0) if mode == "clip" else indices
-    return indexing.gather(arr, tuple(index), _filler(arr, mode))
+    return indexing.gather(arr, tuple(index), _fill_value(arr, mode))
 
 
-def _filler(a: Array, mode: str | None) -> Any:
-    """Returns what JAX takes for an index that is out of range."""
+def _fill_value(a: Array, mode: str | None) -> Any:
+    """Returns what JAX gives for an index out of range, or None if `mode` rules that out."""
     if mode in ("clip", "wrap"):
         return None
     if a.dtype.is_integer:

@@ -18,8 +18,8 @@ def _threefry(key: Key, counters: Array) -> Array:
 
 
 @functools.cache
-def _cipher() -> Function:
-    """Traces `_threefry` once for all uses, each of which would add 200 nodes to its graph."""
+def _traced_threefry() -> Function:
+    """Traces `_threefry` once, since inlining it would add 200 nodes to a graph for each use."""
     specs = tf.TensorSpec([2], tf.uint32), tf.TensorSpec([None], tf.uint32)
     function: Function = tf.function(_threefry, autograph=False).get_concrete_function(*specs)
     return function
@@ -41,11 +41,12 @@ def raw_key(key: Key) -> Key:
 
 
 def split(key: Key, num: int) -> Array:
-    return tf.reshape(_cipher()(raw_key(key), tf.cast(tf.range(num), tf.uint32)), [num, 2])
+    key, counters = raw_key(key), tf.cast(tf.range(num), tf.uint32)
+    return tf.reshape(_traced_threefry()(key, counters), [num, 2])
 
 
 def fold_in(key: Key, data: Array) -> Key:
-    return tf.reshape(_cipher()(raw_key(key), make_key(data)[1:]), [2])
+    return tf.reshape(_traced_threefry()(raw_key(key), make_key(data)[1:]), [2])
 
 
 def _bits(key: Key, shape: Shape) -> Array:
@@ -56,8 +57,8 @@ def _bits(key: Key, shape: Shape) -> Array:
 def uniform(key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Array:
     dtype = narrowed(dtype)
     info = finfo(dtype)
-    n_drawn = 8 if info.nmant < 8 else info.bits
-    mantissa = (_bits(key, shape) & (2**n_drawn - 1)) >> (n_drawn - info.nmant)
+    n_bits = 8 if info.nmant < 8 else info.bits
+    mantissa = (_bits(key, shape) & (2**n_bits - 1)) >> (n_bits - info.nmant)
     fraction = tf.cast(tf.cast(mantissa, tf.float32) / 2.0**info.nmant, dtype)
     low, high = as_tensor(low, dtype), as_tensor(high, dtype)
     return tf.maximum(low, fraction * (high - low) + low)
@@ -68,23 +69,24 @@ def randint(key: Key, shape: Shape, dtype: DType, low: Array, high: Array) -> Ar
     limits = np.iinfo(narrowed(dtype))
     low = tf.clip_by_value(as_tensor(low, tf.int64), limits.min, limits.max)
     span = tf.maximum(tf.minimum(as_tensor(high, tf.int64), limits.max + 1) - low, 1)
-    upper, lower = (tf.cast(_bits(half, shape), tf.int64) % span for half in split(key, 2))
-    weight = (2**16 % span) ** 2 % 2**32 % span
-    return tf.cast(low + (upper * weight + lower) % 2**32 % span, limits.dtype)
+    high_word, low_word = (tf.cast(_bits(half, shape), tf.int64) % span for half in split(key, 2))
+    multiplier = (2**16 % span) ** 2 % 2**32 % span
+    return tf.cast(low + (high_word * multiplier + low_word) % 2**32 % span, limits.dtype)
 
 
 def normal(key: Key, shape: Shape, dtype: DType) -> Array:
     dtype = narrowed(dtype)
     above_minus_one = -1.0 + float(finfo(dtype).epsneg)
-    return _from_erf(uniform(key, shape, dtype, above_minus_one, 1.0))
+    return _normal_from_uniform(uniform(key, shape, dtype, above_minus_one, 1.0))
 
 
 def truncated_normal(key: Key, low: float, high: float, shape: Shape) -> Array:
     ends = [as_tensor(end, tf.float32) for end in (low, high)]
-    draws = _from_erf(uniform(key, shape, tf.float32, *(tf.math.erf(x / 2**0.5) for x in ends)))
+    uniform_ends = [tf.math.erf(end / 2**0.5) for end in ends]
+    draws = _normal_from_uniform(uniform(key, shape, tf.float32, *uniform_ends))
     return tf.clip_by_value(draws, *ends)
 
 
-def _from_erf(x: Array) -> Array:
+def _normal_from_uniform(x: Array) -> Array:
     """Computes `sqrt(2) * erfinv(x)`, in float64 because float32 loses digits in the tails."""
     return tf.cast(2**0.5 * tf.math.erfinv(tf.cast(x, tf.float64)), x.dtype)

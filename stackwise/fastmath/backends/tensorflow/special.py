@@ -11,10 +11,10 @@ def logsumexp(a: Array, axis: Axes, b: Array, keepdims: bool) -> Array:
         return tf.reduce_logsumexp(as_inexact(a), axis, keepdims)
     a, b = promoted(as_inexact(a), b)
     a = tf.where(b == 0, tf.constant(-float("inf"), a.dtype), a)
-    peak = tf.stop_gradient(tf.reduce_max(a, axis, keepdims=True))
-    peak = tf.where(tf.math.is_finite(peak), peak, tf.zeros_like(peak))
-    total = tf.reduce_sum(b * tf.exp(a - peak), axis, keepdims)
-    return tf.math.log(total) + tf.reshape(peak, total.shape)
+    largest = tf.stop_gradient(tf.reduce_max(a, axis, keepdims=True))
+    largest = tf.where(tf.math.is_finite(largest), largest, tf.zeros_like(largest))
+    total = tf.reduce_sum(b * tf.exp(a - largest), axis, keepdims)
+    return tf.math.log(total) + tf.reshape(largest, total.shape)
 
 
 def expit(x: Array) -> Array:

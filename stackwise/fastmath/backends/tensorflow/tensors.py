@@ -21,7 +21,7 @@ from stackwise.fastmath.backends.tensorflow.conversion import (
     narrowed,
     result_type,
 )
-from stackwise.fastmath.types import Array, Function
+from stackwise.fastmath.types import Array, Function, Index, Shape
 
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]
 _COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
@@ -34,28 +34,31 @@ _METHODS = """
 
 @functools.cache
 def extend_tensors() -> None:
-    """Makes the additions, once."""
+    """Adds the operators and methods to TensorFlow's classes, on the first call only."""
     tensor = tf.Tensor
-    for name in _ARITHMETIC + _COMPARISONS:
-        for method in [f"__{name}__"] + [f"__r{name}__"] * (name in _ARITHMETIC):
-            setattr(tensor, method, _promoting(getattr(tensor, method), _ON_BOOLEANS.get(name)))
-    tensor.__truediv__ = _dividing(tensor.__truediv__)
-    tensor.__lshift__ = _promoting(tf.bitwise.left_shift)
-    tensor.__rshift__ = _promoting(tf.bitwise.right_shift)
-    tensor.__matmul__ = _promoting(tf.experimental.numpy.matmul)
-    tensor.__rmatmul__ = _promoting(lambda y, x: tf.experimental.numpy.matmul(x, y))
+    for name in _ARITHMETIC:
+        for method in (f"__{name}__", f"__r{name}__"):
+            original = getattr(tensor, method)
+            setattr(tensor, method, _with_promotion(original, _ON_BOOLEANS.get(name)))
+    for name in _COMPARISONS:
+        setattr(tensor, f"__{name}__", _with_promotion(getattr(tensor, f"__{name}__")))
+    tensor.__truediv__ = _with_float_division(tensor.__truediv__)
+    tensor.__lshift__ = _with_promotion(tf.bitwise.left_shift)
+    tensor.__rshift__ = _with_promotion(tf.bitwise.right_shift)
+    tensor.__matmul__ = _with_promotion(tf.experimental.numpy.matmul)
+    tensor.__rmatmul__ = _with_promotion(lambda y, x: tf.experimental.numpy.matmul(x, y))
     tensor.__pos__ = lambda x: x
-    tensor.__getitem__ = _gathering(tensor.__getitem__)
-    tensor.__iter__ = _unstacking(tensor.__iter__)
-    tensor.__len__ = _measuring(tensor.__len__)
+    tensor.__getitem__ = _with_array_indices(tensor.__getitem__)
+    tensor.__iter__ = _with_iteration_in_graphs(tensor.__iter__)
+    tensor.__len__ = _with_length_in_graphs(tensor.__len__)
 
     for name in _METHODS:
-        setattr(tensor, name, _method(name, getattr(np, name)))
-    tensor.reshape = _method("reshape", lambda x, *shape: np.reshape(x, _unpacked(shape)))
+        setattr(tensor, name, _as_method(name, getattr(np, name)))
+    tensor.reshape = _as_method("reshape", lambda x, *shape: np.reshape(x, _from_varargs(shape)))
     tensor.flatten = tensor.ravel
     # NumPy's functions of these names call them too, so they must keep the dtype.
     tensor.transpose = lambda x, *axes: tf.experimental.numpy.transpose(
-        x, _unpacked(axes or [None])
+        x, _from_varargs(axes or [None])
     )
     tensor.swapaxes = tf.experimental.numpy.swapaxes
     tensor.squeeze = tf.experimental.numpy.squeeze
@@ -66,25 +69,29 @@ def extend_tensors() -> None:
     tensor.size = property(lambda x: math.prod(x.shape) if x.shape.is_fully_defined() else None)
     tensor.at = property(_At)
 
-    tf.TensorShape.__add__ = _joining(tf.TensorShape.__add__, is_reflected=False)
-    tf.TensorShape.__radd__ = _joining(tf.TensorShape.__radd__, is_reflected=True)
+    tf.TensorShape.__add__ = _with_negative_sizes(tf.TensorShape.__add__, is_reflected=False)
+    tf.TensorShape.__radd__ = _with_negative_sizes(tf.TensorShape.__radd__, is_reflected=True)
     tf.DType.dtype = property(_numpy_dtype)  # With this, NumPy takes `x.dtype` as a dtype.
 
 
-def _promoting(operator: Function, on_booleans: Function | None = None) -> Function:
+def _with_promotion(operator: Function, on_booleans: Function | None = None) -> Function:
+    """Makes a binary operator convert its operands to their common dtype, by JAX's rules."""
+
     def apply(x: Array, y: Any) -> Array:
         is_tensor = isinstance(y, tf.Tensor)
         if not (is_tensor and x.dtype == y.dtype) and is_numeric(x) and is_numeric(y):
             dtype = result_type(x, y)
             if not is_tensor and dtype == narrowed(x.dtype):
-                dtype = x.dtype  # A tensor of 64 bits, which comes from other code, keeps them.
+                dtype = x.dtype  # Only other code makes 64-bit tensors, and it needs their bits.
             x, y = as_tensor(x, dtype), as_tensor(y, dtype)
-        return (on_booleans if on_booleans and x.dtype.is_bool else operator)(x, y)
+        if on_booleans and x.dtype.is_bool:
+            return on_booleans(x, y)
+        return operator(x, y)
 
     return apply
 
 
-def _dividing(divide: Function) -> Function:
+def _with_float_division(divide: Function) -> Function:
     """Converts small integers first, or the 256 in `pixels / 256` would have to fit a uint8."""
 
     def apply(x: Array, y: Any) -> Array:
@@ -94,10 +101,11 @@ def _dividing(divide: Function) -> Function:
     return apply
 
 
-def _gathering(getitem: Function) -> Function:
-    def apply(x: Array, index: Any) -> Array:
-        is_ours = indexing.needs_gather(index) and x.shape.is_fully_defined()
-        return (indexing.gather if is_ours else getitem)(x, index)
+def _with_array_indices(getitem: Function) -> Function:
+    def apply(x: Array, index: Index) -> Array:
+        if indexing.needs_gather(index) and x.shape.is_fully_defined():
+            return indexing.gather(x, index)
+        return getitem(x, index)
 
     return apply
 
@@ -106,7 +114,7 @@ def _has_length_in_graph(x: Array) -> bool:
     return not tf.executing_eagerly() and bool(x.shape.rank) and x.shape[0] is not None
 
 
-def _unstacking(iterate: Function) -> Function:
+def _with_iteration_in_graphs(iterate: Function) -> Function:
     def apply(x: Array) -> Iterator[Array]:
         items: Iterator[Array] = iter(tf.unstack(x)) if _has_length_in_graph(x) else iterate(x)
         return items
@@ -114,11 +122,11 @@ def _unstacking(iterate: Function) -> Function:
     return apply
 
 
-def _measuring(length: Function) -> Function:
+def _with_length_in_graphs(length: Function) -> Function:
     return lambda x: x.shape[0] if _has_length_in_graph(x) else length(x)
 
 
-def _method(name: str, function: Function) -> Function:
+def _as_method(name: str, function: Function) -> Function:
     def method(x: Array, *args: Any, **kwargs: Any) -> Array:
         if "out" in kwargs or "order" in kwargs:  # The caller is NumPy, as in `numpy.sum(x)`.
             return getattr(numpy.asarray(x), name)(*args, **kwargs)
@@ -127,15 +135,15 @@ def _method(name: str, function: Function) -> Function:
     return method
 
 
-def _unpacked(sizes: Any) -> Any:
-    """Reads both `f(2, 3)` and `f((2, 3))`."""
+def _from_varargs(sizes: Any) -> Any:
+    """Returns `(2, 3)` for the arguments of both `f(2, 3)` and `f((2, 3))`."""
     return sizes[0] if len(sizes) == 1 else sizes
 
 
-def _joining(add: Function, is_reflected: bool) -> Function:
+def _with_negative_sizes(add: Function, is_reflected: bool) -> Function:
     """Allows `x.shape[:2] + (-1,)`, which no `TensorShape` can hold."""
 
-    def join(shape: Any, other: Any) -> Any:
+    def join(shape: tf.TensorShape, other: object) -> tf.TensorShape | Shape:
         if isinstance(other, tuple) and any(isinstance(n, int) and n < 0 for n in other):
             return (*other, *shape) if is_reflected else (*shape, *other)
         return add(shape, other)
@@ -143,7 +151,7 @@ def _joining(add: Function, is_reflected: bool) -> Function:
     return join
 
 
-def _numpy_dtype(dtype: Any) -> numpy.dtype[Any]:
+def _numpy_dtype(dtype: tf.DType) -> numpy.dtype[Any]:
     if not dtype.is_numpy_compatible:
         raise AttributeError("dtype")
     exact: numpy.dtype[Any] = numpy.dtype(dtype.as_numpy_dtype)
@@ -153,12 +161,12 @@ def _numpy_dtype(dtype: Any) -> numpy.dtype[Any]:
 class _At:
     """What `x.at` and `x.at[index]` return."""
 
-    def __init__(self, x: Array, index: Any = ()) -> None:
+    def __init__(self, x: Array, index: Index = ()) -> None:
         self.set, self.add, self.min, self.max = (
             functools.partial(indexing.index_apply, operation, x, index)
             for operation in ("set", "add", "min", "max")
         )
         self._x = x
 
-    def __getitem__(self, index: Any) -> "_At":
+    def __getitem__(self, index: Index) -> "_At":
         return _At(self._x, index)

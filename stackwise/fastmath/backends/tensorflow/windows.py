@@ -21,19 +21,20 @@ def conv(
 def pool(kind: Pooling, x: Array, window: Shape, strides: Shape, padding: Pairs) -> Array:
     """Combines shifted slices, which unlike `tf.nn.pool` works for any rank and dtype.
 
-    With the last axis first, a tie sends its gradient to the window's first maximum, as in JAX.
+    It reduces the last axis first, so that a tie's gradient goes to the first maximum, as in JAX.
     """
     lowest = -np.inf if x.dtype.is_floating else x.dtype.min
-    x = _pad(x, padding, lowest if kind == "max" else 0)
+    identity, combine = (lowest, tf.maximum) if kind == "max" else (0, tf.add)
+    x = _pad(x, padding, identity)
     for axis in range(len(window), 0, -1):
         size, stride = window[axis - 1], strides[axis - 1]
         n_starts = x.shape[axis] - size + 1
-        shifts = [_along(axis, slice(i, i + n_starts, stride)) for i in range(size)]
-        x = functools.reduce(tf.maximum if kind == "max" else tf.add, [x[at] for at in shifts])
+        shifts = [_slice_of_axis(axis, slice(i, i + n_starts, stride)) for i in range(size)]
+        x = functools.reduce(combine, [x[index] for index in shifts])
     return x
 
 
-def _along(axis: int, part: slice) -> tuple[slice, ...]:
+def _slice_of_axis(axis: int, part: slice) -> tuple[slice, ...]:
     return *[slice(None)] * axis, part
 
 
@@ -48,9 +49,10 @@ def _pad(x: Array, padding: Pairs, fill: float) -> Array:
 
 
 def _dilate(x: Array, dilation: Shape) -> Array:
+    """Puts `gap - 1` zeros after each element of an axis, and then drops those after the last."""
     for axis, gap in enumerate(dilation):
         if gap > 1:
-            spread = tf.stack([x, *[tf.zeros_like(x)] * (gap - 1)], axis + 1)
+            interleaved = tf.stack([x, *[tf.zeros_like(x)] * (gap - 1)], axis + 1)
             shape = [*x.shape[:axis], x.shape[axis] * gap, *x.shape[axis + 1 :]]
-            x = tf.reshape(spread, shape)[_along(axis, slice(1 - gap))]
+            x = tf.reshape(interleaved, shape)[_slice_of_axis(axis, slice(1 - gap))]
     return x
