@@ -21,8 +21,7 @@ def product(x: Array, w: Array) -> Array:
 def _has_slow_gradient(x: Array, w: Array) -> bool:
     """Before JAX 0.12, XLA's fast routine refuses the transposed `x` in the gradient for `w`."""
     is_large = x.ndim == w.ndim == 2 and x.size * w.shape[1] >= 2**22
-    are_float32 = x.dtype == w.dtype == jnp.float32
-    return bool(is_large and are_float32 and jax.__version_info__ < (0, 12))
+    return bool(is_large and x.dtype == w.dtype == jnp.float32 and jax.__version_info__ < (0, 12))
 
 
 @faster_form(
