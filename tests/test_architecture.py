@@ -56,7 +56,9 @@ def test_the_architecture_page_lists_all_context_variables():
     page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
     section = page.partition("## Ambient state")[2].partition("\n## ")[0]
     files = [
-        path for path, text in SOURCES.items() if re.search(r"ContextVar\(|^ +global ", text, re.M)
+        path
+        for path, text in SOURCES.items()
+        if re.search(r"ContextVar\(|^ +global \w+$", text, re.M)
     ]
     names = [path.relative_to(ROOT).as_posix() for path in files]
     assert [name for name in names if name not in section] == []

@@ -18,6 +18,7 @@ from stackwise.base.variables import Variable
 from stackwise.distributed import processes
 from stackwise.distributed.meshes import make_mesh
 from stackwise.distributed.rules import Rule, Spec, Splitter
+from stackwise.fastmath import kernels
 from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.backends.jax.sharding import is_spread, put
 from stackwise.fastmath.collectives import BATCH, assuming_batch_axis, lacks_batch_axis
@@ -193,7 +194,8 @@ class Layout:
         if self.mesh is None:
             return f(shared, batch, key)
         if not self.is_per_device:  # If the rows do not divide, XLA pads them and masks the rest.
-            return f(shared, map_rows(lambda x: put(x, self.sharding(BATCH)), batch), key)
+            with kernels.under("sharding"):
+                return f(shared, map_rows(lambda x: put(x, self.sharding(BATCH)), batch), key)
 
         def on_one_device(shared: Tree, batch: Tree, key: Key) -> Tree:
             results = f(shared, batch, fastmath.random.fold_in(key, fastmath.axis_index(BATCH)))

@@ -9,9 +9,9 @@ from stackwise.base import Layer
 from stackwise.base.stack import as_items, as_stack
 from stackwise.checkpoints.files import replacing
 from stackwise.distributed import to_host
-from stackwise.extras import import_extra
+from stackwise.extras import require_extra
 from stackwise.fastmath.backends.jax.lazy import jax
-from stackwise.fastmath.settings import optimizations_are_on, set_optimizations
+from stackwise.fastmath.settings import without_optimizations
 from stackwise.fastmath.types import Tree
 
 
@@ -32,7 +32,7 @@ def export(
         input_signature: The inputs, whose first axis is the batch; by default those of `init`.
         platforms: Where it can run.
     """
-    import_extra("flatbuffers", "export")
+    require_extra("flatbuffers", "export")
     signature = model.init_signature if input_signature is None else input_signature
     if signature is None or not model.own_weights.is_initialised:
         raise ValueError("Exporting needs a model with weights, and its `input_signature`.")
@@ -49,12 +49,8 @@ def export(
         return view.pure_fn(as_stack(inputs), weights, state, rng)[0]
 
     inputs = fastmath.nested_map(for_any_batch, as_items(shapes.signature(signature))[: model.n_in])
-    were_on = optimizations_are_on()
-    set_optimizations(False)  # They depend on the sizes, and on this machine's devices.
-    try:
-        with fastmath.use_backend("jax"):
-            exported = jax.export.export(jax.jit(forward), platforms=platforms)(*inputs)
-    finally:
-        set_optimizations(were_on)
+    # Optimizations depend on the sizes, and on this machine's devices.
+    with without_optimizations(), fastmath.use_backend("jax"):
+        exported = jax.export.export(jax.jit(forward), platforms=platforms)(*inputs)
     with replacing(Path(path).expanduser()) as partial:
         partial.write_bytes(exported.serialize())
