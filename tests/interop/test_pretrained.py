@@ -13,6 +13,8 @@ from stackwise import interop, optimizers
 from stackwise import layers as tl
 from stackwise.checkpoints import CheckpointError
 from stackwise.cli import main
+from stackwise.distributed import to_host
+from stackwise.interop.families import FAMILIES
 from stackwise.supervised import Loop, TrainTask, decoding
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "transformers"
@@ -74,6 +76,10 @@ def loaded_reference(folder):
 
 def logits_of(reference, ids):
     return reference(pytest.importorskip("torch").tensor(ids)).logits.numpy()
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def greedy_ids_of(reference, prompt, n):
@@ -150,6 +156,50 @@ def test_what_does_not_fit_is_refused(change, error, message, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(error, match=message):
         interop.from_pretrained(path.parent)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_order_of_a_familys_entries_does_not_matter(name, tmp_path, monkeypatch):
+    class Reversed(FAMILIES[name]):
+        def mapping(self):
+            return reversed(list(super().mapping()))
+
+    usual = interop.from_pretrained(RECORDED / name)
+    interop.save_pretrained(usual, tmp_path / "usual")
+    monkeypatch.setitem(FAMILIES, name, Reversed)
+    model = interop.from_pretrained(RECORDED / name)
+    interop.save_pretrained(model, tmp_path / "reversed")
+    assert_equal(to_host(model.weights), to_host(usual.weights))
+    assert contents(tmp_path / "reversed") == contents(tmp_path / "usual")
+
+
+def test_a_missing_setting_is_named_with_its_file(tmp_path):
+    config = LLAMA | {"model_type": "llama", "rope_scaling": {"rope_type": "linear"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"config\.json lacks 'factor'"):
+        interop.from_pretrained(tmp_path)
+
+
+def test_caches_are_not_saved(tmp_path):
+    model = interop.from_pretrained(RECORDED / "llama")
+    view = model.with_mode("predict")
+    view(IDS)
+    interop.save_pretrained(model, tmp_path / "model")
+    interop.save_pretrained(view, tmp_path / "view")
+    assert contents(tmp_path / "view") == contents(tmp_path / "model")
+
+
+def test_saving_copies_the_tokenizer_or_warns_that_its_folder_is_gone(tmp_path):
+    source = shutil.copytree(RECORDED / "gpt2", tmp_path / "source")
+    (source / "vocab.json").write_text("{}")
+    model = interop.from_pretrained(source)
+    for target in (tmp_path / "copy", source):
+        interop.save_pretrained(model, target)
+        assert (target / "vocab.json").read_text() == "{}"
+    shutil.rmtree(source)
+    with pytest.warns(UserWarning, match="source, which is gone"):
+        interop.save_pretrained(model, tmp_path / "bare")
+    assert contents(tmp_path / "bare").keys() == {"config.json", "model.safetensors"}
 
 
 def test_a_new_head_keeps_the_body_and_has_no_form_in_transformers(tmp_path):

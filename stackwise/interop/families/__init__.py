@@ -1,0 +1,22 @@
+"""The families of pretrained models, by the `model_type` in their `config.json`.
+
+To add one, write a subclass of `Family` in a new file of this package, and list it in `FAMILIES`.
+`gpt2.py` is a short example.
+"""
+
+from stackwise.interop.families import gpt2, llama
+from stackwise.interop.families.family import Config, Family
+
+FAMILIES: dict[str, type[Family]] = {
+    "gpt2": gpt2.GPT2Family,
+    "llama": llama.LlamaFamily,
+    "mistral": llama.MistralFamily,
+    "qwen2": llama.Qwen2Family,
+}
+
+
+def family_of(config: Config) -> Family:
+    """Returns the family of the model that a config describes."""
+    model_type = config.one_of("model_type", FAMILIES, default=None)
+    config.one_of("quantization_config", [None], default=None)
+    return FAMILIES[model_type](config)
