@@ -55,10 +55,7 @@ def test_no_folder_is_a_long_flat_list():
 def test_the_architecture_page_lists_all_context_variables():
     page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
     section = page.partition("## Ambient state")[2].partition("\n## ")[0]
-    files = [
-        path
-        for path, text in SOURCES.items()
-        if re.search(r"ContextVar\(|^ +global \w+$", text, re.M)
-    ]
+    declaration = re.compile(r"ContextVar\(|^ +global \w+$", re.MULTILINE)
+    files = [path for path, text in SOURCES.items() if declaration.search(text)]
     names = [path.relative_to(ROOT).as_posix() for path in files]
     assert [name for name in names if name not in section] == []
