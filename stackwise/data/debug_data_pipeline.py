@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from stackwise import fastmath, shapes
 from stackwise.config import configurable
 from stackwise.data.stages.pipelines import Stage
-from stackwise.data.streams.positions import Example, Held, staged
+from stackwise.data.streams.positions import Example, run_stateless
 
 __all__ = ["Log", "debug_pipeline"]
 
@@ -18,22 +18,25 @@ def Log(n_steps_per_example: int = 1, only_shapes: bool = True) -> Stage:
     if n_steps_per_example < 1:
         raise ValueError(f"n_steps_per_example must be at least 1; got {n_steps_per_example}.")
 
-    def log(source: Iterator[Example], _: Held) -> Iterator[Example]:
+    def log(source: Iterator[Example]) -> Iterator[Example]:
         for i, example in enumerate(source):
             if i % n_steps_per_example == 0:
                 print(fastmath.nested_map(_signature, example) if only_shapes else example)
             yield example
 
-    return lambda stream: staged("", stream, log)
+    return lambda stream: run_stateless(log, stream)
 
 
-def _signature(item: Any) -> Any:
+def _signature(item: object) -> object:
     return shapes.signature(item) if hasattr(item, "shape") else item
 
 
 @configurable("trax.data.debug_data_pipeline", denylist=["f"])
 def debug_pipeline(
-    f: Stage, debug: bool = False, method: str = "pow", log_prefix: str | None = None
+    f: Stage,
+    debug: bool = False,
+    method: Literal["pow", "every"] = "pow",
+    log_prefix: str | None = None,
 ) -> Stage:
     """Decorates a generator function so that, with `debug`, it prints examples that it yields.
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import gin
 import numpy as np
@@ -67,27 +67,29 @@ class Inputs:
         return tuple(np.shape(self._first_targets)[1:])
 
     @property
-    def input_dtype(self) -> Any:
+    def input_dtype(self) -> np.dtype:
         """The dtype of the inputs."""
         return self._first_batch[0].dtype
 
     @property
-    def target_dtype(self) -> Any:
+    def target_dtype(self) -> np.dtype:
         """The dtype of the targets."""
         return self._first_targets.dtype
 
     @property
-    def example_shape_dtype(self) -> tuple[list[tuple[int, ...]], list[Any]]:
+    def example_shape_dtype(self) -> tuple[list[tuple[int, ...]], list[np.dtype]]:
         """The shapes and the dtypes of a batch's arrays."""
         return [x.shape for x in self._first_batch], [x.dtype for x in self._first_batch]
 
     @property
-    def _first_targets(self) -> Example:
-        return self._first_batch[:2][-1]  # A batch of one array is its own target.
+    def _first_targets(self) -> np.ndarray:
+        batch = self._first_batch
+        return batch[1] if len(batch) > 1 else batch[0]  # A batch of one array is its own target.
 
     @functools.cached_property
-    def _first_batch(self) -> Example:
-        return next(iter(self._train_stream(1)))
+    def _first_batch(self) -> Sequence[np.ndarray]:
+        batch: Sequence[np.ndarray] = next(iter(self._train_stream(1)))
+        return batch
 
 
 @configurable("trax.data")

@@ -19,9 +19,9 @@ from stackwise.data.labels import Labels, label_ids, numbers_in
 from stackwise.data.readers.arrays import is_array_file, pick_arrays, read_arrays
 from stackwise.data.readers.tables import Row, as_names, respelt, table_rows
 from stackwise.data.streams.orders import split
-from stackwise.data.streams.positions import Example, staged
+from stackwise.data.streams.positions import Example, grouped, mapped
 from stackwise.data.streams.sources import cycled
-from stackwise.data.streams.spooling import Computed, spooled
+from stackwise.data.streams.spooling import LazySequence, spooled
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Examples: TypeAlias = Sequence[tuple[Any, Any, Any]]  # Features, label, and cells to show.
@@ -225,7 +225,7 @@ class _Reader:
                 numbers_in(x[i], "inputs", f"{place}, row {i}", self.decimal)
             if self.has_labels:
                 self._label(y[i], f"{place}, row {i}")
-        return Computed(
+        return LazySequence(
             len(x), lambda i: (x[i], _bare(y[i]) if self.has_labels else None, {"row": i})
         )
 
@@ -266,20 +266,17 @@ class _Reader:
                 y = label_ids(labels, ids)
             return encoded(features), y, np.ones(y.shape, np.float32)
 
-        def batches(source: Iterator[Example], _: object) -> Iterator[Example]:
-            return map(batch_of, zip(*[source] * size, strict=False))
-
         order = np.random.randint(2**31) if seed is None else seed
         inputs = FileInputs(
-            lambda _: staged("", cycled(training, order), batches),
-            Computed(
+            lambda _: mapped(batch_of, grouped(cycled(training, order), size)),
+            LazySequence(
                 -(-len(evaluation) // size),
                 lambda i: batch_of(evaluation[i * size : (i + 1) * size]),
             ),
             self.files,
             tokenizer,
         )
-        inputs.cells = Computed(len(evaluation), lambda i: evaluation[i][2])
+        inputs.cells = LazySequence(len(evaluation), lambda i: evaluation[i][2])
         return inputs
 
 

@@ -16,7 +16,7 @@ from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
 from stackwise.data.file_inputs import FileInputs
 from stackwise.data.readers.text_files import text_pieces
 from stackwise.data.streams.positions import Example
-from stackwise.data.streams.spooling import Computed, spooled_bytes
+from stackwise.data.streams.spooling import LazySequence, spooled_bytes
 
 _BYTES_AT_ONCE = 2**16
 
@@ -153,7 +153,7 @@ class _Text:
         n = min(n, max_eval_batches) if self._trains else n
         starts = np.linspace(0, len(evaluation) - length, n * batch_size).astype(np.int64)
         # A batch takes its windows from all over the text, since neighbours make poor negatives.
-        batches = Computed(n, lambda i: batch_at(evaluation, starts[i::n]))
+        batches = LazySequence(n, lambda i: batch_at(evaluation, starts[i::n]))
         order = np.random.randint(2**31) if seed is None else seed
         return FileInputs(
             lambda _: _RandomBatches(draw, order), batches, self._files, self._tokenizer

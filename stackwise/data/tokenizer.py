@@ -15,7 +15,7 @@ from stackwise.text_files import decode_text
 __all__ = ["corpus_token_counts", "decode", "encode", "vocab_token_counts"]
 
 # `\w` is the underscore and what `str.isalnum` accepts: the Unicode categories L and N.
-_RUN = re.compile(r"[^\W_]+|[\W_]+")
+_WORD_OR_GAP = re.compile(r"[^\W_]+|[\W_]+")
 
 
 def encode(text: str) -> list[str]:
@@ -24,7 +24,7 @@ def encode(text: str) -> list[str]:
     >>> encode(" Yes, a test.")
     [' ', 'Yes', ', ', 'a', 'test', '.']
     """
-    runs = _RUN.findall(text)
+    runs = _WORD_OR_GAP.findall(text)
     return [run for i, run in enumerate(runs) if run != " " or i in (0, len(runs) - 1)]
 
 
@@ -46,8 +46,9 @@ def corpus_token_counts(
     With `split_on_newlines`, each line is stripped and encoded alone; otherwise each file is.
     """
     counts = collections.Counter[str]()
-    for _, lines in _read(text_filepattern, corpus_max_lines):
-        for text in map(str.strip, lines) if split_on_newlines else ["".join(lines)]:
+    for _, lines in _lines_by_file(text_filepattern, corpus_max_lines):
+        texts = [line.strip() for line in lines] if split_on_newlines else ["".join(lines)]
+        for text in texts:
             counts.update(encode(text))
     return counts
 
@@ -60,7 +61,7 @@ def vocab_token_counts(
     It skips a line that has no comma, with a warning.
     """
     counts = {}
-    for name, lines in _read(text_filepattern, max_lines):
+    for name, lines in _lines_by_file(text_filepattern, max_lines):
         for number, line in enumerate(map(str.strip, lines), start=1):
             token, comma, count = line.rpartition(",")
             problem = f"{name}:{number}: expected `token,count`; got {line!r}."
@@ -73,7 +74,7 @@ def vocab_token_counts(
     return counts
 
 
-def _read(
+def _lines_by_file(
     pattern: str | os.PathLike[str], max_lines: int | None
 ) -> Iterator[tuple[str, list[str]]]:
     """Yields the name and the lines of each file, in order of name, up to `max_lines` in all."""
@@ -84,5 +85,7 @@ def _read(
     for name in names:
         lines = io.StringIO(decode_text(Path(name).read_bytes(), name)).readlines()[:n_left]
         yield name, lines
-        if n_left is not None and not (n_left := n_left - len(lines)):
-            return
+        if n_left is not None:
+            n_left -= len(lines)
+            if n_left == 0:
+                return

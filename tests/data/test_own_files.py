@@ -244,5 +244,5 @@ def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
         next(read(path).train_stream(1))
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    monkeypatch.setattr("stackwise.data.streams.orders._MOST_IN_MEMORY", 100)
+    monkeypatch.setattr("stackwise.data.streams.orders._LONGEST_LISTED_ORDER", 100)
     assert peak(50_000)[0] < peak(5_000)[0] + 100_000

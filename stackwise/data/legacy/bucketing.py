@@ -98,12 +98,13 @@ def batch_fn(
     strict_pad_on_len: bool = False,
 ) -> Iterator[Example]:
     """Batches one stream of examples, for training or evaluation. `batcher` has the arguments."""
-    size = (batch_size or batch_size_per_device * n_devices) if training else eval_batch_size
+    train_batch_size = batch_size or batch_size_per_device * n_devices
+    size = train_batch_size if training else eval_batch_size
     if size < 1:
         raise ValueError(f"The batch size must be at least 1; got {size}.")
-    size = _shared_evenly(size, n_devices)
+    size = _round_to_devices(size, n_devices)
     if buckets is None and variable_shapes:
-        last_boundary = None if training else max_eval_length or 32 * bucket_length
+        last_boundary = None if training else (max_eval_length or 32 * bucket_length)
         buckets = _doubling_buckets(bucket_length, size, last_boundary, n_devices)
     if buckets:
         length = functools.partial(_length, with_inputs=buckets_include_inputs_in_length)
@@ -118,6 +119,7 @@ def batch_fn(
 def _doubling_buckets(
     length: int, batch_size: int, last_boundary: int | None, n_devices: int
 ) -> Buckets:
+    """Returns boundaries from `length / 4` to `16 * length`; each doubling halves the batch."""
     factors = [2.0**exponent for exponent in range(-2, 5)]
     boundaries = [int(length * factor) for factor in factors]
     sizes = [int(batch_size / factor) for factor in factors]
@@ -125,10 +127,12 @@ def _doubling_buckets(
         boundaries = [boundary for boundary in boundaries if boundary < last_boundary]
         boundaries.append(last_boundary)
         sizes = [*sizes, batch_size // last_boundary][: len(boundaries)]
-    return boundaries, [_shared_evenly(size, n_devices) for size in [*sizes, 1]]
+    sizes.append(1)  # For examples beyond the last boundary.
+    return boundaries, [_round_to_devices(size, n_devices) for size in sizes]
 
 
-def _shared_evenly(batch_size: int, n_devices: int) -> int:
+def _round_to_devices(batch_size: int, n_devices: int) -> int:
+    """Rounds down to a positive multiple of the number of devices."""
     return max(batch_size // n_devices, 1) * n_devices
 
 

@@ -13,7 +13,7 @@ from stackwise.data.stages.pipelines import Stage
 from stackwise.data.streams.positions import Example
 from stackwise.extras import import_extra
 
-Builder: TypeAlias = Any
+Builder: TypeAlias = Any  # A `tfds.core.DatasetBuilder`.
 Folder: TypeAlias = str | os.PathLike[str] | None
 Preprocessor: TypeAlias = Callable[[Dataset, bool], Dataset]
 
@@ -49,12 +49,12 @@ def TFDS(
         n_hosts: By default 1.
         eval_holdout_size: The share of `train`, at its end, that serves for evaluation instead.
     """
-    builder = _prepared(dataset_name, data_dir)
+    builder = _prepared_builder(dataset_name, data_dir)
     if train:
         split = _train_split(builder, eval_holdout_size, host_id or 0, n_hosts or 1)
     else:
         split = _eval_split(builder, eval_holdout_size, use_alt_eval)
-    dataset = _read(builder, split, shuffle_files=train and shuffle_train)
+    dataset = _read_split(builder, split, shuffle_files=train and shuffle_train)
     if tfds_preprocess_fn is not None:
         dataset = tfds_preprocess_fn(dataset)
     names = keys or builder.info.supervised_keys
@@ -91,19 +91,19 @@ def data_streams(
         input_name: By default the first of the `supervised_keys`, or else `inputs`.
         target_name: By default the second, or else `targets`.
     """
-    builder = _prepared(dataset_name, data_dir)
+    builder = _prepared_builder(dataset_name, data_dir)
     default_input, default_target = (builder.info.supervised_keys or ("inputs", "targets"))[:2]
     target = target_name or default_target
 
     def source(split: str, training: bool) -> Stage:
-        dataset = _read(builder, split, shuffle_files=training)
+        dataset = _read_split(builder, split, shuffle_files=training)
         dataset = (bare_preprocess_fn or no_preprocess)(dataset, training)
         _check_features(dataset.element_spec, [target])
         dataset = dataset.map(lambda features: (features, features[target])).repeat()
         if training:  # So that runs shorter than an epoch do not all see only its start.
             n_examples = builder.info.splits[split].num_examples
             dataset = dataset.skip(np.random.randint(min(n_examples, _MAX_SKIPPED_EXAMPLES)))
-        dataset = preprocess_fn(dataset, training).shuffle(shuffle_buffer_size, seed=_seed())
+        dataset = preprocess_fn(dataset, training).shuffle(shuffle_buffer_size, seed=_random_seed())
         return lambda: dataset_to_stream(dataset.prefetch(8), input_name or default_input)
 
     return (
@@ -126,16 +126,18 @@ def dataset_to_stream(dataset: Dataset, input_name: str) -> Iterator[Example]:
 
 def download_and_prepare(dataset_name: str, data_dir: Folder) -> str:
     """Has TensorFlow Datasets fetch a data set that `data_dir` lacks, and returns that folder."""
-    return str(_prepared(dataset_name, data_dir).data_dir_root)
+    return str(_prepared_builder(dataset_name, data_dir).data_dir_root)
 
 
 def _tfds() -> Any:
-    import_extra("tensorflow", "tfds")  # The other would import it late, with a vaguer error.
+    """Returns the module `tensorflow_datasets`."""
+    # TensorFlow Datasets imports TensorFlow late, and its error would not name the extra.
+    import_extra("tensorflow", "tfds")
     return import_extra("tensorflow_datasets", "tfds")
 
 
-def _prepared(name: str, data_dir: Folder) -> Builder:
-    if data_dir and str(data_dir).startswith("~"):  # Anything else may be a URL.
+def _prepared_builder(name: str, data_dir: Folder) -> Builder:
+    if data_dir and str(data_dir).startswith("~"):  # It may be a URL, which a `Path` would spoil.
         data_dir = Path(data_dir).expanduser()
     builder = _tfds().builder(name, data_dir=data_dir or None)
     if not builder.is_prepared():
@@ -143,14 +145,14 @@ def _prepared(name: str, data_dir: Folder) -> Builder:
     return builder
 
 
-def _read(builder: Builder, split: str, shuffle_files: bool) -> Dataset:
-    seed = _seed() if shuffle_files else None
-    # The guard would refuse to shuffle the files of a data set that was written in order.
+def _read_split(builder: Builder, split: str, shuffle_files: bool) -> Dataset:
+    seed = _random_seed() if shuffle_files else None
+    # The ordering guard would refuse to shuffle the files of a data set that was written in order.
     config = _tfds().ReadConfig(shuffle_seed=seed, enable_ordering_guard=False)
     return builder.as_dataset(split=split, shuffle_files=shuffle_files, read_config=config)
 
 
-def _seed() -> int:
+def _random_seed() -> int:
     return np.random.randint(2**31 - 1)
 
 
@@ -167,8 +169,8 @@ def _train_split(builder: Builder, holdout: float, host_id: int = 0, n_hosts: in
 def _eval_split(builder: Builder, holdout: float, use_alternative: bool = False) -> str:
     if holdout:
         return f"train[{_n_training_examples(builder, holdout)}:]"
-    of_mnli = "validation_mismatched" if use_alternative else "validation_matched"
-    for name in ("validation", of_mnli, "test"):
+    mnli_split = "validation_mismatched" if use_alternative else "validation_matched"
+    for name in ("validation", mnli_split, "test"):
         if name in builder.info.splits:
             return name
     raise ValueError(
@@ -190,7 +192,7 @@ def _n_training_examples(builder: Builder, holdout: float) -> int:
     return n_examples - n_held_out
 
 
-def _check_features(features: Any, names: Sequence[str]) -> None:
+def _check_features(features: object, names: Sequence[str]) -> None:
     if not isinstance(features, Mapping):
         raise TypeError(f"Preprocessing must leave the features in a dict; got {features}.")
     if missing := [name for name in names if name not in features]:

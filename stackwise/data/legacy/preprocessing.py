@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from stackwise.config import configurable
 from stackwise.extras import import_extra
 
+# TensorFlow is an extra, so its types cannot be named here.
 Dataset: TypeAlias = Any
 Tensor: TypeAlias = Any
 Features: TypeAlias = dict[str, Tensor]
@@ -91,7 +92,7 @@ def truncate_dataset_on_len(
     """Cuts each feature to `len_map[name]`; in evaluation, only with `truncate_on_eval`."""
     if not (training or truncate_on_eval):
         return dataset
-    return _edited(dataset, len_map, lambda feature, length: feature[:length])
+    return _edit_features(dataset, len_map, lambda feature, length: feature[:length])
 
 
 @_preprocessor
@@ -105,7 +106,7 @@ def pad_dataset_to_length(
         n_missing = tf.maximum(length - tf.shape(feature)[0], 0)
         return tf.pad(feature, [[0, n_missing]] + [[0, 0]] * (feature.shape.rank - 1))
 
-    return _edited(dataset, len_map, pad)
+    return _edit_features(dataset, len_map, pad)
 
 
 @_preprocessor
@@ -119,17 +120,17 @@ def add_eos_to_output_features(
         return tf.pad(feature, [[0, 1]], constant_values=id_)
 
     names = [output_features] if isinstance(output_features, str) else output_features
-    return _edited(dataset, dict.fromkeys(names, eos), append)
+    return _edit_features(dataset, dict.fromkeys(names, eos), append)
 
 
-def _edited(
+def _edit_features(
     dataset: Dataset, values: Mapping[str, int] | None, edit: Callable[[Tensor, int], Tensor]
 ) -> Dataset:
     """Replaces the feature of each name in `values` with `edit(feature, values[name])`."""
     if not values:
         return dataset
 
-    def edit_features(features: Features) -> Features:
+    def edited(features: Features) -> Features:
         return {**features, **{name: edit(features[name], values[name]) for name in values}}
 
-    return dataset.map(edit_features)
+    return dataset.map(edited)

@@ -3,24 +3,45 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Self
 
 import gin
 import numpy as np
+from numpy.typing import DTypeLike
 
 from stackwise.config import configurable
 from stackwise.data.inputs import Inputs
 from stackwise.data.stages.batching import pad_to_max_dims
-from stackwise.data.streams.positions import Drawn, Example
+from stackwise.data.streams.positions import Example, Position
+
+
+class _RandomStream:
+    """The endless results of `draw`, whose position is the state of the global generators."""
+
+    def __init__(self, draw: Callable[[], Example]) -> None:
+        self._draw = draw
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Example:
+        return self._draw()
+
+    def get_state(self) -> Position:
+        return {"numpy": np.random.get_state(legacy=False), "python": random.getstate()}
+
+    def set_state(self, state: Position) -> None:
+        np.random.set_state(state["numpy"])
+        random.setstate(state["python"])
 
 
 @configurable("trax.data")
 def random_inputs(
     input_shape: Sequence[int] = gin.REQUIRED,
-    input_dtype: Any = np.int32,
+    input_dtype: DTypeLike = np.int32,
     input_range: tuple[float, float] = (0, 255),
     output_shape: Sequence[int] = gin.REQUIRED,
-    output_dtype: Any = np.int32,
+    output_dtype: DTypeLike = np.int32,
     output_range: tuple[float, float] = (0, 9),
 ) -> Inputs:
     """Batches `(inputs, targets)` of uniform noise. The shapes include the batch axis.
@@ -29,7 +50,7 @@ def random_inputs(
     they are real numbers below the upper end, which are then converted to their dtype.
     """
 
-    def noise(shape: Sequence[int], dtype: Any, limits: tuple[float, float]) -> np.ndarray:
+    def noise(shape: Sequence[int], dtype: DTypeLike, limits: tuple[float, float]) -> np.ndarray:
         low, high = limits
         if np.issubdtype(input_dtype, np.integer):
             return np.random.randint(int(low), int(high) + 1, shape).astype(dtype)
@@ -39,7 +60,7 @@ def random_inputs(
         inputs = noise(input_shape, input_dtype, input_range)
         return inputs, noise(output_shape, output_dtype, output_range)
 
-    return Inputs(lambda _: Drawn(draw_batch))
+    return Inputs(lambda _: _RandomStream(draw_batch))
 
 
 @configurable("trax.data")
@@ -64,9 +85,10 @@ def sequence_copy_inputs(
         ids = np.hstack([zeros, words, zeros, words[:, ::-1] if reverse else words])
         return ids, ids, np.hstack([zeros, 0 * words, zeros, np.ones(words.shape)])
 
-    eval_lengths = range(eval_min_length, eval_max_length + (eval_min_length == eval_max_length))
-    lengths = range(1, train_length), eval_lengths
-    return _word_task(copy, vocab_size, batch_size, *lengths, pad_to_multiple)
+    train_lengths, eval_lengths = range(1, train_length), range(eval_min_length, eval_max_length)
+    if eval_min_length == eval_max_length:
+        eval_lengths = range(eval_min_length, eval_min_length + 1)
+    return _copy_task(copy, vocab_size, batch_size, train_lengths, eval_lengths, pad_to_multiple)
 
 
 @configurable("trax.data")
@@ -87,11 +109,12 @@ def simple_sequence_copy_inputs(
     def copy(words: np.ndarray) -> Example:
         return words, words, np.ones(words.shape)
 
-    lengths = range(1, train_length + 1), range(eval_min_length, eval_max_length + 1)
-    return _word_task(copy, vocab_size, batch_size, *lengths, pad_to_multiple)
+    train_lengths = range(1, train_length + 1)
+    eval_lengths = range(eval_min_length, eval_max_length + 1)
+    return _copy_task(copy, vocab_size, batch_size, train_lengths, eval_lengths, pad_to_multiple)
 
 
-def _word_task(
+def _copy_task(
     as_batch: Callable[[np.ndarray], Example],
     vocab_size: int,
     batch_size: int,
@@ -99,6 +122,7 @@ def _word_task(
     eval_lengths: range,
     pad_to_multiple: int,
 ) -> Inputs:
+    """Returns the batches `as_batch(words)`, for random words `[batch_size, length]`."""
     if vocab_size < 3:
         raise ValueError(f"vocab_size must be at least 3; got {vocab_size}.")
     if not train_lengths:
@@ -108,11 +132,11 @@ def _word_task(
 
     def draw_batch(lengths: range) -> Example:
         words = np.random.randint(1, vocab_size - 1, (batch_size, random.choice(lengths)))
-        return tuple(_padded(rows, pad_to_multiple) for rows in as_batch(words))
+        return tuple(_pad_and_stack(rows, pad_to_multiple) for rows in as_batch(words))
 
     return Inputs(
-        lambda _: Drawn(lambda: draw_batch(train_lengths)),
-        lambda _: Drawn(lambda: draw_batch(eval_lengths)),
+        lambda _: _RandomStream(lambda: draw_batch(train_lengths)),
+        lambda _: _RandomStream(lambda: draw_batch(eval_lengths)),
     )
 
 
@@ -154,9 +178,9 @@ def addition_input_stream(
 
     def draw_batch() -> Example:
         examples = [draw_example() for _ in range(batch_size)]
-        return tuple(_padded(rows, pad_to_multiple) for rows in zip(*examples, strict=True))
+        return tuple(_pad_and_stack(rows, pad_to_multiple) for rows in zip(*examples, strict=True))
 
-    return Drawn(draw_batch)
+    return _RandomStream(draw_batch)
 
 
 @configurable("trax.data")
@@ -222,8 +246,8 @@ def sine_inputs(
         series = np.sin((np.arange(length) - phases) / np.exp(log_periods))
         return series, np.zeros(series.shape, np.int32), series, np.ones(series.shape)
 
-    return Inputs(lambda _: Drawn(draw_batch))
+    return Inputs(lambda _: _RandomStream(draw_batch))
 
 
-def _padded(rows: Sequence[np.ndarray], multiple: int) -> np.ndarray:
+def _pad_and_stack(rows: Sequence[np.ndarray], multiple: int) -> np.ndarray:
     return pad_to_max_dims(rows, multiple, strict_pad_on_len=True)

@@ -1,6 +1,7 @@
 """Stages that group examples into batches, and take them apart."""
 
 import bisect
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,15 @@ import numpy as np
 from stackwise.config import configurable
 from stackwise.data.stages.filtering import length_function
 from stackwise.data.stages.pipelines import Stage
-from stackwise.data.streams.positions import Example, Held, Stream, flat_mapped, staged
+from stackwise.data.streams.positions import (
+    Example,
+    StageState,
+    Stream,
+    flat_mapped,
+    grouped,
+    mapped,
+    run_stateful,
+)
 
 
 def pad_to_max_dims(
@@ -19,8 +28,8 @@ def pad_to_max_dims(
     """Stacks arrays after padding each axis with zeros to its greatest size, or further.
 
     Few distinct shapes mean few compilations. So with a `boundary`, a size under half of it is
-    padded to a power of two, and any other up to it, to the boundary. With `strict_pad_on_len`, or
-    with one boundary per axis, every size is padded to a multiple of its boundary.
+    padded to a power of two, and a larger one to the boundary, if it is not beyond. With
+    `strict_pad_on_len`, or one boundary per axis, each size is padded to a multiple of its own.
     """
     arrays = [np.asarray(tensor) for tensor in tensors]
     if len({array.ndim for array in arrays}) != 1:
@@ -30,22 +39,26 @@ def pad_to_max_dims(
     if len(boundaries) != len(sizes):
         raise ValueError(f"Give one boundary for each of the {len(sizes)} axes; got {boundary}.")
     is_strict = strict_pad_on_len or isinstance(boundary, Sequence)
-    shape = [_padded(*pair, is_strict) for pair in zip(sizes, boundaries, strict=True)]
+    shape = [_padded_size(*pair, is_strict) for pair in zip(sizes, boundaries, strict=True)]
     batch = np.zeros((len(arrays), *shape), np.result_type(*{array.dtype for array in arrays}))
     for i, array in enumerate(arrays):
         batch[i, ...][tuple(slice(size) for size in array.shape)] = array
     return batch
 
 
-def _padded(size: int, boundary: int | None, is_strict: bool) -> int:
+def _padded_size(size: int, boundary: int | None, is_strict: bool) -> int:
     if boundary is None:
         return size
     if is_strict:
-        return -(-size // boundary) * boundary
-    return 1 << max(size - 1, 0).bit_length() if 2 * size < boundary else max(size, boundary)
+        return math.ceil(size / boundary) * boundary
+    if 2 * size < boundary:
+        return 1 << max(size - 1, 0).bit_length()  # The next power of two.
+    return max(size, boundary)
 
 
-def _stack(examples: list[Example], boundary: int | None = None, strict: bool = False) -> Example:
+def _stack(
+    examples: Sequence[Example], boundary: int | None = None, strict: bool = False
+) -> Example:
     if not isinstance(examples[0], (tuple, list)):
         return pad_to_max_dims(examples, boundary, strict)
     return tuple(pad_to_max_dims(part, boundary, strict) for part in zip(*examples, strict=True))
@@ -55,11 +68,7 @@ def batch(generator: Stream, batch_size: int) -> Iterator[Example]:
     """Stacks every `batch_size` examples, padding them with zeros. Leftovers are dropped."""
     if batch_size < 1:
         raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
-
-    def run(source: Iterator[Example], _: Held) -> Iterator[Example]:
-        return (_stack(list(examples)) for examples in zip(*[source] * batch_size, strict=False))
-
-    return staged("", generator, run)
+    return mapped(_stack, grouped(generator, batch_size))
 
 
 @configurable("trax.data")
@@ -81,8 +90,8 @@ def bucket_by_length(
     as in `pad_to_max_dims`. One more batch size serves examples beyond the last boundary.
     """
 
-    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
-        buckets = held["buckets"]
+    def run(source: Iterator[Example], state: StageState) -> Iterator[Example]:
+        buckets = state["buckets"]
         for example in source:
             i = bisect.bisect_left(boundaries, length_fn(example))
             if i >= len(batch_sizes):
@@ -93,10 +102,11 @@ def bucket_by_length(
             buckets[i].append(example)
             if len(buckets[i]) == batch_sizes[i]:
                 full, buckets[i] = buckets[i], []
-                yield _stack(full, [*boundaries, None][i], strict_pad_on_len)
+                boundary = boundaries[i] if i < len(boundaries) else None
+                yield _stack(full, boundary, strict_pad_on_len)
 
     kind = f"buckets up to {list(boundaries)} of sizes {list(batch_sizes)}"
-    return staged(kind, generator, run, buckets=[[] for _ in batch_sizes])
+    return run_stateful(run, generator, kind=kind, state={"buckets": [[] for _ in batch_sizes]})
 
 
 @configurable("trax.data")

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from stackwise.config import configurable
-from stackwise.data.stages.pipelines import Stage
+from stackwise.data.stages.pipelines import Stage, as_tuple
 from stackwise.data.streams.positions import Example, Stream, mapped
 
 
-def _at_keys(keys: Mapping[int, Any] | Sequence[int], edit: Callable[[int, Any], Any]) -> Stage:
+def _editing_stage(
+    keys: Mapping[int, Any] | Sequence[int], edit: Callable[[int, Any], Any]
+) -> Stage:
     """Returns a stage that applies `edit(key, array)` at `keys`. A bare array has the key 0."""
 
     def edited(example: Example) -> Example:
@@ -33,8 +36,11 @@ def add_loss_weights(generator: Stream, id_to_mask: int | None = None) -> Iterat
             if id_to_mask is not None:
                 raise ValueError("id_to_mask needs examples of (inputs, targets[, weights]).")
             return example
-        inputs, targets, *given = example
-        weights = np.asarray(given[0] if given else np.ones(np.shape(targets)), np.float32)
+        inputs, targets = example[:2]
+        if len(example) == 3:
+            weights = np.asarray(example[2], np.float32)
+        else:
+            weights = np.ones(np.shape(targets), np.float32)
         if id_to_mask is not None:
             weights = weights * np.not_equal(targets, id_to_mask)
         return inputs, targets, weights
@@ -51,26 +57,28 @@ def AddLossWeights(id_to_mask: int | None = None) -> Stage:
 @configurable("trax.data")
 def Dup() -> Stage:
     """Copies the first array: `(a, b)` becomes `(a, a, b)`."""
-    return lambda stream: mapped(lambda x: (_as_tuple(x)[0], *_as_tuple(x)), stream)
+    return lambda stream: mapped(lambda x: (as_tuple(x)[0], *as_tuple(x)), stream)
 
 
 @configurable("trax.data")
-def CastTo(dtype: Any = np.int32, indices: Sequence[int] = (0, 1), debug: bool = False) -> Stage:
+def CastTo(
+    dtype: DTypeLike = np.int32, indices: Sequence[int] = (0, 1), debug: bool = False
+) -> Stage:
     """Converts the arrays at `indices` to `dtype`. With `debug`, it prints each conversion."""
 
-    def cast(key: int, array: Any) -> np.ndarray:
+    def cast(key: int, array: ArrayLike) -> np.ndarray:
         if debug:
             print(f"CastTo converts item {key} from {np.asarray(array).dtype}")
         return np.asarray(array).astype(dtype)
 
-    return _at_keys(indices, cast)
+    return _editing_stage(indices, cast)
 
 
 @configurable("trax.data")
 def AppendValue(val: Mapping[int, Any] | None = None) -> Stage:
     """Appends `val[key]` to the array at each key."""
     values = val or {}
-    return _at_keys(values, lambda key, array: np.append(array, values[key], axis=-1))
+    return _editing_stage(values, lambda key, array: np.append(array, values[key], axis=-1))
 
 
 @configurable("trax.data")
@@ -93,16 +101,12 @@ def PadToLength(
         widths = [(0, n_missing)] + [(0, 0)] * (np.ndim(array) - 1)
         return np.pad(array, widths, constant_values=value)
 
-    return _at_keys(lengths, pad)
+    return _editing_stage(lengths, pad)
 
 
 @configurable("trax.data")
 def TruncateToLength(len_map: Mapping[int, Sequence[int]] | None = None) -> Stage:
     """Cuts the array at each key to at most the shape `len_map[key]`. It always yields tuples."""
     shapes = len_map or {}
-    truncate = _at_keys(shapes, lambda key, array: array[tuple(map(slice, shapes[key]))])
-    return lambda stream: truncate(mapped(_as_tuple, stream))
-
-
-def _as_tuple(example: Example) -> tuple[Any, ...]:
-    return tuple(example) if isinstance(example, (tuple, list)) else (example,)
+    truncate = _editing_stage(shapes, lambda key, array: array[tuple(map(slice, shapes[key]))])
+    return lambda stream: truncate(mapped(as_tuple, stream))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.stages.pipelines import Stage
+from stackwise.data.stages.pipelines import Stage, as_tuple
 from stackwise.data.streams.positions import Example, filtered
 
 
@@ -15,9 +15,10 @@ def length_function(keys: Sequence[int] | None, axis: int) -> Callable[[Example]
     def length(example: Example) -> int:
         if not isinstance(example, (tuple, list)):
             return int(np.shape(example)[axis])
-        arrays = (
-            [x for x in example[:2] if np.ndim(x)] if keys is None else [example[k] for k in keys]
-        )
+        if keys is None:
+            arrays = [x for x in example[:2] if np.ndim(x)]  # A scalar label has no length.
+        else:
+            arrays = [example[key] for key in keys]
         return max(int(np.shape(array)[axis]) for array in arrays)
 
     return length
@@ -47,7 +48,7 @@ def FilterEmptyExamples(axes: Sequence[int] | None = None, debug: bool = False) 
     """
 
     def is_kept(example: Example) -> bool:
-        arrays = example if isinstance(example, (tuple, list)) else (example,)
+        arrays = as_tuple(example)
         is_empty = any(np.size(arrays[i]) == 0 for i in axes or range(len(arrays)))
         if is_empty and debug:
             print(f"FilterEmptyExamples drops {example}")

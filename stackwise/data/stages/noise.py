@@ -1,15 +1,21 @@
 """Span corruption: hiding random spans of a sequence, for a model to fill in."""
 
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Any
 
 import numpy as np
 
 from stackwise.config import configurable
 from stackwise.data.stages.pipelines import Serial, Stage
 from stackwise.data.stages.sequences import generate_sequential_chunks
-from stackwise.data.streams.positions import Example, Held, Stream, generator_for, mapped, staged
+from stackwise.data.streams.positions import (
+    Example,
+    RandomGenerator,
+    StageState,
+    Stream,
+    mapped,
+    random_generator_for,
+    run_stateful,
+)
 
 
 def random_spans_noise_mask(
@@ -18,7 +24,7 @@ def random_spans_noise_mask(
     mean_noise_span_length: float = 3.0,
     seed1: int | None = None,
     seed2: int | None = None,
-    example: Any = None,
+    example: object = None,
 ) -> np.ndarray:
     """Returns booleans `[length]` in which clean and noisy spans alternate, a clean one first.
 
@@ -38,7 +44,7 @@ def _noise_mask(
     mean_noise_span_length: float,
     seed1: int | None,
     seed2: int | None,
-    generator: np.random.RandomState | ModuleType,
+    generator: RandomGenerator,
 ) -> np.ndarray:
     if not 0 <= noise_density <= 1 or mean_noise_span_length < 1:
         raise ValueError(
@@ -49,16 +55,17 @@ def _noise_mask(
         return np.zeros(length, bool)
     n_noisy = min(max(round(length * noise_density), 1), length - 1)
     n_spans = min(max(round(n_noisy / mean_noise_span_length), 1), length - n_noisy)
-    generator = generator if seed1 is None else np.random.RandomState(seed1)
+    if seed1 is not None:
+        generator = np.random.RandomState(seed1)
     noisy_lengths = _random_parts(n_noisy, n_spans, generator)
-    generator = generator if seed2 is None else np.random.RandomState(seed2)
+    if seed2 is not None:
+        generator = np.random.RandomState(seed2)
     clean_lengths = _random_parts(length - n_noisy, n_spans, generator)
-    return np.repeat([False, True] * n_spans, np.ravel([clean_lengths, noisy_lengths], order="F"))
+    alternating_lengths = np.column_stack([clean_lengths, noisy_lengths]).ravel()
+    return np.repeat([False, True] * n_spans, alternating_lengths)
 
 
-def _random_parts(
-    total: int, n_parts: int, generator: np.random.RandomState | ModuleType
-) -> np.ndarray:
+def _random_parts(total: int, n_parts: int, generator: RandomGenerator) -> np.ndarray:
     """Returns `n_parts` positive integers that add up to `total`."""
     is_cut = generator.permutation(total - 1) < n_parts - 1
     return np.diff(np.flatnonzero(is_cut) + 1, prepend=0, append=total)
@@ -74,12 +81,13 @@ def generate_random_noise_mask(
     """Turns `ids` into `(ids, is_noise)`, with a mask from `random_spans_noise_mask`."""
     options = noise_density, mean_noise_span_length, seed1, seed2
 
-    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
-        return ((ids, _noise_mask(len(ids), *options, held["generator"])) for ids in source)
+    def run(source: Iterator[Example], state: StageState) -> Iterator[Example]:
+        return ((ids, _noise_mask(len(ids), *options, state["generator"])) for ids in source)
 
     def add_masks(stream: Stream) -> Iterator[Example]:
         source = iter(stream)
-        return staged("noise masks", source, run, generator=generator_for(source))
+        state = {"generator": random_generator_for(source)}
+        return run_stateful(run, source, kind="noise masks", state=state)
 
     return add_masks
 
@@ -92,15 +100,15 @@ def consume_noise_mask(vocab_size: int = 32100) -> Stage:
     one. Sentinels count down from `vocab_size - 1`.
     """
 
-    def without(ids: np.ndarray, is_hidden: np.ndarray) -> np.ndarray:
+    def with_sentinels(ids: np.ndarray, is_hidden: np.ndarray) -> np.ndarray:
         starts_span = is_hidden & ~np.pad(is_hidden, (1, 0))[:-1]
         replaced = np.where(starts_span, vocab_size - np.cumsum(starts_span), ids)
-        kept: np.ndarray = replaced[starts_span | ~is_hidden]
-        return kept
+        return np.asarray(replaced[starts_span | ~is_hidden])
 
     def corrupted(example: Example) -> Example:
-        ids, noise = example
-        return without(ids, np.asarray(noise, bool)), without(ids, ~np.asarray(noise, bool))
+        ids, mask = example
+        is_noise = np.asarray(mask, bool)
+        return with_sentinels(ids, is_noise), with_sentinels(ids, ~is_noise)
 
     return lambda stream: mapped(corrupted, stream)
 

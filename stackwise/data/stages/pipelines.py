@@ -12,15 +12,20 @@ from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data.streams.positions import (
     Example,
-    Held,
+    StageState,
     Stream,
     filtered,
-    generator_for,
     mapped,
-    staged,
+    random_generator_for,
+    run_stateful,
 )
 
 Stage: TypeAlias = Callable[..., Iterator[Example]]
+
+
+def as_tuple(example: Example) -> tuple[Any, ...]:
+    """Returns the arrays of an example, which may also be a list of them or a bare one."""
+    return tuple(example) if isinstance(example, (tuple, list)) else (example,)
 
 
 def Serial(*fns: Stage | Sequence[Stage]) -> Stage:
@@ -43,23 +48,24 @@ def shuffle(samples: Stream, queue_size: int) -> Iterator[Example]:
     if queue_size < 1:
         raise ValueError(f"queue_size must be at least 1; got {queue_size}.")
 
-    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
-        queue, generator = held["queue"], held["generator"]
+    def run(source: Iterator[Example], state: StageState) -> Iterator[Example]:
+        queue, generator = state["queue"], state["generator"]
         for sample in source:
             queue.append(sample)
             if len(queue) > queue_size:
                 i = generator.randint(queue_size)
                 queue[i], queue[-1] = queue[-1], queue[i]
                 yield queue.pop()
-        if not held["is_emptying"]:
+        if not state["is_emptying"]:  # The source has ended. Shuffle what is left, once.
             queue[:] = [queue[i] for i in generator.permutation(len(queue))[::-1]]
-            held["is_emptying"] = True
+            state["is_emptying"] = True
         while queue:
             yield queue.pop()
 
     source = iter(samples)
-    kind = f"a shuffle of {queue_size}"
-    return staged(kind, source, run, queue=[], generator=generator_for(source), is_emptying=False)
+    generator = random_generator_for(source)
+    state: StageState = {"queue": [], "generator": generator, "is_emptying": False}
+    return run_stateful(run, source, kind=f"a shuffle of {queue_size}", state=state)
 
 
 @configurable("trax.data")
@@ -79,16 +85,16 @@ def UniformlySeek(
 
     `name` is only a label.
     """
-    n_skipped = (dataset_size or 0) // (n_hosts or 1) * (host_id or 0)
+    n_to_skip = (dataset_size or 0) // (n_hosts or 1) * (host_id or 0)
 
-    def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
+    def run(source: Iterator[Example], state: StageState) -> Iterator[Example]:
         for example in source:
-            if held["n_skipped"] < n_skipped:
-                held["n_skipped"] += 1
+            if state["n_skipped"] < n_to_skip:
+                state["n_skipped"] += 1
             else:
                 yield example
 
-    return lambda stream: staged("a seek", stream, run, n_skipped=0)
+    return lambda stream: run_stateful(run, stream, kind="a seek", state={"n_skipped": 0})
 
 
 @configurable("trax.data")
@@ -104,18 +110,20 @@ def Prefetch(n_prefetch: int = 2) -> Stage:
     def prefetch(stream: Stream) -> Iterator[Example]:
         worker = ThreadPoolExecutor(max_workers=1)  # Its thread ends once the stream is dropped.
 
-        def run(source: Iterator[Example], held: Held) -> Iterator[Example]:
-            # Each entry is, or will be, a list of the next example; an empty one marks the end.
-            ahead = held["ahead"]
+        def run(source: Iterator[Example], state: StageState) -> Iterator[Example]:
+            # Each entry is a list of one example, or a future of that. An empty list marks the end.
+            ahead = state["ahead"]
             while True:
                 while len(ahead) <= n_prefetch:
                     ahead.append(worker.submit(list, itertools.islice(source, 1)))
                 entry = ahead.pop(0)
-                if not (entry := entry.result() if isinstance(entry, Future) else entry):
+                if isinstance(entry, Future):
+                    entry = entry.result()
+                if not entry:
                     return
                 yield entry[0]
 
-        return staged("a prefetch", stream, run, ahead=[])
+        return run_stateful(run, stream, kind="a prefetch", state={"ahead": []})
 
     return prefetch
 

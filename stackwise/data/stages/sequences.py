@@ -3,7 +3,7 @@
 import numpy as np
 
 from stackwise.config import configurable
-from stackwise.data.stages.pipelines import Stage
+from stackwise.data.stages.pipelines import Stage, as_tuple
 from stackwise.data.streams.positions import Example, Stream, flat_mapped, mapped
 
 
@@ -15,15 +15,17 @@ def ConcatenateToLMInput(pad_to_length: int | None = None) -> Stage:
     """
 
     def padded(ids: np.ndarray) -> np.ndarray:
-        if pad_to_length is not None and len(ids) > pad_to_length:
+        if pad_to_length is None:
+            return ids
+        if len(ids) > pad_to_length:
             raise ValueError(
                 f"An example of {len(ids)} ids is longer than pad_to_length={pad_to_length}. "
                 "Use `FilterByLength` first."
             )
-        return ids if pad_to_length is None else np.pad(ids, (0, pad_to_length - len(ids)))
+        return np.pad(ids, (0, pad_to_length - len(ids)))
 
     def concatenate(example: Example) -> Example:
-        parts = example if isinstance(example, (tuple, list)) else (example,)
+        parts = as_tuple(example)
         if len(parts) > 2:
             raise ValueError(f"Examples must be (prompt, answer); got {len(parts)} arrays.")
         ids = padded(np.concatenate(parts))

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from stackwise.config import configurable
 from stackwise.data.stages.pipelines import Stage
@@ -21,9 +22,10 @@ from stackwise.data.text_encoder.sentence_piece import SentencePieceEncoder
 from stackwise.data.text_encoder.subword import count_tokens
 
 Keys: TypeAlias = Collection[int | str] | None
+VocabType: TypeAlias = Literal["subword", "char", "sentencepiece", "bert", "bert-lowercase"]
 Vocabulary: TypeAlias = BertEncoder | ByteTextEncoder | SentencePieceEncoder | SubwordTextEncoder
 
-_READERS: dict[str, Callable[[Path], Vocabulary]] = {
+_LOADERS: dict[VocabType, Callable[[Path], Vocabulary]] = {
     "subword": SubwordTextEncoder,
     "sentencepiece": SentencePieceEncoder,
     "bert": lambda path: BertEncoder(path, do_lower_case=False),
@@ -34,7 +36,7 @@ _READERS: dict[str, Callable[[Path], Vocabulary]] = {
 def tokenize(
     stream: Stream,
     keys: Keys = None,
-    vocab_type: str = "subword",
+    vocab_type: VocabType = "subword",
     vocab_file: FileName | None = None,
     vocab_dir: FileName | None = None,
     n_reserved_ids: int = 0,
@@ -54,18 +56,18 @@ def tokenize(
     """
     if isinstance(stream, (str, bytes)):
         raise TypeError("Expected a stream of texts, and got one text. Pass `[text]`.")
-    vocabulary = _vocabulary(vocab_type, vocab_file, vocab_dir)
+    vocabulary = _load_vocabulary(vocab_type, vocab_file, vocab_dir)
 
     def ids(text: str) -> np.ndarray:
         return np.array(vocabulary.encode(text), np.int64) + n_reserved_ids
 
-    return mapped(lambda example: _converted(example, keys, ids), stream)
+    return mapped(lambda example: _convert_at_keys(example, keys, ids), stream)
 
 
 @configurable("trax.data")
 def Tokenize(
     keys: Keys = None,
-    vocab_type: str = "subword",
+    vocab_type: VocabType = "subword",
     vocab_file: FileName | None = None,
     vocab_dir: FileName | None = None,
     n_reserved_ids: int = 0,
@@ -75,8 +77,8 @@ def Tokenize(
 
 
 def detokenize(
-    x: Any,
-    vocab_type: str = "subword",
+    x: ArrayLike,
+    vocab_type: VocabType = "subword",
     vocab_file: FileName | None = None,
     vocab_dir: FileName | None = None,
     n_reserved_ids: int = 0,
@@ -89,17 +91,17 @@ def detokenize(
             "Decode a batch row by row, and take the argmax of scores first."
         )
     unshifted = [int(i) - n_reserved_ids for i in ids if not 0 <= i < n_reserved_ids]
-    return _vocabulary(vocab_type, vocab_file, vocab_dir).decode(unshifted)
+    return _load_vocabulary(vocab_type, vocab_file, vocab_dir).decode(unshifted)
 
 
 def vocab_size(
-    vocab_type: str = "subword",
+    vocab_type: VocabType = "subword",
     vocab_file: FileName | None = None,
     vocab_dir: FileName | None = None,
     n_reserved_ids: int = 0,
 ) -> int:
     """Returns the number of ids, `n_reserved_ids` included."""
-    return _vocabulary(vocab_type, vocab_file, vocab_dir).vocab_size + n_reserved_ids
+    return _load_vocabulary(vocab_type, vocab_file, vocab_dir).vocab_size + n_reserved_ids
 
 
 def build_subword_vocab(
@@ -114,10 +116,9 @@ def build_subword_vocab(
     path.parent.mkdir(parents=True, exist_ok=True)
     if not (counts := count_tokens(texts)):
         raise ValueError("There is no text to learn from. Has the stream been used up?")
+    n_characters = sum((len(token) + 1) * n for token, n in counts.items())
     # No more than `target_size` pieces can each occur as often as this.
-    highest_min_count = sum((len(token) + 1) * n for token, n in counts.items()) // max(
-        target_size, 1
-    )
+    highest_min_count = n_characters // max(target_size, 1)
     encoder = SubwordTextEncoder.build_to_target_size(
         target_size, counts, 1, highest_min_count + 1, max_subtoken_length=32
     )
@@ -146,12 +147,13 @@ def SentencePieceTokenize(spm_path: FileName | None = None, extra_ids: int = 0) 
 @configurable("trax.data")
 def ConvertToUnicode(keys: Keys = None) -> Stage:
     """Decodes the UTF-8 bytes at `keys`, by default all. It drops invalid ones, with a warning."""
-    return lambda stream: mapped(lambda x: _converted(x, keys, native_to_unicode), stream)
+    return lambda stream: mapped(lambda x: _convert_at_keys(x, keys, native_to_unicode), stream)
 
 
-def _converted(example: Example, keys: Keys, convert: Callable[[Any], Any]) -> Example:
+def _convert_at_keys(example: Example, keys: Keys, convert: Callable[[Any], Any]) -> Example:
+    """Converts a bare text, or the items of a tuple or dict that `keys` names; for None, all."""
     if isinstance(example, (tuple, list)):
-        return tuple(_converted(dict(enumerate(example)), keys, convert).values())
+        return tuple(_convert_at_keys(dict(enumerate(example)), keys, convert).values())
     if not isinstance(example, Mapping):
         return convert(example)
     if keys and not any(key in example for key in keys):
@@ -159,12 +161,12 @@ def _converted(example: Example, keys: Keys, convert: Callable[[Any], Any]) -> E
     return {key: convert(x) if keys is None or key in keys else x for key, x in example.items()}
 
 
-def _vocabulary(kind: str, file: FileName | None, folder: FileName | None) -> Vocabulary:
+def _load_vocabulary(kind: VocabType, file: FileName | None, folder: FileName | None) -> Vocabulary:
     if kind == "char":
         return ByteTextEncoder(num_reserved_ids=0)
-    if kind not in _READERS:
-        raise ValueError(f"vocab_type must be one of {['char', *_READERS]}; got {kind!r}.")
-    return _READERS[kind](_local_file(file, folder, "vocab_file"))
+    if kind not in _LOADERS:
+        raise ValueError(f"vocab_type must be one of {['char', *_LOADERS]}; got {kind!r}.")
+    return _LOADERS[kind](_local_file(file, folder, "vocab_file"))
 
 
 def _local_file(file: FileName | None, folder: FileName | None, parameter: str) -> Path:

@@ -5,30 +5,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from stackwise.data.streams.positions import Example
-from stackwise.data.streams.spooling import Computed
+from stackwise.data.streams.spooling import LazySequence
 
-_MOST_IN_MEMORY = 2**16
+_LONGEST_LISTED_ORDER = 2**16
+
+
+def seed_or_random(seed: int | None) -> int:
+    """Returns `seed`, or for None one from NumPy's global generator."""
+    return np.random.randint(2**31) if seed is None else seed
 
 
 def permutation(n: int, *seeds: int) -> Sequence[int]:
-    """Returns the numbers below `n`, in a random order."""
+    """Returns the numbers below `n`, in a random order. A long order is computed item by item."""
     generator = np.random.default_rng(seeds)
-    if n <= _MOST_IN_MEMORY:
+    if n <= _LONGEST_LISTED_ORDER:
         return list(generator.permutation(n).tolist())
-    n_bits, keys = ((n - 1).bit_length() + 1) // 2, generator.integers(2**63, size=6).tolist()
+    n_half_bits = ((n - 1).bit_length() + 1) // 2
+    round_keys = generator.integers(2**63, size=6).tolist()
 
     def permuted(i: int) -> int:
-        """A Feistel network permutes the numbers of `2 * n_bits`; those from `n` go round again."""
+        # A Feistel network permutes all numbers of `2 * n_half_bits` bits. Applying it until the
+        # result is below `n` ("cycle walking") permutes the numbers below `n`.
         while True:
-            left, right = divmod(i, 1 << n_bits)
-            for key in keys:
+            left, right = divmod(i, 1 << n_half_bits)
+            for key in round_keys:
                 mixed = (right + key) * 0x9E3779B97F4A7C15 % 2**64
-                mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 % 2**64
-                left, right = right, left ^ mixed >> (64 - n_bits)
-            if (i := left << n_bits | right) < n:
+                mixed = (mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93 % 2**64
+                left, right = right, left ^ (mixed >> (64 - n_half_bits))
+            i = (left << n_half_bits) | right
+            if i < n:
                 return i
 
-    return Computed(n, permuted)
+    return LazySequence(n, permuted)
 
 
 def split(
@@ -48,6 +56,6 @@ def split(
         )
     order = permutation(n, seed)
     return (
-        Computed(n - n_held_out, lambda i: examples[order[n_held_out + i]]),
-        Computed(n_held_out, lambda i: examples[order[i]]),
+        LazySequence(n - n_held_out, lambda i: examples[order[n_held_out + i]]),
+        LazySequence(n_held_out, lambda i: examples[order[i]]),
     )

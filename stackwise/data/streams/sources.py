@@ -9,8 +9,14 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data.stages.pipelines import Stage
-from stackwise.data.streams.orders import permutation
-from stackwise.data.streams.positions import Example, Held, Tracked, has_position, mapped
+from stackwise.data.streams.orders import permutation, seed_or_random
+from stackwise.data.streams.positions import (
+    Example,
+    StageState,
+    StatefulStream,
+    has_position,
+    mapped,
+)
 
 
 @configurable("trax.data")
@@ -33,13 +39,14 @@ def FromSequence(
     >>> [next(stream) for _ in range(4)]
     ['a', 'b', 'c', 'a']
     """
-    first, stride = (fastmath.process_index(), fastmath.process_count()) if per_process else (0, 1)
+    first, stride = 0, 1
+    if per_process:
+        first, stride = fastmath.process_index(), fastmath.process_count()
     if len(examples) < stride:
         raise ValueError(f"FromSequence needs at least {stride} example(s); got {len(examples)}.")
 
     def source(_: object = None) -> Iterator[Example]:
-        own_seed = (np.random.randint(2**31) if seed is None else int(seed)) if shuffle else None
-        return cycled(examples, own_seed, first, stride)
+        return cycled(examples, int(seed_or_random(seed)) if shuffle else None, first, stride)
 
     return source
 
@@ -59,7 +66,7 @@ def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> 
     (array([1, 2]), 'cat')
     """
 
-    def converted(item: Any) -> Example:
+    def as_example(item: Any) -> Example:
         if isinstance(item, Mapping):
             if missing := [name for name in columns or () if name not in item]:
                 raise ValueError(f"There is no column {missing[0]!r} among {list(item)}.")
@@ -69,13 +76,14 @@ def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> 
         return _as_array(item)
 
     def repeated(iterator: Iterator[Any]) -> Iterator[Any]:
+        # An empty pass ends the stream: `items` is empty, or can be read only once.
         while first := list(itertools.islice(iterator, 1)):
             yield from itertools.chain(first, iterator)
             iterator = iter(items)
 
     def source(_: object = None) -> Iterator[Example]:
         iterator = iter(items)
-        return mapped(converted, iterator if has_position(iterator) else repeated(iterator))
+        return mapped(as_example, iterator if has_position(iterator) else repeated(iterator))
 
     return source
 
@@ -96,18 +104,17 @@ def cycled(
 ) -> Iterator[Example]:
     """Repeats `examples[first::stride]`, each time in a new order if there is a seed."""
 
-    def run(held: Held) -> Iterator[Example]:
-        while order := range(first, len(examples), stride):
-            is_shuffled = held["seed"] is not None
-            if is_shuffled:
-                places = permutation(len(order), held["seed"], held["pass"])
-            for i in range(held["index"], len(order)):
-                example = examples[order[places[i] if is_shuffled else i]]
-                held["index"] = i + 1
+    def run(state: StageState) -> Iterator[Example]:
+        while indices := range(first, len(examples), stride):
+            order: Sequence[int] = range(len(indices))
+            if state["seed"] is not None:
+                order = permutation(len(indices), state["seed"], state["pass"])
+            for i in range(state["index"], len(indices)):
+                example = examples[indices[order[i]]]
+                state["index"] = i + 1
                 yield example
-            held.update({"pass": held["pass"] + 1, "index": 0})
+            state.update({"pass": state["pass"] + 1, "index": 0})
 
-    kind = (
-        f"a sequence of {len(examples)}{'' if seed is None else ', shuffled'}, in {stride} part(s)"
-    )
-    return Tracked(kind, [], run, {"seed": seed, "pass": 0, "index": 0})
+    shuffled = "" if seed is None else ", shuffled"
+    kind = f"a sequence of {len(examples)}{shuffled}, in {stride} part(s)"
+    return StatefulStream(kind, [], run, {"seed": seed, "pass": 0, "index": 0})

@@ -21,10 +21,10 @@ EOS_ID = RESERVED_TOKENS.index(EOS)
 
 def strip_ids(ids: Iterable[int], ids_to_strip: Container[int]) -> list[int]:
     """Returns `ids` without any of `ids_to_strip` at its end."""
-    kept = list(ids)
-    while kept and kept[-1] in ids_to_strip:
-        kept.pop()
-    return kept
+    stripped = list(ids)
+    while stripped and stripped[-1] in ids_to_strip:
+        stripped.pop()
+    return stripped
 
 
 def read_tokens(filename: FileName) -> list[str]:
@@ -96,12 +96,11 @@ class ByteTextEncoder(TextEncoder):
 
     def decode_list(self, ids: Iterable[int]) -> list[bytes]:
         """Returns the byte, or the reserved name, of each id."""
-        return [
-            name.encode()
-            if (name := self._reserved_name(i))
-            else bytes([i - self._num_reserved_ids])
-            for i in checked_ids(ids, self.vocab_size)
-        ]
+        return [self._bytes_of(i) for i in checked_ids(ids, self.vocab_size)]
+
+    def _bytes_of(self, id_: int) -> bytes:
+        name = self._reserved_name(id_)
+        return name.encode() if name else bytes([id_ - self._num_reserved_ids])
 
     def _join(self, tokens: list[bytes]) -> str:
         return b"".join(tokens).decode(errors="replace")
@@ -120,11 +119,11 @@ class RealEncoder:
 
 
 def checked_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
-    """Returns `ids` as a list, unless one of them is not in the vocabulary."""
-    listed = [int(i) for i in ids]
-    if unknown := [i for i in listed if not 0 <= i < vocab_size]:
+    """Returns `ids` as a list of integers, and refuses any that is not in the vocabulary."""
+    integers = [int(i) for i in ids]
+    if unknown := [i for i in integers if not 0 <= i < vocab_size]:
         raise ValueError(
             f"The id {unknown[0]} is not in the vocabulary, whose ids are 0 to {vocab_size - 1}. "
             "Decode with the vocabulary and the number of reserved ids that were used to encode."
         )
-    return listed
+    return integers

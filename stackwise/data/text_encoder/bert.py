@@ -37,7 +37,7 @@ class BertBasicEncoder:
 
     def tokenize(self, text: str) -> list[str]:
         """Returns the words."""
-        text = "".join(c for c in native_to_unicode(text) if not _is_noise(c))
+        text = "".join(c for c in native_to_unicode(text) if not _is_dropped(c))
         text = "".join(f" {c} " if _is_ideograph(c) else c for c in text)
         if self.do_lower_case:
             decomposed = unicodedata.normalize("NFD", text.lower())
@@ -45,7 +45,7 @@ class BertBasicEncoder:
         return "".join(f" {c} " if _is_punctuation(c) else c for c in text).split()
 
 
-def _is_noise(character: str) -> bool:
+def _is_dropped(character: str) -> bool:
     is_control = unicodedata.category(character) in ("Cc", "Cf") and character not in "\t\n\r"
     return is_control or character == "\N{REPLACEMENT CHARACTER}"
 
@@ -59,9 +59,9 @@ def _is_punctuation(character: str) -> bool:
 
 
 class BertWordpieceTokenizer:
-    """Covers each word from the left with the longest pieces; all but the first start with `##`.
+    """Splits each word greedily into the longest pieces; all but the first start with `##`.
 
-    A word that is too long, or that cannot be covered so, becomes `unk_token`.
+    A word that is too long, or that cannot be split so, becomes `unk_token`.
     """
 
     def __init__(
@@ -73,18 +73,19 @@ class BertWordpieceTokenizer:
 
     def tokenize(self, text: str) -> list[str]:
         """Returns the pieces of the words between spaces."""
-        return [piece for word in native_to_unicode(text).split() for piece in self._cover(word)]
+        return [piece for word in native_to_unicode(text).split() for piece in self._pieces(word)]
 
-    def _cover(self, word: str) -> list[str]:
+    def _pieces(self, word: str) -> list[str]:
         if len(word) > self.max_input_chars_per_word:
             return [self.unk_token]
         pieces: list[str] = []
         while word:
-            mark = "##" if pieces else ""
-            size = next((n for n in range(len(word), 0, -1) if mark + word[:n] in self.vocab), 0)
+            prefix = "##" if pieces else ""
+            longest_first = range(len(word), 0, -1)
+            size = next((n for n in longest_first if prefix + word[:n] in self.vocab), 0)
             if not size:
                 return [self.unk_token]
-            pieces.append(mark + word[:size])
+            pieces.append(prefix + word[:size])
             word = word[size:]
         return pieces
 

@@ -45,7 +45,7 @@ class TokenTextEncoder(TextEncoder):
             raise ValueError("TokenTextEncoder needs vocab_filename or vocab_list.")
         self._id_to_token = dict(enumerate(tokens))
         self._token_to_id = {token: i for i, token in enumerate(tokens)}
-        self._order = -1 if reverse else 1
+        self._order = -1 if reverse else 1  # The step of a slice.
         self._replace_oov = replace_oov
 
     @property
@@ -116,8 +116,8 @@ class OneHotClassLabelEncoder(ClassLabelEncoder):
 
     def encode(self, label_str: str, on_value: float = 1, off_value: float = 0) -> list[float]:
         """Returns `on_value` at the label's place, and `off_value` at the others."""
-        place = super().encode(label_str)
-        return [on_value if i == place else off_value for i in range(self.vocab_size)]
+        label_id = super().encode(label_str)
+        return [on_value if i == label_id else off_value for i in range(self.vocab_size)]
 
     def decode(self, ids: Any, strip_extraneous: bool = False) -> str:
         """Returns the label with the greatest entry."""

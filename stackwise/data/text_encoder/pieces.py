@@ -31,7 +31,7 @@ def unescape_token(escaped_token: str) -> str:
     return _ESCAPE.sub(character, escaped_token.removesuffix("_"))
 
 
-def cover(escaped_token: str, pieces: Container[str], longest: int) -> Iterator[str]:
+def split_greedily(escaped_token: str, pieces: Container[str], longest: int) -> Iterator[str]:
     """Yields, from the left, the longest piece that fits; where none does, one character."""
     start = 0
     while start < len(escaped_token):
@@ -52,7 +52,7 @@ def learn_pieces(
 ) -> list[str]:
     """Returns the reserved pieces, then the alphabet and the common strings, the commonest first.
 
-    Each iteration covers the tokens with the pieces so far, and counts the strings that start
+    Each iteration splits the tokens into the pieces so far, and counts the strings that start
     where a piece does. From the longest down, those seen `min_count` times become the new pieces,
     and their occurrences no longer count for their prefixes.
     """
@@ -77,7 +77,7 @@ def _candidate_counts(
     longest_piece = max(map(len, pieces))
     for token, count in escaped_counts.items():
         rest = token
-        for piece in cover(token, pieces, longest_piece):
+        for piece in split_greedily(token, pieces, longest_piece):
             for size in range(1, len(rest[:longest]) + 1):
                 counts[rest[:size]] += count
             rest = rest[len(piece) :]

@@ -1,12 +1,11 @@
 """Turns the bytes that data sets hold into strings."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 
 
-def is_unicode(s: Any) -> bool:
+def is_unicode(s: object) -> bool:
     """Tells whether `s` is a `str`."""
     return isinstance(s, str)
 

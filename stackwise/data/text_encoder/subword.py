@@ -9,9 +9,9 @@ from stackwise.data import tokenizer
 from stackwise.data.text_encoder.base import RESERVED_TOKENS, FileName, TextEncoder, write_lines
 from stackwise.data.text_encoder.pieces import (
     ESCAPE_CHARS,
-    cover,
     escape_token,
     learn_pieces,
+    split_greedily,
     unescape_token,
 )
 from stackwise.data.text_encoder.strings import native_to_unicode
@@ -20,7 +20,7 @@ _CACHE_SIZE = 2**18
 
 
 class SubwordTextEncoder(TextEncoder):
-    """Cuts a text into tokens, escapes each, and covers it with the longest pieces that fit.
+    """Cuts a text into tokens, escapes each, and splits it into the longest pieces that fit.
 
     The file has one piece on each line, usually in quotes; the line's number, from 0, is its id.
     Without a file the vocabulary is empty, until `build_from_token_counts` fills it.
@@ -107,14 +107,18 @@ class SubwordTextEncoder(TextEncoder):
         tried = []
         while True:
             min_count = (min_val + max_val) // 2
-            tried.append(encoder := cls())
+            encoder = cls()
+            tried.append(encoder)
             encoder.build_from_token_counts(
                 token_counts, min_count, num_iterations, reserved_tokens, max_subtoken_length
             )
             surplus = encoder.vocab_size - target_size
             if abs(surplus) < target_size / 100 or min_val >= max_val or min_count < 2:
                 return min(tried, key=lambda encoder: abs(encoder.vocab_size - target_size))
-            min_val, max_val = (min_count + 1, max_val) if surplus > 0 else (min_val, min_count - 1)
+            if surplus > 0:
+                min_val = min_count + 1
+            else:
+                max_val = min_count - 1
 
     def build_from_token_counts(
         self,
@@ -133,7 +137,7 @@ class SubwordTextEncoder(TextEncoder):
         if reserved[: len(RESERVED_TOKENS)] != RESERVED_TOKENS:
             raise ValueError(f"reserved_tokens must begin with {RESERVED_TOKENS}; got {reserved}.")
         # A line break cannot be stored as a piece, so it is always escaped.
-        alphabet = set("".join([*token_counts, *reserved])) - set("\r\n") | ESCAPE_CHARS
+        alphabet = (set("".join([*token_counts, *reserved])) - set("\r\n")) | ESCAPE_CHARS
         pieces = learn_pieces(
             {escape_token(token, alphabet): count for token, count in token_counts.items()},
             alphabet,
@@ -145,8 +149,7 @@ class SubwordTextEncoder(TextEncoder):
         self._set_pieces(pieces)
 
     def _load_from_file_object(self, f: Iterable[str]) -> None:
-        lines = (line.rstrip() for line in f)
-        self._set_pieces([x[1:-1] if x[:1] == x[-1:] in ("'", '"') else x for x in lines])
+        self._set_pieces([_unquoted(line.rstrip()) for line in f])
 
     def _set_pieces(self, pieces: list[str]) -> None:
         self._all_subtoken_strings = pieces
@@ -159,7 +162,8 @@ class SubwordTextEncoder(TextEncoder):
         if (ids := self._cache.get(token)) is not None:
             return ids
         piece_ids = self._subtoken_string_to_id
-        pieces = cover(escape_token(token, self._alphabet), piece_ids, self._max_subtoken_len)
+        escaped = escape_token(token, self._alphabet)
+        pieces = split_greedily(escaped, piece_ids, self._max_subtoken_len)
         try:
             ids = [piece_ids[piece] for piece in pieces]
         except KeyError as error:
@@ -182,6 +186,11 @@ def count_tokens(texts: Iterable[str]) -> collections.Counter[str]:
     return collections.Counter(
         token for text in texts for token in tokenizer.encode(native_to_unicode(text))
     )
+
+
+def _unquoted(line: str) -> str:
+    is_quoted = line.startswith(("'", '"')) and line[-1] == line[0]
+    return line[1:-1] if is_quoted else line
 
 
 def _read_lines(filename: FileName) -> list[str]:
