@@ -22,6 +22,7 @@ MODULES = {
     "data.editing": "data.stages.editing",
     "data.filtering": "data.stages.filtering",
     "data.labelled": "data.presets",
+    "data.labels": "data.fields.categories",
     "data.mixing": "data.stages.mixing",
     "data.noise": "data.stages.noise",
     "data.orders": "data.streams.orders",

@@ -43,39 +43,43 @@ def train_tokenizer(
     """
     if not isinstance(vocab_size, int) or vocab_size < 257:
         raise ValueError(f"vocab_size must be at least 257, for the bytes; got {vocab_size!r}.")
-    library = _library()
-    tokenizer, bytewise = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
-    tokenizer.pre_tokenizer = bytewise(add_prefix_space=lowercase)
+    if isinstance(texts, (str, os.PathLike)):
+        texts = text_pieces(texts)
+    library = _import_tokenizers()
+    byte_level, normalizers = library.pre_tokenizers.ByteLevel, library.normalizers
+    tokenizer = library.Tokenizer(library.models.BPE())
+    tokenizer.pre_tokenizer = byte_level(add_prefix_space=lowercase)
     tokenizer.decoder = library.decoders.ByteLevel()
     if lowercase:
-        steps = library.normalizers
-        spaces = steps.Replace(library.Regex(r"\s+"), " ")
-        tokenizer.normalizer = steps.Sequence([steps.NFKC(), steps.Lowercase(), spaces])
+        single_spaces = normalizers.Replace(library.Regex(r"\s+"), " ")
+        tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.NFKC(), normalizers.Lowercase(), single_spaces]
+        )
     trainer = library.trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[_PADDING],
-        initial_alphabet=bytewise.alphabet(),
+        initial_alphabet=byte_level.alphabet(),
         show_progress=False,
     )
-    is_path = isinstance(texts, (str, os.PathLike))
-    tokenizer.train_from_iterator(text_pieces(texts) if is_path else texts, trainer)  # type: ignore[arg-type]
-    # Otherwise the text "<pad>" would be taken for padding.
+    tokenizer.train_from_iterator(texts, trainer)
+    # The padding token stays in the vocabulary only, or the text "<pad>" would be encoded as it.
     return tokenizer_from(json.loads(tokenizer.to_str()) | {"added_tokens": []})
 
 
-def tokenizer_from(content: Any) -> Tokenizer:
+def tokenizer_from(content: object) -> Tokenizer:
     """Returns the tokenizer that a `tokenizer.json` describes, set to cut and pad nothing."""
-    library = _library()
+    library = _import_tokenizers()
     try:
         tokenizer = library.Tokenizer.from_str(json.dumps(content))
-    except Exception as error:  # It raises the base class.
+    except Exception as error:  # The library raises no narrower class.
         raise ValueError(f"tokenizer.json is damaged ({error}). Restore it.") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return cast(Tokenizer, tokenizer)
 
 
-def _library() -> Any:
+def _import_tokenizers() -> Any:
+    """Returns the module `tokenizers`, in a version that can train."""
     library = import_extra("tokenizers", "hf")
     if not hasattr(library, "trainers"):
         raise ImportError(

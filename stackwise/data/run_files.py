@@ -1,4 +1,8 @@
-"""What a run learns from its data and keeps in its folder: the tokenizer, and names."""
+"""The JSON files in which a run keeps what it has learned from its data, such as its tokenizer.
+
+Gin builds a run's inputs and its model, and passes them only what the config says. So the files
+reach them through a context variable: `RunFiles.in_use` sets it, and `current_files` reads it.
+"""
 
 import contextlib
 import dataclasses
@@ -6,62 +10,76 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, Self, TypeAlias
 
 from stackwise.checkpoints.files import replacing
 from stackwise.config import configurable
+from stackwise.data.fields import CategoryField, TextField
+from stackwise.data.fields.base import Json
+from stackwise.data.fields.registry import field_files_in
 from stackwise.text_files import read_lines
 
-TOKENIZER, LABELS, COLUMNS = _NAMES = "tokenizer.json", "labels.json", "columns.json"
+Purpose: TypeAlias = Literal["training", "evaluation", "prediction"]
+
+TOKENIZER: str = TextField.file_name
+LABELS: str = CategoryField.file_name
+COLUMNS = "columns.json"  # The input columns, where the first row of the data decided them.
 
 
 @dataclasses.dataclass
 class RunFiles:
-    """Those files' texts, and what the data is read for. Only for 'training' is some held out."""
+    """A run's files, in memory.
+
+    Attributes:
+        texts: The text of each file, by its name.
+        purpose: What the data is read for. Only training holds some out, and creates files. In
+            prediction the data has no labels.
+    """
 
     texts: dict[str, str] = dataclasses.field(default_factory=dict)
-    purpose: Literal["training", "evaluation", "prediction"] = "training"
+    purpose: Purpose = "training"
 
     @classmethod
-    def saved_in(cls, folder: Path) -> "RunFiles":
-        """Returns what a folder has."""
-        paths = [folder / name for name in _NAMES if (folder / name).exists()]
-        files = cls({path.name: "".join(read_lines(path)) for path in paths})
-        for path in paths:
+    def saved_in(cls, folder: Path) -> Self:
+        """Reads the files that a run folder has."""
+        files = cls()
+        for path in [*field_files_in(folder), *folder.glob(COLUMNS)]:
+            text = "".join(read_lines(path))
             try:
-                files.value(path.name)
+                json.loads(text)
             except json.JSONDecodeError as error:
                 raise ValueError(f"{path} is damaged ({error}). Restore it.") from error
+            files.texts[path.name] = text
         return files
 
-    def value(self, name: str) -> Any:
-        """Returns a file's content, or None."""
-        return json.loads(self.texts.get(name, "null"))
+    def value(self, name: str) -> Json:
+        """Returns a file's content, or None if there is no such file."""
+        return json.loads(self.texts[name]) if name in self.texts else None
 
-    def kept(self, name: str, make: Callable[[], Any]) -> Any:
-        """Returns a file's content, which is made only if the run has none yet."""
+    def get_or_create(self, name: str, create: Callable[[], Json]) -> Json:
+        """Returns a file's content. If the run has no such file yet, `create` gives the content."""
         if name not in self.texts:
             if self.purpose != "training":
                 raise FileNotFoundError(f"The run folder lacks its {name}. Restore it.")
-            self.texts[name] = json.dumps(make(), ensure_ascii=False) + "\n"
+            self.texts[name] = json.dumps(create(), ensure_ascii=False) + "\n"
         return self.value(name)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Gives these files to the inputs and the models that are made in a `with` block."""
-        token = _in_use.set(self)
+        token = _current_files.set(self)
         try:
             yield
         finally:
-            _in_use.reset(token)
+            _current_files.reset(token)
 
 
-_in_use: ContextVar[RunFiles | None] = ContextVar("run_files", default=None)
+_current_files: ContextVar[RunFiles | None] = ContextVar("run_files", default=None)
 
 
 def current_files() -> RunFiles:
     """Returns the files that are in use, or else new ones."""
-    return _in_use.get() or RunFiles()
+    return _current_files.get() or RunFiles()
 
 
 def write_files(texts: Mapping[str, str], folder: Path) -> None:

@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data import run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
-from stackwise.data.file_inputs import FileInputs
+from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.readers.text_files import text_pieces
+from stackwise.data.streams.orders import seed_or_random
 from stackwise.data.streams.positions import Example
 from stackwise.data.streams.spooling import LazySequence, spooled_bytes
 
@@ -31,7 +32,7 @@ def text_inputs(
     max_eval_batches: int = 200,
     seed: int | None = None,
     vocab_size: int | None = None,
-    tokenizer: Any = None,
+    tokenizer: Tokenizer | None = None,
     next_token: bool = False,
 ) -> FileInputs:
     """Returns batches `(ids, ids, weights)` of `[batch_size, length]`, for a language model.
@@ -59,11 +60,14 @@ def text_inputs(
         targets = windows[:, -length:]
         return windows[:, :length], targets, np.ones(targets.shape, np.float32)
 
-    _require_sizes(length=length, batch_size=batch_size, max_eval_batches=max_eval_batches)
-    text = _Text(path, held_out)
-    if vocab_size is not None or tokenizer is not None:
-        text.tokenize(tokenizer, vocab_size or 0)
-    return text.windows(length + next_token, batch_size, max_eval_batches, seed, as_batch)
+    require_positive(length=length, batch_size=batch_size, max_eval_batches=max_eval_batches)
+    corpus = _Corpus(path, held_out)
+    if tokenizer is not None:
+        corpus.tokenize(lambda _: tokenizer)
+    elif vocab_size is not None:
+        corpus.tokenize(lambda texts: train_tokenizer(texts, vocab_size))
+    window_length = length + 1 if next_token else length
+    return corpus.inputs(window_length, batch_size, max_eval_batches, seed, as_batch)
 
 
 @configurable("trax.data")
@@ -84,18 +88,12 @@ def text_pair_inputs(
     def as_batch(windows: np.ndarray) -> Example:
         return windows[:, :length], windows[:, length:]
 
-    _require_sizes(length=length, batch_size=batch_size, max_eval_batches=max_eval_batches)
-    return _Text(path, held_out).windows(2 * length, batch_size, max_eval_batches, seed, as_batch)
+    require_positive(length=length, batch_size=batch_size, max_eval_batches=max_eval_batches)
+    return _Corpus(path, held_out).inputs(2 * length, batch_size, max_eval_batches, seed, as_batch)
 
 
-def _require_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer; got {size!r}.")
-
-
-class _Text:
-    """The tokens to train on and those to evaluate on, in temporary files."""
+class _Corpus:
+    """A text's tokens, in temporary files: those to train on, and the held-out end."""
 
     def __init__(self, path: str | os.PathLike[str] | None, held_out: float) -> None:
         if not 0 < held_out < 1:
@@ -103,25 +101,22 @@ class _Text:
         self._name, self._held_out = path or "The text", held_out
         self._tokenizer: Tokenizer | None = None
         self._files = run_files.current_files()
-        self._trains = self._files.purpose == "training"
+        self._is_for_training = self._files.purpose == "training"
         text = spooled_bytes(piece.encode() for piece in text_pieces(path))
-        self._parts = np.split(text, [int(len(text) * (1 - held_out)) * self._trains])
+        n_training = int(len(text) * (1 - held_out)) if self._is_for_training else 0
+        self._training, self._evaluation = text[:n_training], text[n_training:]
 
-    def tokenize(self, given: Any, vocab_size: int) -> None:
-        def new_tokenizer() -> Any:
-            tokenizer = given or train_tokenizer(_decoded(self._parts[0]), vocab_size)
-            return json.loads(tokenizer.to_str())
+    def tokenize(self, make_tokenizer: Callable[[Iterator[str]], Tokenizer]) -> None:
+        """Replaces the bytes with ids. A new run makes its tokenizer from the training text."""
+        content = self._files.get_or_create(
+            run_files.TOKENIZER,
+            lambda: json.loads(make_tokenizer(_decoded_pieces(self._training)).to_str()),
+        )
+        self._tokenizer = tokenizer_from(content)
+        self._training = _token_ids(self._training, self._tokenizer)
+        self._evaluation = _token_ids(self._evaluation, self._tokenizer)
 
-        self._tokenizer = tokenizer_from(self._files.kept(run_files.TOKENIZER, new_tokenizer))
-
-        def ids(piece: str) -> bytes:
-            assert self._tokenizer is not None
-            encoding = self._tokenizer.encode(piece, add_special_tokens=False)
-            return np.asarray(encoding.ids, np.int32).tobytes()
-
-        self._parts = [spooled_bytes(map(ids, _decoded(x))).view(np.int32) for x in self._parts]
-
-    def windows(
+    def inputs(
         self,
         length: int,
         batch_size: int,
@@ -129,46 +124,73 @@ class _Text:
         seed: int | None,
         as_batch: Callable[[np.ndarray], Example],
     ) -> FileInputs:
-        training, evaluation = self._parts
-        if len(evaluation) < length or (self._trains and len(training) < length):
-            least_share = min(self._held_out, 1 - self._held_out) if self._trains else 1
+        """Returns the batches `as_batch(windows)`, for windows of tokens `[batch_size, length]`."""
+        self._require_a_window(length)
+        own_rows = _rows_of_this_process(batch_size)
+        n_eval_batches = math.ceil(len(self._evaluation) / length / batch_size)
+        if self._is_for_training:
+            n_eval_batches = min(n_eval_batches, max_eval_batches)
+        last_start = len(self._evaluation) - length
+        eval_starts = np.linspace(0, last_start, n_eval_batches * batch_size).astype(np.int64)
+
+        def batch_at(tokens: np.ndarray, starts: np.ndarray) -> Example:
+            return as_batch(tokens[starts[:, None] + np.arange(length)].astype(np.int32))
+
+        def train_batch(generator: np.random.Generator) -> Example:
+            starts = generator.integers(len(self._training) - length + 1, size=batch_size)
+            return batch_at(self._training, starts[own_rows])
+
+        def eval_batch(i: int) -> Example:
+            # Its windows come from all over the text, since neighbours make poor negatives.
+            return batch_at(self._evaluation, eval_starts[i::n_eval_batches])
+
+        train_seed = seed_or_random(seed)
+        return FileInputs(
+            lambda _: _RandomBatches(train_batch, train_seed),
+            LazySequence(n_eval_batches, eval_batch),
+            self._files,
+            self._tokenizer,
+        )
+
+    def _require_a_window(self, length: int) -> None:
+        """Refuses a text of which a split that is in use is shorter than `length`."""
+        n_fewest, least_share = len(self._evaluation), 1.0
+        if self._is_for_training:
+            n_fewest = min(n_fewest, len(self._training))
+            least_share = min(self._held_out, 1 - self._held_out)
+        if n_fewest < length:
             raise ValueError(
-                f"{self._name} has {len(training) + len(evaluation)} "
+                f"{self._name} has {len(self._training) + len(self._evaluation)} "
                 f"{'tokens' if self._tokenizer else 'bytes'}, but training and evaluating on "
                 f"windows of {length} takes {math.ceil(length / least_share)}. Use a longer text, "
                 "or shorter windows."
             )
-        n_own, remainder = divmod(batch_size, fastmath.process_count())
-        first_row = n_own * fastmath.process_index()
-        share = slice(None) if remainder else slice(first_row, first_row + n_own)
-
-        def batch_at(part: np.ndarray, starts: np.ndarray) -> Example:
-            return as_batch(part[starts[:, None] + np.arange(length)].astype(np.int32))
-
-        def draw(generator: np.random.Generator) -> Example:
-            starts = generator.integers(len(training) - length + 1, size=batch_size)
-            return batch_at(training, starts[share])
-
-        n = math.ceil(len(evaluation) / length / batch_size)
-        n = min(n, max_eval_batches) if self._trains else n
-        starts = np.linspace(0, len(evaluation) - length, n * batch_size).astype(np.int64)
-        # A batch takes its windows from all over the text, since neighbours make poor negatives.
-        batches = LazySequence(n, lambda i: batch_at(evaluation, starts[i::n]))
-        order = np.random.randint(2**31) if seed is None else seed
-        return FileInputs(
-            lambda _: _RandomBatches(draw, order), batches, self._files, self._tokenizer
-        )
 
 
-def _decoded(text: np.ndarray) -> Iterator[str]:
-    """Yields long pieces, which end before a space where they can, so that no token is cut."""
-    # Where the held-out part begins, a character may be cut.
-    decoder, rest = codecs.getincrementaldecoder("utf-8")("ignore"), ""
+def _rows_of_this_process(batch_size: int) -> slice:
+    """Returns this process's share of a batch, or all of it if the shares would be unequal."""
+    n_rows, remainder = divmod(batch_size, fastmath.process_count())
+    first_row = n_rows * fastmath.process_index()
+    return slice(None) if remainder else slice(first_row, first_row + n_rows)
+
+
+def _token_ids(text: np.ndarray, tokenizer: Tokenizer) -> np.ndarray:
+    """Returns the int32 ids of UTF-8 bytes, in a temporary file."""
+    encodings = (tokenizer.encode(x, add_special_tokens=False) for x in _decoded_pieces(text))
+    return spooled_bytes(np.asarray(x.ids, np.int32).tobytes() for x in encodings).view(np.int32)
+
+
+def _decoded_pieces(text: np.ndarray) -> Iterator[str]:
+    """Decodes UTF-8 bytes in long pieces. They end before a space, so that no token is cut."""
+    # The text is valid, but the start of the held-out split may cut a character in two.
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="ignore")
+    rest = ""
     for start in range(0, len(text), _BYTES_AT_ONCE):
         piece = rest + decoder.decode(text[start : start + _BYTES_AT_ONCE].tobytes())
-        end = piece.rfind(" ", 1) % (len(piece) + 1)
-        rest = piece[end:]
+        last_space = piece.rfind(" ")
+        end = last_space if last_space > 0 else len(piece)
         yield piece[:end]
+        rest = piece[end:]
     yield rest
 
 
@@ -176,17 +198,17 @@ class _RandomBatches:
     """An endless stream whose n-th batch depends only on the seed and on n."""
 
     def __init__(self, draw: Callable[[np.random.Generator], Example], seed: int) -> None:
-        self._draw, self._seed, self._position = draw, seed, 0
+        self._draw, self._seed, self._n_batches = draw, seed, 0
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Example:
-        self._position += 1
-        return self._draw(np.random.default_rng([self._seed, self._position]))
+        self._n_batches += 1
+        return self._draw(np.random.default_rng([self._seed, self._n_batches]))
 
     def get_state(self) -> dict[str, int]:
-        return {"seed": int(self._seed), "position": self._position}
+        return {"seed": int(self._seed), "position": self._n_batches}
 
     def set_state(self, state: dict[str, int]) -> None:
-        self._seed, self._position = state["seed"], state["position"]
+        self._seed, self._n_batches = state["seed"], state["position"]

@@ -19,15 +19,17 @@ def text_pieces(path: str | os.PathLike[str] | None) -> Iterator[str]:
         yield _python_manual()
         return
     root = Path(path).expanduser()
-    files = [root] if not root.is_dir() else sorted(_visible_files(root))
+    files = sorted(_visible_files(root)) if root.is_dir() else [root]
     if not files:
         raise FileNotFoundError(f"{root} holds no file. Give a text file, or a folder of them.")
-    last = "\n"
+    is_at_line_start = True
     for file in files:
-        yield "" if last.endswith("\n") else "\n"
-        last = "\n"
-        for last in read_lines(file, _LONGEST_PIECE):
-            yield last
+        if not is_at_line_start:
+            yield "\n"
+            is_at_line_start = True
+        for piece in read_lines(file, _LONGEST_PIECE):
+            yield piece
+            is_at_line_start = piece.endswith("\n")
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

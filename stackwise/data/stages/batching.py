@@ -77,6 +77,11 @@ def Batch(batch_size: int) -> Stage:
     return lambda stream: batch(stream, batch_size)
 
 
+def Group(size: int) -> Stage:
+    """Like `Batch`, but yields tuples of the examples themselves, for a later stage to stack."""
+    return lambda stream: grouped(stream, size)
+
+
 def bucket_by_length(
     generator: Stream,
     length_fn: Callable[[Example], int],

@@ -1,0 +1,22 @@
+"""Fields, which turn columns into arrays and back.
+
+To add a kind, write a subclass of `Field` in a new file, decorate it with `register_field`, and
+import it here.
+"""
+
+from stackwise.data.fields.arrays import ArrayField
+from stackwise.data.fields.base import Field, Prediction
+from stackwise.data.fields.categories import CategoryField
+from stackwise.data.fields.numbers import NumberField
+from stackwise.data.fields.registry import register_field
+from stackwise.data.fields.text import TextField
+
+__all__ = [
+    "ArrayField",
+    "CategoryField",
+    "Field",
+    "NumberField",
+    "Prediction",
+    "TextField",
+    "register_field",
+]

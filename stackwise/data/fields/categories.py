@@ -1,0 +1,138 @@
+"""Labels of categories, as ids."""
+
+import collections
+import re
+import unicodedata
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stackwise.data.fields.base import Field, Prediction
+from stackwise.data.fields.registry import register_field
+from stackwise.data.readers.rows import Row
+
+_WHOLE_NUMBER = re.compile(r"[-+]?\d+(\.0*)?")
+_REAL_NUMBER = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?|nan|-?inf")
+_MOST_LABELS = 100_000
+_MOST_REAL_LABELS = 20
+
+
+@register_field
+class CategoryField(Field[str]):
+    """Encodes a column of labels as int32 `[batch]`: their indices among the sorted labels.
+
+    Labels that differ only in case or in spacing, or as 1 and 1.0 do, are one. Its values are keys:
+    the normalised labels, in lower case.
+
+    Attributes:
+        names: Each label by its id, in its commonest spelling.
+    """
+
+    file_name = "labels.json"
+    names: list[str]
+
+    def __init__(self, column: str) -> None:
+        super().__init__(column)
+        self._spellings: dict[str, collections.Counter[str]] = {}
+        self._first_places: dict[str, str] = {}
+        self._ids: dict[str, int] = {}
+
+    def parse(self, row: Row) -> str:
+        """Returns the label's key, and notes how it is spelt and where it first occurs."""
+        name = _label_name(row.cells[self.columns[0]], row.place)
+        if len(self._spellings) > _MOST_LABELS:
+            raise ValueError(
+                f"{row.place}: there are over {_MOST_LABELS} labels. Is it the right column?"
+            )
+        key = name.casefold()
+        if key not in self._spellings:
+            self._spellings[key] = collections.Counter()
+            self._first_places[key] = row.place
+        self._spellings[key][name] += 1
+        return key
+
+    def fit(self, values: Sequence[str]) -> list[str]:
+        """Returns the sorted names of all parsed labels, since held-out ones need an id too."""
+        keys = list(self._spellings)
+        if len(keys) < 2:
+            raise ValueError(f"A classifier needs two labels or more; the data has {keys}.")
+        self._refuse_measurements()
+        self._warn_of_lookalikes()
+        are_numbers = all(_WHOLE_NUMBER.fullmatch(x) or _REAL_NUMBER.fullmatch(x) for x in keys)
+        keys.sort(key=float if are_numbers else str)
+        return [self._spellings[key].most_common(1)[0][0] for key in keys]
+
+    def load(self, learned: list[str]) -> None:
+        """Numbers the names."""
+        self.names = learned
+        self._ids = {name.casefold(): i for i, name in enumerate(learned)}
+
+    def check(self, values: Sequence[str]) -> None:
+        """Refuses any parsed label that has no id, as when the data has changed since `fit`."""
+        for key, place in self._first_places.items():
+            if key not in self._ids:
+                raise ValueError(
+                    f"{place}: the label {next(iter(self._spellings[key]))!r} is not among those "
+                    f"of the run, {self.names[:20]}. Mend it, or start a new run."
+                )
+
+    def encode(self, values: Sequence[str]) -> np.ndarray:
+        """Returns the id of each key."""
+        return np.array([self._ids[key] for key in values], np.int32)
+
+    def decode(self, outputs: np.ndarray) -> list[Prediction]:
+        """Returns the likeliest label and its probability, for logits `[batch, n_labels]`."""
+        logits = np.asarray(outputs, np.float64).reshape(len(outputs), -1)
+        has_nan = np.isnan(logits).any()
+        if has_nan or logits.shape[1] != len(self.names):
+            raise ValueError(
+                f"The model must give a number for each of the labels {self.names}; it gives "
+                f"{logits.shape[1]}{', with NaN' if has_nan else ''}."
+            )
+        # The greatest entry of the softmax.
+        probabilities = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+        return [
+            {"prediction": self.names[i], "probability": float(probability)}
+            for i, probability in zip(logits.argmax(axis=1), probabilities, strict=True)
+        ]
+
+    def _refuse_measurements(self) -> None:
+        """Refuses the label NaN, and many labels that are mostly real numbers."""
+        reals = [key for key in self._spellings if _REAL_NUMBER.fullmatch(key)]
+        if "nan" in reals:
+            key = "nan"
+        elif len(reals) > max(_MOST_REAL_LABELS, len(self._spellings) / 2):
+            key = reals[0]
+        else:
+            return
+        raise ValueError(
+            f"{self._first_places[key]}: the label {key} is no category. Fill it in; or to "
+            "predict numbers, set `regression=True`."
+        )
+
+    def _warn_of_lookalikes(self) -> None:
+        """Warns of labels that differ only in a final full stop, or in the forms of characters."""
+        first_by_look: dict[str, str] = {}
+        for key, place in self._first_places.items():
+            first = first_by_look.setdefault(unicodedata.normalize("NFKC", key).rstrip("."), key)
+            if first != key:
+                warnings.warn(
+                    f"{place}: the labels {key!r} and {first!r} count as two. If they are one, "
+                    "spell them alike.",
+                    stacklevel=2,
+                )
+
+
+def _label_name(label: Any, place: str) -> str:
+    """Returns a label as text with plain spacing, and a whole number without its decimals."""
+    advice = "Give each example one name or id."
+    if hasattr(label, "shape") and (array := np.asarray(label)).size == 1:
+        label = array.item()  # An array or a tensor of one element.
+    if not isinstance(label, (str, int)) and np.ndim(label) > 0:
+        raise ValueError(f"{place}: the label is an array {list(np.shape(label))}. {advice}")
+    name = " ".join(unicodedata.normalize("NFC", str(label)).split())
+    if label is None or not name:
+        raise ValueError(f"{place}: the label is empty. {advice}")
+    return str(int(name.partition(".")[0])) if _WHOLE_NUMBER.fullmatch(name) else name

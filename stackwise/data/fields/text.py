@@ -1,0 +1,73 @@
+"""Texts, as the ids of a tokenizer that is trained on them."""
+
+import json
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
+from stackwise.data.fields.base import Field, Json, Prediction
+from stackwise.data.fields.registry import register_field
+from stackwise.data.readers.rows import Row
+
+_N_TEXTS_TO_CHECK = 200
+
+
+@register_field
+class TextField(Field[str]):
+    """Joins the texts of its columns, and encodes them as int32 `[batch, length]` that 0 pads.
+
+    Args:
+        columns: The columns whose texts are joined, a line each.
+        length: The number of tokens at which a text is cut.
+        vocab_size: The greatest number of token ids.
+    """
+
+    file_name = "tokenizer.json"
+    tokenizer: Tokenizer
+
+    def __init__(self, columns: str | Sequence[str], *, length: int, vocab_size: int) -> None:
+        super().__init__(columns)
+        if not self.columns:
+            raise ValueError("No column of texts is named. Give `input_columns`.")
+        self._length, self._vocab_size = length, vocab_size
+
+    def parse(self, row: Row) -> str:
+        """Returns the joined text. A number counts as text."""
+        for column in self.columns:
+            if not isinstance(row.cells[column], (str, int, float)):
+                raise ValueError(f"{row.place}: {column!r} holds no text. Mend or remove the row.")
+        return "\n".join(str(row.cells[column]).strip() for column in self.columns)
+
+    def fit(self, values: Sequence[str]) -> Json:
+        """Trains a tokenizer that ignores letter case, and returns its `tokenizer.json`."""
+        if not any(values):
+            raise ValueError(f"All the texts in {self.columns} are empty. Is it the right column?")
+        tokenizer = train_tokenizer(iter(values), self._vocab_size, lowercase=True)
+        return json.loads(tokenizer.to_str())
+
+    def load(self, learned: Json) -> None:
+        """Makes the tokenizer."""
+        self.tokenizer = tokenizer_from(learned)
+
+    def check(self, values: Sequence[str]) -> None:
+        """Warns if most texts leave no room for padding."""
+        last_ids = self.encode(values[:_N_TEXTS_TO_CHECK])[:, -1]
+        if np.count_nonzero(last_ids) > len(last_ids) / 2:
+            warnings.warn(
+                f"Most texts are cut at length={self._length} tokens. Raise it.", stacklevel=2
+            )
+
+    def encode(self, values: Sequence[str]) -> np.ndarray:
+        """Returns the ids of each text, cut or padded to `length`."""
+        ids = np.zeros((len(values), self._length), np.int32)
+        for row, text in zip(ids, values, strict=True):
+            tokens = self.tokenizer.encode(text).ids[: self._length]
+            row[: len(tokens)] = tokens
+        return ids
+
+    def decode(self, outputs: np.ndarray) -> list[Prediction]:
+        """Returns the texts of ids `[batch, length]`, as the tokenizer normalises them."""
+        texts = (self.tokenizer.decode(ids[ids != 0].tolist()) for ids in outputs)
+        return [{"prediction": text.strip()} for text in texts]

@@ -1,0 +1,199 @@
+"""Reads the examples of a supervised task, and makes batches of them.
+
+A task is input fields and a target field. `read_task` takes each row through four steps:
+
+1. A reader yields it, from a table or an iterable. Arrays come as whole columns instead.
+2. Each field parses its cells, and the values go to a temporary file. So a bad row is named before
+   training starts, and the data may be larger than memory.
+3. Some rows are held out. Each field is fitted to the others, unless the run has its file already.
+4. A pipeline shuffles the rows and groups them, and each field encodes its values of a group.
+"""
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stackwise.data import run_files
+from stackwise.data.fields import Field, TextField
+from stackwise.data.fields.registry import file_name_of
+from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.readers.arrays import ArrayNames, array_splits, is_array_source
+from stackwise.data.readers.rows import Row, iterable_rows, row_with_columns
+from stackwise.data.readers.tables import table_rows
+from stackwise.data.stages.batching import Group
+from stackwise.data.stages.pipelines import Map, Serial
+from stackwise.data.streams.orders import seed_or_random, split
+from stackwise.data.streams.positions import Stream
+from stackwise.data.streams.sources import FromSequence
+from stackwise.data.streams.spooling import LazySequence, spooled
+
+Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+# A row's value for each field, and its cells if they are to be shown beside a prediction.
+ParsedRow: TypeAlias = tuple[list[Any], dict[str, Any] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """What a model gets, and what it must predict.
+
+    Attributes:
+        inputs: A field for each of the model's arguments. One that names no column gets all those
+            that no other field reads.
+        target: The field of the labels.
+        array_names: Lets a source be arrays instead of rows, and says which to take from files.
+    """
+
+    inputs: Sequence[Field[Any]]
+    target: Field[Any]
+    array_names: ArrayNames | None = None
+
+    def __post_init__(self) -> None:
+        file_names = [name for name in map(file_name_of, self.fields) if name is not None]
+        if shared := [name for name in file_names if file_names.count(name) > 1]:
+            raise ValueError(f"Two fields would both save {shared[0]}. Give each its own file.")
+
+    @property
+    def fields(self) -> list[Field[Any]]:
+        """The inputs, and then the target."""
+        return [*self.inputs, self.target]
+
+
+def read_task(
+    task: Task,
+    source: Source | None,
+    *,
+    eval_source: Source | None = None,
+    held_out: float = 0.1,
+    batch_size: int = 32,
+    seed: int | None = None,
+) -> FileInputs:
+    """Returns batches `(*inputs, targets, weights)`, or for prediction only the inputs.
+
+    `current_files().purpose` says which. The other arguments are those of `array_inputs`.
+    """
+    if source is None:
+        raise ValueError("There is no data to read. Pass --data, or set `source`.")
+    require_positive(batch_size=batch_size)
+    files = run_files.current_files()
+    reader = _Reader(task, files)
+
+    splits = reader.parse(source)
+    training: Sequence[ParsedRow] = ()
+    if files.purpose == "training":
+        if eval_source is not None:
+            splits += reader.parse(eval_source)
+        if len(splits) == 1:
+            splits = list(split(splits[0], held_out))
+        training = splits[0]
+    evaluation = splits[-1]
+    reader.fit(training, evaluation)
+    seed = seed_or_random(seed)
+
+    def train_stream(n_devices: int) -> Stream:
+        # Every option is given, so that gin's bindings for other pipelines do not reach this one.
+        shuffled_rows = FromSequence(training, shuffle=True, seed=seed, per_process=False)
+        return Serial(shuffled_rows, Group(batch_size), Map(reader.encode))()
+
+    def eval_batch(i: int) -> tuple[np.ndarray, ...]:
+        return reader.encode(evaluation[i * batch_size : (i + 1) * batch_size])
+
+    return FileInputs(
+        train_stream,
+        LazySequence(math.ceil(len(evaluation) / batch_size), eval_batch),
+        files,
+        next((field.tokenizer for field in task.inputs if isinstance(field, TextField)), None),
+        target=task.target,
+        cells=LazySequence(len(evaluation), lambda i: evaluation[i][1] or {}),
+    )
+
+
+class _Reader:
+    """Applies all the fields of a task to its rows."""
+
+    def __init__(self, task: Task, files: run_files.RunFiles) -> None:
+        self._task, self._files = task, files
+        self._has_targets = files.purpose != "prediction"
+        self._fields_in_data = task.fields if self._has_targets else task.inputs
+        for field in task.inputs:  # A run that has assigned the other columns once keeps to them.
+            field.columns = field.columns or files.value(run_files.COLUMNS) or []
+
+    def parse(self, source: Source) -> list[Sequence[ParsedRow]]:
+        """Returns a source's rows, and then its held-out rows if it has any, as arrays may."""
+        if isinstance(source, (str, os.PathLike)):
+            source = Path(source).expanduser()
+        if self._task.array_names is not None and is_array_source(source):
+            splits = array_splits(source, self._task.array_names, self._has_targets)
+            return [self._parse_arrays(arrays, place) for place, arrays in splits]
+        rows = spooled(map(self._parse_row, self._rows(source)))
+        if not rows:
+            raise ValueError(f"{source if isinstance(source, Path) else 'The data'} has no rows.")
+        return [rows]
+
+    def _rows(self, source: Path | Iterable[Any]) -> Iterator[Row]:
+        if isinstance(source, Path):
+            rows = table_rows(source, _columns_of(self._fields_in_data))
+        else:
+            rows = iterable_rows(source, _columns_of(self._task.inputs), self._task.target.columns)
+        for field in self._task.inputs:
+            if not field.columns:
+                rows = self._assign_other_columns(field, rows)
+        return rows
+
+    def _assign_other_columns(self, field: Field[Any], rows: Iterator[Row]) -> Iterator[Row]:
+        """Passes the rows on. The first gives the field its columns; later ones must have them."""
+        for row in rows:
+            field.columns = field.columns or self._other_columns(row)
+            yield row_with_columns(row.cells, field.columns, row.place)
+
+    def _other_columns(self, row: Row) -> list[str]:
+        taken = _columns_of(self._task.fields)
+        others = [name for name in row.cells if name not in taken]
+        if "" in others:
+            raise ValueError(f"{row.place}: a column has no name. Give `input_columns`.")
+        return list(self._files.get_or_create(run_files.COLUMNS, lambda: others))
+
+    def _parse_row(self, row: Row) -> ParsedRow:
+        values = [field.parse(row) for field in self._fields_in_data]
+        return values, None if self._has_targets else row.cells
+
+    def _parse_arrays(self, arrays: list[np.ndarray], place: str) -> Sequence[ParsedRow]:
+        columns = [
+            field.parse_array(array, place)
+            for field, array in zip(self._fields_in_data, arrays, strict=True)
+        ]
+        return LazySequence(len(arrays[0]), lambda i: ([x[i] for x in columns], {"row": i}))
+
+    def fit(self, training: Sequence[ParsedRow], evaluation: Sequence[ParsedRow]) -> None:
+        """Makes the fields ready to encode, and lets them check the data.
+
+        A new run also loads each field from its file, so that it encodes as a reopened one will.
+        """
+        for i, field in enumerate(self._task.fields):
+            if (file_name := file_name_of(field)) is not None:
+                fit = functools.partial(field.fit, _values_at(i, training))
+                field.load(self._files.get_or_create(file_name, fit))
+        for i, field in enumerate(self._fields_in_data):
+            field.check(_values_at(i, evaluation))
+
+    def encode(self, rows: Sequence[ParsedRow]) -> tuple[np.ndarray, ...]:
+        """Returns the rows as one batch."""
+        columns = zip(*(values for values, _ in rows), strict=True)
+        arrays = [field.encode(x) for field, x in zip(self._fields_in_data, columns, strict=True)]
+        if self._has_targets:
+            arrays.append(np.ones(arrays[-1].shape, np.float32))  # The loss weights.
+        return tuple(arrays)
+
+
+def _columns_of(fields: Iterable[Field[Any]]) -> list[str]:
+    return [column for field in fields for column in field.columns]
+
+
+def _values_at(field_index: int, rows: Sequence[ParsedRow]) -> Sequence[Any]:
+    """Returns one field's value in each row."""
+    return LazySequence(len(rows), lambda i: rows[i][0][field_index])
