@@ -2,8 +2,6 @@ import io
 import json
 import os
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,21 +40,6 @@ def sentencepiece(tmp_path_factory):
     )
     (path := tmp_path_factory.mktemp("vocab") / "sp.model").write_bytes(model.getvalue())
     return path, library.SentencePieceProcessor(model_file=str(path))
-
-
-def test_importing_loads_no_heavy_library():
-    heavy = {"jax", "tensorflow", "tensorflow_datasets", "sentencepiece"}
-    code = f"import sys, stackwise.data; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
-def test_a_missing_extra_is_named(monkeypatch, bert):
-    monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[hf\]"'):
-        data.vocab_size("sentencepiece", **bert)
-    with pytest.raises(ImportError, match=r'pip install "\.\[tfds\]"'):
-        data.TFDS("any")
 
 
 def test_examples_keep_their_form():

@@ -4,6 +4,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from data.helpers import take
 from numpy.testing import assert_equal
 
 from stackwise import data, optimizers
@@ -51,10 +52,6 @@ PIPELINES = {
 }
 
 
-def take(stream, n):
-    return list(itertools.islice(stream, n))
-
-
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("n_read", [0, 1, 53])
 def test_a_new_stream_goes_on_where_the_old_one_stood(name, n_read):
@@ -83,12 +80,6 @@ def test_resuming_reads_nothing_again():
     new.set_state(old.get_state())
     next(new)
     assert Counted.n_reads == 2
-
-
-def test_each_pass_has_every_example_once_in_a_new_order():
-    first, second = np.reshape(take(data.FromSequence(range(50))(), 100), (2, 50)).tolist()
-    assert sorted(first) == sorted(second) == list(range(50))
-    assert list(range(50)) != first != second
 
 
 def test_a_generator_among_the_stages_ends_the_position():

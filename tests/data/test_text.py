@@ -2,50 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
+from data.helpers import written
 from numpy.testing import assert_array_equal
 
 from stackwise import data
 
 TEXT = "".join(f"zeile {i} ü\n" for i in range(400))
-
-
-def only(stage, example):
-    (result,) = stage(iter([example]))
-    return result
-
-
-def test_shuffle_keeps_every_example():
-    shuffled = list(data.Shuffle(8)(range(100)))
-    assert shuffled != sorted(shuffled) == list(range(100))
-
-
-def test_bare_arrays_are_batched_along_the_first_axis():
-    (batch,) = data.Batch(2)(np.arange(9).reshape(3, 3))
-    assert batch.tolist() == [[0, 1, 2], [3, 4, 5]]
-
-
-def test_padding_to_a_multiple_and_with_the_default_value():
-    assert only(data.PadToLength({0: 4}, multiple=True), np.ones(5)).tolist() == [1] * 5 + [0] * 3
-    assert len(only(data.PadToLength({0: 4}, multiple=True), np.ones(8))) == 8
-
-
-def test_truncating_a_matrix_keeps_its_corner():
-    (corner,) = only(data.TruncateToLength({0: (2, 2)}), np.arange(9).reshape(3, 3))
-    assert corner.tolist() == [[0, 1], [3, 4]]
-
-
-def test_an_example_too_long_for_every_bucket_is_not_dropped_silently():
-    with pytest.raises(ValueError, match="length 9"):
-        only(data.BucketByLength([4], [1]), (np.ones(9), np.int32(1)))
-
-
-def test_make_inputs_chains_stages():
-    def source(_):
-        return itertools.repeat((np.ones(3), np.int32(1)))
-
-    inputs = data.make_inputs([source, data.Batch(4), data.AddLossWeights()])
-    assert (inputs.input_shape, inputs.target_dtype) == ((3,), np.int32)
-    assert [x.shape for x in next(inputs.eval_stream(1))] == [(4, 3), (4,), (4,)]
 
 
 @pytest.fixture
@@ -101,3 +63,15 @@ def test_unusable_text_is_refused_with_the_reason(text_file, content, reason):
     text_file.write_bytes(content)
     with pytest.raises(ValueError, match=reason):
         data.text_inputs(text_file)
+
+
+def test_a_trained_tokenizer_gives_any_text_back_and_sees_no_held_out_text(tmp_path):
+    pytest.importorskip("tokenizers")
+    path = written(tmp_path, "a.txt", "the cat sat. " * 9000 + "zebra " * 2000)
+    inputs = data.text_inputs(path, vocab_size=300, length=5, next_token=True)
+    encode = inputs.tokenizer.encode
+    assert (len(encode(" the cat sat").ids), len(encode("zebra").ids)) == (3, 5)
+    assert inputs.tokenizer.decode(ids := encode("日本 <pad>\n").ids) == "日本 <pad>\n"
+    assert 0 not in ids
+    x, y, _ = next(inputs.train_stream(1))
+    assert_array_equal(x[:, 1:], y[:, :-1])

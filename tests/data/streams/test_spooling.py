@@ -1,0 +1,19 @@
+import tracemalloc
+
+import pytest
+from data.helpers import written
+
+from stackwise import data
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("read", [data.text_inputs, data.array_inputs])
+def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
+    def peak(n_rows):
+        path = written(tmp_path, "a.csv", "x,label\n" + "0.125,a\n0.25,b\n" * (n_rows // 2))
+        tracemalloc.start()
+        next(read(path).train_stream(1))
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    monkeypatch.setattr("stackwise.data.streams.orders._LONGEST_LISTED_ORDER", 100)
+    assert peak(50_000)[0] < peak(5_000)[0] + 100_000
