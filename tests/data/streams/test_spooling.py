@@ -16,4 +16,5 @@ def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     monkeypatch.setattr("stackwise.data.streams.orders._LONGEST_LISTED_ORDER", 100)
+    peak(5_000)  # The first call also imports and starts the backend.
     assert peak(50_000)[0] < peak(5_000)[0] + 100_000
