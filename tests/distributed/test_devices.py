@@ -12,7 +12,7 @@ from stackwise import config, fastmath, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.distributed import FullyShard, Shard, TensorParallel
 from stackwise.fastmath import numpy as jnp
-from stackwise.supervised import EvalTask, Loop, TrainTask, decoding, trainer_lib
+from stackwise.supervised import EvalTask, Loop, TrainTask, decoding, from_gin, trainer_lib
 
 pytestmark = pytest.mark.usefixtures("all_devices")
 
@@ -325,5 +325,5 @@ def test_shipped_configs_divide_by_four():
         gin.clear_config()
         config.load_config(name)
         sizes = re.findall(r"(?m)^\w+\.batch_size = (\d+)", gin.config_str())
-        (size,) = sizes or [len(next(trainer_lib.configured("inputs")().train_stream(4))[0])]
+        (size,) = sizes or [len(next(from_gin.configured("inputs")().train_stream(4))[0])]
         assert int(size) % 4 == 0

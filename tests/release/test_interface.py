@@ -3,6 +3,7 @@
 import importlib
 import json
 
+import gin
 import pytest
 from release import interface
 from release.programs import FIXTURES
@@ -71,8 +72,13 @@ def test_a_definition_is_where_pickles_look_and_takes_the_same_arguments(place):
             assert breaks(old, new) is None, member
 
 
-def test_gin_selectors_and_their_short_names_mean_the_same():
+def test_gin_selectors_and_their_short_names_mean_the_same(monkeypatch):
     registry.register_built_ins()
+    stock = gin.selector_map.SelectorMap()  # Without what other tests have registered.
+    for selector, entry in gin.config._REGISTRY.items():
+        if selector.startswith(("trax.", "gin.")):
+            stock[selector] = entry
+    monkeypatch.setattr(gin.config, "_REGISTRY", stock)
     for selector, short_name in RELEASED["selectors"].items():
         assert registry.full_selector(selector) == registry.full_selector(short_name) == selector
 
