@@ -25,7 +25,8 @@ class ShapeDtype:
     __slots__ = ("dtype", "shape")
 
     def __init__(self, shape: Sequence[int], dtype: Any = np.float32) -> None:
-        if not isinstance(shape, (tuple, list)) and not hasattr(shape, "as_list"):  # TensorFlow's.
+        is_tensorflow_shape = hasattr(shape, "as_list")
+        if not isinstance(shape, (tuple, list)) and not is_tensorflow_shape:
             raise TypeError(f"A shape is a tuple or list of sizes, such as (2, 3); got {shape!r}.")
         self.shape = tuple(shape)
         self.dtype = dtype
@@ -72,7 +73,7 @@ def signature(obj: Any) -> Signature:
         return obj
     if isinstance(obj, (tuple, list)):
         items = [signature(item) for item in obj]
-        if hasattr(obj, "_fields"):
+        if hasattr(obj, "_fields"):  # A named tuple.
             return type(obj)(*items)
         return items if isinstance(obj, list) else tuple(items)
     if isinstance(obj, dict):
@@ -87,7 +88,7 @@ def signature(obj: Any) -> Signature:
 
 
 def splice_signatures(*sigs: Signature) -> Signature:
-    """Joins signatures into that of one stack; a single item comes back bare."""
+    """Joins signatures into that of one stack: a tuple, or the item itself if there is only one."""
     items = [item for sig in sigs for item in (sig if isinstance(sig, (tuple, list)) else [sig])]
     return items[0] if len(items) == 1 else tuple(items)
 
@@ -99,7 +100,7 @@ def assert_shape_equals(array: Any, shape: Sequence[int]) -> None:
 
 
 def assert_same_shape(array1: Any, array2: Any) -> None:
-    """Raises an `AssertionError` unless both arrays have one shape."""
+    """Raises an `AssertionError` unless both arrays have the same shape."""
     assert_shape_equals(array1, array2.shape)
 
 

@@ -29,21 +29,21 @@ from stackwise.fastmath.types import Array, Key, Tree
 
 
 def _run_either(condition: Array, true: Layer, false: Layer | None, inputs: Tree, rng: Key) -> Tree:
-    """Runs one of two layers, where None does nothing; the other layer keeps its state."""
-    carrier = StateCarrier(true, *([false] if false else []))
+    """Runs `true` or `false`, where None is the identity. The other layer keeps its state."""
+    carrier = StateCarrier(true, false) if false else StateCarrier(true)
 
     def run(layer: Layer | None, inputs: Tree, states: list[Tree]) -> Tree:
         if layer is None:
             return as_items(inputs), states
         outputs, new_states = carrier.call(layer, inputs, states, rng)
-        is_new = (
-            is_empty(old) and not is_empty(new) for old, new in zip(states, new_states, strict=True)
-        )
-        if has_own_caches(layer) and active().current_trace() is not None and any(is_new):
-            raise ValueError(
-                "A layer that may be skipped cannot make its caches on its first call. Call `init` "
-                "on the predict view first, which keeps the weights."
-            )
+        # Both branches of a traced `cond` must return state of the same structure.
+        if has_own_caches(layer) and active().current_trace() is not None:
+            pairs = zip(states, new_states, strict=True)
+            if any(is_empty(old) and not is_empty(new) for old, new in pairs):
+                raise ValueError(
+                    "A layer that may be skipped cannot make its caches on its first call. Call "
+                    "`init` on the predict view first, which keeps the weights."
+                )
         return as_items(outputs), new_states
 
     outputs, states = fastmath.cond(
@@ -57,17 +57,18 @@ def _run_either(condition: Array, true: Layer, false: Layer | None, inputs: Tree
     return as_stack(outputs)
 
 
-def _as_computed(signature: shapes.Signature) -> shapes.Signature:
+def _in_backend_dtypes(signature: shapes.Signature) -> shapes.Signature:
     """Returns the signature in the dtypes that the backend computes in, such as 32 bits for 64."""
     return fastmath.abstract_eval(as_items)(signature)
 
 
 @configurable("trax.layers")
 class Cond(Layer):
-    """Runs `true` if `cond` gives a true scalar, and otherwise `false`; only that one is computed.
+    """Runs the layer `true` if `cond` gives a true scalar, and otherwise the layer `false`.
 
-    `cond` takes its inputs from the top of the stack, and the chosen layer takes those below. Both
-    must give the same shapes and dtypes. By default, `false` does nothing.
+    Only the chosen layer is computed. `cond` takes its inputs from the top of the stack, and the
+    chosen layer takes those below. `true` and `false` must give the same shapes and dtypes. By
+    default, `false` does nothing.
     """
 
     traits = STOCK
@@ -78,11 +79,16 @@ class Cond(Layer):
         cond, true = require_layer(cond), require_layer(true)
         if cond.n_out != 1:
             raise ValueError(f"Cond's `cond` must have one output; {cond.name} has {cond.n_out}.")
-        effect = (true.n_in, true.n_out)
-        other = (true.n_in,) * 2 if false is None else (require_layer(false).n_in, false.n_out)
-        if effect != other:
+        true_counts = (true.n_in, true.n_out)
+        if false is None:
+            false_counts = (true.n_in, true.n_in)
+        else:
+            false = require_layer(false)
+            false_counts = (false.n_in, false.n_out)
+        if true_counts != false_counts:
             raise ValueError(
-                f"Cond's `true` and `false` need the same (n_in, n_out); got {effect} and {other}."
+                "Cond's `true` and `false` need the same (n_in, n_out); got "
+                f"{true_counts} and {false_counts}."
             )
         super().__init__(cond.n_in + true.n_in, true.n_out, name)
         self._sublayers = [cond, true, Serial([]) if false is None else false]
@@ -151,13 +157,13 @@ class SkippingSerial(Serial):
             return super().forward(xs)
 
         draw_key, *keys = fastmath.random.split(self.rng, 1 + len(self.sublayers))
-        n_to_run = self._draw(step, same_on_all_devices(draw_key))
+        n_to_run = self._draw_n_to_run(step, same_on_all_devices(draw_key))
         for i, (layer, key) in enumerate(zip(self.sublayers, keys, strict=True)):
             run_or_skip = functools.partial(_run_either, i < n_to_run, layer, None, rng=key)
             xs = apply_on_stack(layer, xs, run_or_skip, "forward")
         return xs
 
-    def _draw(self, step: Array, key: Key) -> Array:
+    def _draw_n_to_run(self, step: Array, key: Key) -> Array:
         n_layers, low = len(self.sublayers), 0.0
         if self._warmup_steps:
             progress = np.asarray(step).astype(np.float32) / self._warmup_steps
@@ -167,7 +173,7 @@ class SkippingSerial(Serial):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         for layer in self.sublayers:
             after = init_on_stack(layer, input_signature)
-            if _as_computed(after) != _as_computed(input_signature):
+            if _in_backend_dtypes(after) != _in_backend_dtypes(input_signature):
                 problem = (
                     f"This layer changes the stack to {shapes.describe(after)}, so it cannot be "
                     "skipped. Move it out of the SkippingSerial, or group it in a `Serial` with "

@@ -15,6 +15,7 @@ from stackwise.combinators.merging import Add, Concatenate
 from stackwise.combinators.routing import Select
 from stackwise.combinators.serial import (
     Layers,
+    Method,
     Serial,
     as_one_layer,
     check_output_count,
@@ -41,8 +42,11 @@ class Parallel(Layer):
         parts = [as_one_layer(layer) for layer in layers or sublayers]
         if len(parts) < 2:
             raise ValueError(f"Parallel needs at least two sublayers; got {len(parts)}.")
-        if idle := [part.name for part in parts if part.n_in == 0]:
-            raise ValueError(f"Each sublayer of Parallel needs an input, but {idle[0]} takes none.")
+        for part in parts:
+            if part.n_in == 0:
+                raise ValueError(
+                    f"Each sublayer of Parallel needs an input, but {part.name} takes none."
+                )
         super().__init__(sum(p.n_in for p in parts), sum(p.n_out for p in parts), name)
         self._sublayers = parts
 
@@ -52,7 +56,10 @@ class Parallel(Layer):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         self._distribute(input_signature, init_sublayer, "init")
 
-    def _distribute(self, inputs: Tree, apply: Callable[[Layer, Tree], Tree], method: str) -> Tree:
+    def _distribute(
+        self, inputs: Tree, apply: Callable[[Layer, Tree], Tree], method: Method
+    ) -> Tree:
+        """Calls `apply(sublayer, its inputs)` for each sublayer. Errors name `method`."""
         items = as_items(inputs)
         if len(items) != self.n_in:
             raise layer_error(self, method, inputs, wrong_input_count(self, len(items)))

@@ -35,8 +35,9 @@ def Select(indices: Sequence[int], n_in: int | None = None, name: str | None = N
 def selected_indices(layer: Layer) -> tuple[int, ...] | None:
     """Returns the indices of a layer that `Select` made, and None for any other."""
     function = getattr(layer, "_forward_fn", None)
-    is_select = isinstance(function, functools.partial) and function.func is _select
-    return tuple(function.args[0]) if function and is_select else None
+    if isinstance(function, functools.partial) and function.func is _select:
+        return tuple(function.args[0])
+    return None
 
 
 def _select(indices: Sequence[int], stack: Tree) -> Tree:
@@ -84,7 +85,7 @@ def SerialWithSideOutputs(
     counts = [n_side_outputs] * len(layers) if isinstance(n_side_outputs, int) else n_side_outputs
     if len(counts) != len(layers):
         raise ValueError(f"n_side_outputs has {len(counts)} entries for {len(layers)} layers.")
-    # The bottom lies below the inputs that any of the layers will take.
+    # Side outputs must go below every input that a layer will take, so count those inputs first.
     depth = n_available = 0
     for layer, n_side in zip(layers, counts, strict=True):
         depth += max(0, layer.n_in - n_available)
@@ -93,6 +94,6 @@ def SerialWithSideOutputs(
     for layer, n_side in zip(layers, counts, strict=True):
         depth += layer.n_out - layer.n_in
         n_main = layer.n_out - n_side
-        order = [*range(n_main), *range(layer.n_out, depth), *range(n_main, layer.n_out)]
-        steps += [layer, Select(order, depth)]
+        main, side, below = range(n_main), range(n_main, layer.n_out), range(layer.n_out, depth)
+        steps += [layer, Select([*main, *below, *side], depth)]
     return Serial(steps)

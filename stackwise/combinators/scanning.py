@@ -29,7 +29,7 @@ class Scan(Wrapper):
     `axis` with axis 0, so for `axis >= 2` they are transposed. Each run has its own random key.
 
     Args:
-        layer: The step.
+        layer: The layer that computes one step.
         axis: The axis of `xs` and `ys` to step along.
         n_carry: How many of the last inputs and outputs are the carry.
         remat: Whether to recompute each step for gradients, to save memory.
@@ -64,7 +64,8 @@ class Scan(Wrapper):
         carrier, rng = StateCarrier(self.sublayer), self.rng
 
         def step(carried: Tree, current: Tree) -> Tree:
-            (carry, states), (index, slices) = carried, current
+            carry, states = carried
+            index, slices = current
             key = fastmath.random.fold_in(rng, index)
             outputs, states = carrier.call(self.sublayer, as_stack(slices + carry), states, key)
             ys, carry = self._split_off_carry(outputs)
@@ -83,7 +84,7 @@ class Scan(Wrapper):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         def of_one_slice(item: shapes.ShapeDtype) -> shapes.ShapeDtype:
             shape = list(item.shape)
-            shape[self._axis] = shape[0]
+            shape[self._axis] = shape[0]  # Swaps `axis` with axis 0, which is then dropped.
             return item.replace(shape=shape[1:])
 
         xs, carry = self._split_off_carry(input_signature)
@@ -124,6 +125,7 @@ def Chunk(layer: Layer, chunk_size: int, pass_unchunkable: bool = True) -> Layer
 
 
 def _split_batch(x: Array, size: int, may_pass: bool) -> Array:
+    """Maps `[batch, ...]` to `[n_chunks, size, ...]`, or to one chunk if it does not divide."""
     if x.shape[0] % size == 0:
         return np.reshape(x, (x.shape[0] // size, size, *x.shape[1:]))
     if not may_pass:

@@ -1,7 +1,7 @@
 """`Serial`, which runs layers one after another on the data stack."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Literal, TypeAlias
 
 from stackwise import shapes
 from stackwise.base import Layer
@@ -15,6 +15,8 @@ from stackwise.fastmath.types import Tree
 
 # A layer, or lists of layers nested to any depth, which run in order. None does nothing.
 Layers: TypeAlias = "Layer | Sequence[Layers] | None"
+# The method of a layer that an error message names.
+Method: TypeAlias = Literal["forward", "init"]
 
 
 @configurable("trax.layers")
@@ -33,14 +35,14 @@ class Serial(Layer):
 
     traits = STOCK
 
-    # See `with_check`. It is no subclass, because programs test `type(tl.Relu()) is Serial`.
+    # Set by `with_check`. A subclass would not do, as programs test `type(tl.Relu()) is Serial`.
     _check: Callable[["Serial", Tree, Tree], None] | None = None
 
     def __init__(
         self,
         *layers: Layers,
         name: str | None = None,
-        sublayers_to_print: Sequence[Any] | None = None,
+        sublayers_to_print: Sequence[object] | None = None,
         sublayers: Sequence[Layers] = (),
     ) -> None:
         flat = flatten_layers(layers or sublayers)
@@ -61,8 +63,10 @@ class Serial(Layer):
             stack = init_on_stack(layer, stack)
 
 
-def apply_on_stack(layer: Layer, stack: Tree, apply: Callable[[Tree], Tree], method: str) -> Tree:
-    """Replaces the layer's inputs on the stack with what `apply` makes of them."""
+def apply_on_stack(
+    layer: Layer, stack: Tree, apply: Callable[[Tree], Tree], method: Method
+) -> Tree:
+    """Returns the stack with the layer's inputs replaced by `apply(inputs)`."""
     n_items = len(as_items(stack))
     if n_items < layer.n_in:
         raise layer_error(layer, method, stack, wrong_input_count(layer, n_items))
@@ -77,7 +81,7 @@ def init_on_stack(layer: Layer, stack: shapes.Signature) -> shapes.Signature:
     return apply_on_stack(layer, stack, lambda inputs: init_sublayer(layer, inputs), "init")
 
 
-def check_output_count(layer: Layer, method: str, inputs: Tree, outputs: Tree) -> None:
+def check_output_count(layer: Layer, method: Method, inputs: Tree, outputs: Tree) -> None:
     """Refuses too few outputs, after which later layers would take the wrong items."""
     if (n_given := len(as_items(outputs))) < layer.n_out:
         problem = f"{label(layer)} returned {n_given} output(s), but its `n_out` is {layer.n_out}."
@@ -94,7 +98,7 @@ def flatten_layers(layers: Layers) -> list[Layer]:
 
 
 def require_layer(value: object) -> Layer:
-    """Returns `value` if it is a layer, and otherwise says what was probably meant."""
+    """Returns `value` if it is a layer, and otherwise raises a `ValueError` with advice."""
     if isinstance(value, Layer):
         return value
     advice = ""
@@ -121,7 +125,7 @@ def runs_in_order(layer: Layer) -> bool:
 
 
 def _stack_effect(layers: Sequence[Layer]) -> tuple[int, int]:
-    """Returns how many items the layers need on the stack, and how many they leave for them."""
+    """Returns the `n_in` and `n_out` of the layers when they run in order."""
     if not layers:
         return 1, 1
     n_needed = n_on_stack = 0

@@ -58,10 +58,10 @@ class Cache(Wrapper):
 
 @configurable("trax.layers")
 class Remat(Wrapper):
-    """Stores only the inputs of `layer` for gradients, and runs it again to get the rest.
+    """Rematerialises: stores only the inputs of `layer`, and runs it again for the gradients.
 
-    That trades about a third more time for memory. Weights, state, random draws and checkpoints are
-    those of the layer alone. A list stands for a `Serial`.
+    That costs about a third more time, and saves memory. Weights, state, random draws and
+    checkpoints are those of the layer alone. A list stands for a `Serial`.
     """
 
     traits = STOCK.replace(is_transparent=True)
@@ -71,19 +71,22 @@ class Remat(Wrapper):
 
     def forward(self, inputs: Tree) -> Tree:
         carrier = StateCarrier(self.sublayer)
-        _discount_this_call()
+        _uncount_this_call()
         run = fastmath.remat(lambda x, states: carrier.call(self.sublayer, x, states, None))
         outputs, states = run(inputs, carrier.read())
         carrier.write(states)
         return outputs
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        _discount_this_call()
+        _uncount_this_call()
         init_sublayer(self.sublayer, input_signature)
 
 
-def _discount_this_call() -> None:
-    """Keys are numbered by call, so a wrapper would otherwise shift all those that follow."""
+def _uncount_this_call() -> None:
+    """Leaves the wrapper's call out of the count of calls, from which layers' keys are derived.
+
+    Wrapping a layer then changes no random draw, in that layer or in later ones.
+    """
     if binding := current_binding():
         binding.keys.n_calls -= 1
 
@@ -105,13 +108,13 @@ class BatchLeadingAxes(Wrapper):
     def forward(self, inputs: Tree) -> Tree:
         first = fastmath.tree_leaves(inputs)[0]
         leading = first.shape[: self._n_leading(first.shape)]
-        merged = fastmath.nested_map(lambda x: np.reshape(x, self._merged(x.shape)), inputs)
+        merged = fastmath.nested_map(lambda x: np.reshape(x, self._merged_shape(x.shape)), inputs)
         outputs = self.sublayer(merged)
         return fastmath.nested_map(lambda y: np.reshape(y, (*leading, *y.shape[1:])), outputs)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         merged = fastmath.nested_map(
-            lambda item: item.replace(shape=self._merged(item.shape)), input_signature
+            lambda item: item.replace(shape=self._merged_shape(item.shape)), input_signature
         )
         init_sublayer(self.sublayer, merged)
 
@@ -120,6 +123,6 @@ class BatchLeadingAxes(Wrapper):
             raise ValueError(f"Cannot keep {self._n_kept} axes of an input with shape {shape}.")
         return len(shape) - self._n_kept
 
-    def _merged(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def _merged_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         n_leading = self._n_leading(shape)
         return (math.prod(shape[:n_leading]), *shape[n_leading:])
