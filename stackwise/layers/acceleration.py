@@ -29,8 +29,8 @@ __all__ = [
 class Accelerate(Wrapper):
     """Runs `layer` compiled. Its weights, state and checkpoints are the layer's.
 
-    With `n_devices` above 1, the devices share out each batch whose size is a multiple of their
-    number, and the results are those of one device. The default is one.
+    With `n_devices` above 1, each batch whose size is a multiple of that number is divided among
+    the devices, and the results are the same as on one device. The default is one device.
     """
 
     traits = STOCK.replace(is_transparent=True)

@@ -63,6 +63,7 @@ def _checked(specification: str, layer: Layer, message: str | None) -> Serial:
 
 @portable
 def _check_both(spec: str, message: str | None, layer: Serial, xs: Tree, outputs: Tree) -> None:
+    """Checks the inputs and the outputs together, so that a letter has one size in both."""
     first, _, last = layer.sublayers
     _check(layer, xs, spec, as_items(xs)[: first.n_in] + as_items(outputs)[: last.n_in], message)
 
@@ -92,6 +93,7 @@ def assert_shape(
 
 
 def _check(layer: Layer, xs: Tree, spec: str, arrays: Tree, message: str | None) -> None:
+    """Raises a `LayerError` about `layer` and its inputs `xs`, unless `arrays` match `spec`."""
     sizes: dict[str, tuple[int, ...]] = {digit: (int(digit),) for digit in "0123456789"}
     for pattern, array in zip(re.split(",|->", spec), arrays, strict=True):
         shape = tuple(getattr(array, "shape", ()))
@@ -106,10 +108,12 @@ def _mismatch(
 ) -> str | None:
     """Says how `shape` breaks a pattern, if it does. Notes the sizes of new letters in `sizes`."""
     n_named = len(axes) - axes.count("...")
-    if len(shape) < n_named or (len(shape) > n_named and "..." not in axes):
-        return f"it has {len(shape)} axes instead of {n_named}{' or more' if '...' in axes else ''}"
+    n_unnamed = len(shape) - n_named
+    if n_unnamed < 0 or (n_unnamed > 0 and "..." not in axes):
+        or_more = " or more" if "..." in axes else ""
+        return f"it has {len(shape)} axes instead of {n_named}{or_more}"
     for axis in axes:
-        width = len(shape) - (len(axes) - axes.index(axis) - 1) if axis == "..." else 1
+        width = n_unnamed if axis == "..." else 1
         found, shape = shape[:width], shape[width:]
         if sizes.setdefault(axis, found) != found:
             return f"'{axis}' should be {list(sizes[axis])}, not {list(found)}"

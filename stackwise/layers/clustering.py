@@ -1,4 +1,4 @@
-"""Online k-means, as the Routing Transformer has it."""
+"""Online k-means, as in the Routing Transformer."""
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
@@ -24,8 +24,9 @@ class KMeans(Layer):
       for padding.
     - The loss is the mean of `(x - its nearest centroid)**2` over all numbers. Follow the layer
       with `Parallel([], AuxiliaryLoss(...))` to train on it.
-    - The centroids are the state, `[heads, n_clusters, depth]`. After that, training sets each to
-      `decay * centroid + (1 - decay) * the mean of its points` on all devices, if it has any.
+    - The centroids are the state, `[heads, n_clusters, depth]`. After computing the outputs,
+      training moves each centroid that has points to `decay * centroid + (1 - decay) * mean`, with
+      the mean of its points on all devices.
     """
 
     traits = STOCK.replace(state="fixed")
@@ -65,6 +66,7 @@ class KMeans(Layer):
 
 
 def _normalised(x: Array) -> Array:
+    """Gives each vector along the last axis mean 0 and variance 1."""
     return kernels.layer_norm(x, 1.0, 0.0, 1e-6, True)
 
 

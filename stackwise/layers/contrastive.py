@@ -1,7 +1,7 @@
 """Learning from pairs: MoCo, BYOL, and two towers as in CLIP.
 
-The losses take two batches of embeddings `[batch, depth]`, whose rows belong together, and scale
-each to length 1.
+The losses take two batches of embeddings `[batch, depth]`, where row `i` of one is paired with row
+`i` of the other. They first scale each embedding to length 1.
 """
 
 import math
@@ -32,8 +32,8 @@ class MomentumEncoder(Wrapper):
 
     Use the same `encoder` elsewhere to train it: `Parallel(encoder, MomentumEncoder(encoder))`.
     Each call in training first sets `average = momentum * average + (1 - momentum) * weights`;
-    the first call copies the weights. The average, and its own copy of the encoder's state, are
-    this layer's state.
+    the first call copies the weights. This layer's state holds the average, and a separate copy of
+    the encoder's state.
     """
 
     traits = STOCK.replace(state="fixed", state_copies_sublayers=True)
@@ -46,21 +46,18 @@ class MomentumEncoder(Wrapper):
 
     def forward(self, inputs: Tree) -> Tree:
         average, state, has_begun = read(self.own_state)
-        kept = np.where(has_begun, self._momentum if self.mode == "train" else 1.0, 0.0)
+        momentum = self._momentum if self.mode == "train" else 1.0
+        momentum = np.where(has_begun, momentum, 0.0)
         average = fastmath.nested_map_multiarg(
-            lambda a, w: kept * a + (1 - kept) * fastmath.stop_gradient(w),
+            lambda a, w: momentum * a + (1 - momentum) * fastmath.stop_gradient(w),
             average,
             self.sublayer.weights,
         )
         inputs = fastmath.nested_map(fastmath.stop_gradient, inputs)
         outputs, new_state = self.sublayer.pure_fn(inputs, average, state, self.rng)
         if self.mode == "train":
-            own = (
-                average,
-                without_auxiliary_losses(ordered_like(state, new_state)),
-                np.ones((), bool),
-            )
-            write_state({self.own_state: own})
+            new_state = without_auxiliary_losses(ordered_like(state, new_state))
+            write_state({self.own_state: (average, new_state, np.ones((), bool))})
         return outputs
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
@@ -78,11 +75,11 @@ class MomentumEncoder(Wrapper):
 
 @configurable("trax.layers")
 class InfoNCELoss(Layer):
-    """MoCo's loss: maps `(queries, keys)` to the cross-entropy of telling each key from a queue.
+    """MoCo's loss: maps `(queries, keys)` to the cross-entropy of picking each query's own key.
 
     The logits are `q . k / temperature`, for the query's own key and for the `queue_size` latest
-    ones before this batch, from all devices. That queue is the state, newest first; it starts
-    random, and moves only in training. Keys get no gradient.
+    keys before this batch, from all devices. That queue is the state, newest first; it starts
+    random, and changes only in training. Keys get no gradient.
     """
 
     traits = STOCK.replace(state="fixed")
@@ -92,15 +89,14 @@ class InfoNCELoss(Layer):
     ) -> None:
         super().__init__(n_in=2)
         self._queue_size = require_size("queue_size", queue_size)
-        self._temperature, self.mode = _checked(temperature), checked_mode(mode)
+        self._temperature, self.mode = _checked_temperature(temperature), checked_mode(mode)
 
     def forward(self, inputs: Tree) -> Array:
         queries, keys = _unit_pairs(*inputs)
         keys, queue = fastmath.stop_gradient(keys), self.state
-        own = np.sum(queries * keys, axis=-1, keepdims=True)
-        logits = (
-            np.concatenate([own, np.matmul(queries, np.transpose(queue))], -1) / self._temperature
-        )
+        positives = np.sum(queries * keys, axis=-1, keepdims=True)
+        negatives = np.matmul(queries, np.transpose(queue))
+        logits = np.concatenate([positives, negatives], -1) / self._temperature
         if self.mode == "train":
             self.state = np.concatenate([rows_of_all_devices(keys), queue])[: self._queue_size]
         return mean(fastmath.logsumexp(logits, axis=-1) - logits[:, 0])
@@ -122,15 +118,14 @@ class SymmetricContrastiveLoss(Layer):
 
     def __init__(self, temperature: float = 0.07, *, learns_temperature: bool = False) -> None:
         super().__init__(n_in=2)
-        self._temperature, self._learns = _checked(temperature), learns_temperature
+        self._temperature, self._learns = _checked_temperature(temperature), learns_temperature
 
     def forward(self, inputs: Tree) -> Array:
         a, b = _unit_pairs(*inputs)
-        scale = (
-            np.exp(np.minimum(self.weights, math.log(100)))
-            if self._learns
-            else 1 / self._temperature
-        )
+        if self._learns:
+            scale = np.exp(np.minimum(self.weights, math.log(100)))
+        else:
+            scale = 1 / self._temperature
         partners = first_own_row(a.shape[0]) + np.arange(a.shape[0])
 
         def one_way(own: Array, other: Array) -> Array:
@@ -155,7 +150,7 @@ def _cosine_loss(predictions: Array, targets: Array) -> Array:
     return mean(2 - 2 * np.sum(a * b, axis=-1))
 
 
-def _checked(temperature: float) -> float:
+def _checked_temperature(temperature: float) -> float:
     if not temperature > 0:
         raise ValueError(f"temperature must be positive; got {temperature}.")
     return temperature

@@ -37,7 +37,7 @@ class Conv(Layer):
         strides: The window's step along each; by default 1.
         padding: 'VALID', 'SAME', or a `(before, after)` pair per spatial axis.
         dimension_numbers: The axes of the input, of `w` and of the output; see `fastmath.conv`.
-        kernel_initializer: By default, normal with a variance of 1 over the inputs in a window.
+        kernel_initializer: Draws `w`; by default from a normal with variance `1 / fan_in`.
         bias_initializer: Draws `b`.
         use_bias: Whether to add `b`.
     """
@@ -120,8 +120,16 @@ def Conv1d(
     use_bias: bool = True,
 ) -> Conv:
     """A `Conv` along the length of `[batch, length, channels]`."""
-    window = (kernel_size,), (stride,), padding, _ALONG_ONE_AXIS
-    return Conv(filters, *window, kernel_initializer, bias_initializer, use_bias)
+    return Conv(
+        filters,
+        (kernel_size,),
+        (stride,),
+        padding,
+        _ALONG_ONE_AXIS,
+        kernel_initializer,
+        bias_initializer,
+        use_bias,
+    )
 
 
 @configurable("trax.layers")
@@ -143,16 +151,28 @@ class CausalConv(Conv):
         *,
         mode: Mode = "train",
     ) -> None:
-        window = (kernel_width,), None, "VALID", _ALONG_ONE_AXIS
-        super().__init__(filters, *window, kernel_initializer, bias_initializer, use_bias)
+        strides = None
+        super().__init__(
+            filters,
+            (kernel_width,),
+            strides,
+            "VALID",
+            _ALONG_ONE_AXIS,
+            kernel_initializer,
+            bias_initializer,
+            use_bias,
+        )
         self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
-        return super().forward(_after_its_past(self, x, self._kernel_size[0] - 1))
+        return super().forward(_with_past_prepended(self, x, self._kernel_size[0] - 1))
 
 
-def _after_its_past(layer: "CausalConv | CausalDepthwiseConv", x: Array, n_past: int) -> Array:
-    """Puts the `n_past` earlier positions before `x`: zeros, unless a sequence is continued."""
+def _with_past_prepended(layer: "CausalConv | CausalDepthwiseConv", x: Array, n_past: int) -> Array:
+    """Puts `n_past` earlier positions before `x`: zeros, or in predict mode the last inputs.
+
+    In predict mode it also stores the last `n_past` positions as the layer's state.
+    """
     is_continued = layer.mode == "predict" and not is_empty(layer.state)
     zeros = np.zeros((*x.shape[:-2], n_past, x.shape[-1]), np.result_type(x))
     padded = np.concatenate([layer.state if is_continued else zeros, x], axis=-2)
@@ -187,7 +207,7 @@ class CausalDepthwiseConv(Layer):
     def forward(self, x: Array) -> Array:
         _, length, _ = x.shape
         n_past = self._kernel_size - 1
-        padded = _after_its_past(self, x, n_past)
+        padded = _with_past_prepended(self, x, n_past)
         shifted = (padded[:, n_past - j : n_past - j + length] for j in range(self._kernel_size))
         return sum(w * past_x for w, past_x in zip(self.weights, shifted, strict=True))
 

@@ -44,7 +44,7 @@ class ConvTranspose(Conv):
             dimension_numbers,
             kernel_initialzer,
             bias_initializer,
-            True,
+            use_bias=True,
         )
         self._dilation = tuple(rhs_dilation or (1,) * len(kernel_size))
 
@@ -62,6 +62,7 @@ class ConvTranspose(Conv):
 
 
 def _padding_pair(kernel_size: int, stride: int, is_same: bool) -> tuple[int, int]:
+    """Returns the padding before and after one dilated axis, for 'SAME' or else 'VALID'."""
     total = kernel_size + stride - 2 + (0 if is_same else max(0, kernel_size - stride))
     before = math.ceil(total / 2) if is_same and stride < kernel_size else kernel_size - 1
     return before, total - before

@@ -26,9 +26,10 @@ class Ensemble(Layer):
     """Runs `n` members on the same inputs; each output `[batch, ...]` becomes `[batch, n, ...]`.
 
     The members have the layers of `make_layer()`, and their own initial weights and random draws.
-    Weights and state are a member's, with a first axis of `n`. For a shared trunk, put layers
-    before it. `distributed.ShardFirstAxis(Ensemble)` spreads the members over devices. Selectors
-    pick an ensemble only as a whole, and its auxiliary losses are the means over the members.
+    The weights and state nest like a member's, with a first axis of `n`. For a shared trunk, put
+    layers before the ensemble. `distributed.ShardFirstAxis(Ensemble)` spreads the members over
+    devices. Selectors pick an ensemble only as a whole, and its auxiliary losses are the means over
+    the members.
     """
 
     traits = STOCK.replace(state="fixed")
@@ -37,10 +38,10 @@ class Ensemble(Layer):
         if isinstance(make_layer, Layer) or not callable(make_layer):
             raise TypeError("Ensemble takes a function that makes a member: `lambda: Dense(2)`.")
         member = as_one_layer(make_layer())
-        super().__init__(member.n_in, member.n_out, f"Ensemble_{n}", [member])
+        super().__init__(member.n_in, member.n_out, f"Ensemble_{n}", sublayers_to_print=[member])
         self._member, self._n = member, require_size("n", n)
-        inner = max(place.layer.traits.n_ensemble_axes for place in walk(member))
-        declare(self, n_ensemble_axes=1 + inner)
+        n_inner_axes = max(place.layer.traits.n_ensemble_axes for place in walk(member))
+        declare(self, n_ensemble_axes=1 + n_inner_axes)
 
     def forward(self, inputs: Tree) -> Tree:
         run = fastmath.vmap(functools.partial(self._member.pure_fn, inputs))
@@ -58,12 +59,12 @@ class Ensemble(Layer):
             with initialising(self._member, key, store=False) as binding:
                 initialise(self._member, input_signature, binding)
                 members.append((self._member.weights, self._member.state))
-                are_frozen = {
+                has_frozen_weights = any(
                     place.layer.own_weights.is_frozen
                     for place in walk(self._member)
                     if fastmath.tree_leaves(read(place.layer.own_weights))
-                }
-        if True in are_frozen:
+                )
+        if has_frozen_weights:
             raise ValueError(
                 "A member has frozen weights, but an Ensemble is frozen only as a whole. Put those "
                 "layers before it, or unfreeze them."
@@ -75,7 +76,8 @@ class Ensemble(Layer):
 def PerMember(layer: Layer) -> Serial:
     """Applies a loss or a metric to each member of an `Ensemble`, as if they were more rows.
 
-    So a mean becomes the mean over the members, each of which learns by itself.
+    It merges the members of the first input, `[batch, n, ...]`, into the batch axis, and repeats
+    the other inputs to match. A mean then covers all members, and each member learns independently.
     """
     rows = PureLayer(_members_as_rows, layer.n_in, layer.n_in, "MembersAsRows", traits=STOCK)
     return Serial(rows, layer, name=f"PerMember_{layer.name}")

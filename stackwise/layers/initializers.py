@@ -108,8 +108,8 @@ def _scaled(
         fan_in = fan_out = math.prod(shape)
     else:
         extra = [] if nonreceptive_dims is None else numpy.ravel(nonreceptive_dims).tolist()
-        outside = {axis % len(shape) for axis in (in_dim, out_dim, *extra)}
-        field = math.prod(size for axis, size in enumerate(shape) if axis not in outside)
+        nonreceptive = {axis % len(shape) for axis in (in_dim, out_dim, *extra)}
+        field = math.prod(size for axis, size in enumerate(shape) if axis not in nonreceptive)
         fan_in, fan_out = shape[in_dim] * field, shape[out_dim] * field
     fan = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}[mode]
     stddev = math.sqrt(scale / max(fan, 1))
@@ -196,7 +196,10 @@ def _from_file(shape: Sequence[int], rng: Key, *, path: str | os.PathLike[str]) 
 @portable
 @configurable("trax.layers")
 def AtariConvInit(kernel_shape: Sequence[int], rng: Key, dtype: DType = numpy.float32) -> Array:
-    """Is itself an initializer, of `[h, w, in, out]`: uniform within `1 / sqrt(h * w * in)`."""
+    """Draws a kernel `[h, w, in, out]` uniformly between `-lim` and `lim = 1 / sqrt(h * w * in)`.
+
+    Unlike the other functions here, this is the initializer itself: pass it without calling it.
+    """
     lim = 1 / math.sqrt(math.prod(kernel_shape[:-1]))
     return random.uniform(rng, kernel_shape, dtype, -lim, lim)
 

@@ -1,4 +1,4 @@
-"""Layers for methods of training: ensembles, contrast, clustering, retrieval and noise."""
+"""Layers for training methods: ensembles, contrastive losses, clustering, retrieval and noise."""
 
 from stackwise.layers.attention.retrieval import MemoryAttention
 from stackwise.layers.clustering import KMeans

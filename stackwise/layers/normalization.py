@@ -24,9 +24,10 @@ class BatchNorm(Layer):
     Other modes use the running ones. The weights are `(bias, scale)`, each `()` if `center` or
     `scale` turns it off. The state is `(running mean, running variance, number of batches)`.
 
-    By default, a batch is all the rows, or with `parallelism='per_device'` each device's. With
-    `n_groups`, it is each of so many equal parts of all the rows, however many devices there are:
-    1 shares the statistics among all devices, and 2 within each half of them.
+    By default the statistics cover the whole batch, or with `parallelism='per_device'` each
+    device's rows. `n_groups` instead splits the whole batch into that many equal groups, each with
+    its own statistics, however many devices there are: 1 shares them among all devices, and 2
+    within each half of the devices.
     """
 
     traits = STOCK.replace(state="fixed")
@@ -55,8 +56,8 @@ class BatchNorm(Layer):
         if self.mode == "train":
             mean, variance = self._statistics(x)
             self.state = (
-                self._moved(running_mean, mean),
-                self._moved(running_variance, variance),
+                self._updated_average(running_mean, mean),
+                self._updated_average(running_variance, variance),
                 n_batches + 1,
             )
         else:
@@ -65,7 +66,7 @@ class BatchNorm(Layer):
         y = y * np.reshape(scale, running_mean.shape) if self._scale else y
         return y + np.reshape(bias, running_mean.shape) if self._center else y
 
-    def _moved(self, running: Array, new: Array) -> Array:
+    def _updated_average(self, running: Array, new: Array) -> Array:
         new = new if self._n_groups is None else np.mean(new, axis=0, keepdims=True)
         return self._momentum * running + (1 - self._momentum) * new
 
@@ -95,22 +96,23 @@ class BatchNorm(Layer):
 def _mean_in_groups(x: Array, axes: tuple[int, ...], n_groups: int) -> Array:
     """Gives each row the mean over `axes` of its group, which may span several devices."""
     n_rows, n_devices = x.shape[0], summed_over_devices(1)
-    n_here, n_sharing = max(n_groups // n_devices, 1), max(n_devices // n_groups, 1)
-    if (
-        n_here * n_devices != n_groups * n_sharing
-        or n_rows % n_here
-        or not {0, -len(x.shape)} & set(axes)
-    ):
+    groups_per_device = max(n_groups // n_devices, 1)
+    devices_per_group = max(n_devices // n_groups, 1)
+    fits_the_devices = groups_per_device * n_devices == n_groups * devices_per_group
+    reduces_the_batch_axis = 0 in axes or -len(x.shape) in axes
+    if not fits_the_devices or n_rows % groups_per_device or not reduces_the_batch_axis:
         raise ValueError(
             f"n_groups={n_groups} cannot divide {n_devices} device(s) with {n_rows} rows each into "
             "equal parts, or `axis` lacks 0. Change one of them."
         )
-    by_row = np.mean(x, tuple(axis for axis in axes if axis % len(x.shape)), keepdims=True)
-    means = np.mean(np.reshape(by_row, (n_here, -1, *by_row.shape[1:])), axis=1)
-    if n_sharing > 1:
-        groups = [list(range(i, i + n_sharing)) for i in range(0, n_devices, n_sharing)]
+    other_axes = tuple(axis for axis in axes if axis % len(x.shape) != 0)
+    by_row = np.mean(x, other_axes, keepdims=True)
+    means = np.mean(np.reshape(by_row, (groups_per_device, -1, *by_row.shape[1:])), axis=1)
+    if devices_per_group > 1:
+        starts = range(0, n_devices, devices_per_group)
+        groups = [list(range(start, start + devices_per_group)) for start in starts]
         means = pmean(means, BATCH, axis_index_groups=groups)
-    return np.repeat(means, n_rows // n_here, axis=0)
+    return np.repeat(means, n_rows // groups_per_device, axis=0)
 
 
 @configurable("trax.layers")
@@ -146,7 +148,8 @@ class RMSNorm(Layer):
         self._epsilon = epsilon
 
     def forward(self, x: Array) -> Array:
-        return kernels.layer_norm(x, self.weights, None, self._epsilon, False)
+        bias, center = None, False
+        return kernels.layer_norm(x, self.weights, bias, self._epsilon, center)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         self.weights = np.ones(input_signature.shape[-1], np.float32)

@@ -16,9 +16,10 @@ from stackwise.fastmath.types import Array, Tree
 class RunningNormalize(Layer):
     """Computes `(x - mean) / sqrt(variance + epsilon)` on each array of its `n_in` inputs.
 
-    The inputs may nest, in tuples and dicts. The statistics are per feature, which is the last axis
-    of all but vectors. They are those of all that training has shown it on all devices, this batch
-    included, and get no gradient. The state is `(counts, means, variances)`, each nested alike.
+    The inputs may nest, in tuples and dicts. Each feature on the last axis has its own statistics,
+    and an array `[batch]` is a single feature. The statistics cover all training batches so far, on
+    all devices and including the current one, and get no gradient. The state is
+    `(counts, means, variances)`, each nested like the inputs.
     """
 
     traits = STOCK.replace(state="fixed")
@@ -28,24 +29,38 @@ class RunningNormalize(Layer):
         self._epsilon, self.mode = epsilon, checked_mode(mode)
 
     def forward(self, inputs: Tree) -> Tree:
-        each = fastmath.nested_map_multiarg
         if self.mode == "train":
-            merged = each(_merged, inputs, *self.state)
-            self.state = tuple(each(lambda _, new, i=i: new[i], inputs, merged) for i in range(3))
+            self._update_statistics(inputs)
         _, means, variances = self.state
-        return each(lambda x, m, v: (x - m) / np.sqrt(v + self._epsilon), inputs, means, variances)
+
+        def normalised(x: Array, mean: Array, variance: Array) -> Array:
+            return (x - mean) / np.sqrt(variance + self._epsilon)
+
+        return fastmath.nested_map_multiarg(normalised, inputs, means, variances)
+
+    def _update_statistics(self, inputs: Tree) -> None:
+        triples = fastmath.nested_map_multiarg(_merged, inputs, *self.state)
+
+        def tree_of(index: int) -> Tree:
+            return fastmath.nested_map_multiarg(lambda _, triple: triple[index], inputs, triples)
+
+        self.state = tree_of(0), tree_of(1), tree_of(2)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        def filled(value: float, n_axes: int) -> Tree:
-            return fastmath.nested_map(
-                lambda x: np.full(x.shape[1:][-1:][:n_axes], value, np.float32), input_signature
-            )
+        def per_feature(x: shapes.ShapeDtype, value: float) -> Array:
+            return np.full(x.shape[-1:] if len(x.shape) > 1 else (), value, np.float32)
 
-        self.state = filled(0, 0), filled(0, 1), filled(1, 1)
+        counts = fastmath.nested_map(lambda _: np.full((), 0, np.float32), input_signature)
+        means = fastmath.nested_map(lambda x: per_feature(x, 0), input_signature)
+        variances = fastmath.nested_map(lambda x: per_feature(x, 1), input_signature)
+        self.state = counts, means, variances
 
 
 def _merged(x: Array, count: Array, mean: Array, variance: Array) -> tuple[Array, Array, Array]:
-    """Joins two sets' statistics as Chan et al. do, which a large mean does not upset."""
+    """Returns the count, mean and variance with the batch `x` added.
+
+    This is the parallel algorithm of Chan et al., which stays accurate when the mean is large.
+    """
     x = fastmath.stop_gradient(np.asarray(x).astype(np.float32))
     axes = tuple(range(len(x.shape) - len(mean.shape)))
     n = summed_over_devices(np.asarray(math.prod(x.shape[: len(axes)]), np.float32))

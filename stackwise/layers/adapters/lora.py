@@ -1,4 +1,4 @@
-"""Low-rank adapters: the layer, and putting it into a model and taking it out."""
+"""Low-rank adapters (LoRA): the layer, and functions that add it to a model and merge it back."""
 
 import copy
 
@@ -20,7 +20,8 @@ from stackwise.layers.validation import require_size
 class LoRA(Layer):
     """Computes `dense(x) + x @ down @ up * alpha / rank`. `with_lora` puts it into a model.
 
-    `down` is `[d, rank]`, and `up` starts as zeros, so at first it changes nothing.
+    `down` is `[d, rank]`, and `up` is `[rank, n_units]`. `up` starts as zeros, so at first the
+    adapter changes nothing.
     """
 
     traits = STOCK
@@ -73,15 +74,18 @@ def with_lora(
 
 
 def with_lora_merged(model: Layer) -> Layer:
-    """Returns a copy with each `LoRA` added into its `Dense`, and frozen as a new model is."""
+    """Returns a copy in which each `LoRA` is merged into the weights of its `Dense`.
+
+    All weights are unfrozen, apart from those that are frozen in a new model.
+    """
 
     def merged(old: Layer) -> Layer | None:
         if not isinstance(old, LoRA):
             return None
         dense = copy.copy(old.sublayers[0])
-        w, *rest, down, up = fastmath.tree_leaves(old.weights)
+        w, *bias, down, up = fastmath.tree_leaves(old.weights)
         new_w = (w + old._scale * np.matmul(down, up)).astype(w.dtype)
-        dense.weights = (new_w, *rest) if rest else new_w
+        dense.weights = (new_w, *bias) if bias else new_w
         return dense
 
     result = with_replacements(model, merged)

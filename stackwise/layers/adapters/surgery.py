@@ -1,6 +1,7 @@
 """Changes a model for fine-tuning: freezes or replaces the layers that a selector picks.
 
-Selectors are those of `find_layers`. The `with_` functions return a new model and leave theirs be.
+Selectors are those of `find_layers`. The `with_` functions return a new model, and do not change
+the one that they are given.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,8 @@ from stackwise.config import configurable
 def freeze(model: Layer, selector: Selector = "*") -> Layer:
     """Makes training leave the weights in the picked layers as they are; returns `model`.
 
-    Those weights get no gradients and no slots. State, such as `BatchNorm`'s, still changes.
+    Those weights get no gradients and no optimizer slots. State, such as `BatchNorm`'s, still
+    changes.
     """
     return _set_frozen(model, selector, True)
 
@@ -40,9 +42,10 @@ def _set_frozen(model: Layer, selector: Selector, is_frozen: bool) -> Layer:
 
 @configurable("trax.layers")
 def with_replaced(model: Layer, selector: Selector, make_layer: Callable[[], Layers]) -> Layer:
-    """Returns a copy that has `make_layer()` for each picked layer, and the other layers' weights.
+    """Returns a copy with `make_layer()` in place of each picked layer.
 
-    The new layers are initialised if the model was. Calling `init` would start all afresh.
+    The other layers keep their weights, and the new ones are initialised if the model was. Do not
+    call `init` on the result, which would draw all its weights anew.
     """
     picked = {id(layer) for layer in require_layers(model, selector).values()}
 
@@ -70,10 +73,11 @@ def with_replacements(model: Layer, replacement: Callable[[Layer], Layer | None]
         if (new := replacement(layer)) is not None:
             return new
         new = copy(layer)
-        is_outdated = new.traits.state_copies_sublayers and str(new) != str(layer)
-        if is_outdated:
+        has_outdated_state = new.traits.state_copies_sublayers and str(new) != str(layer)
+        if has_outdated_state:
             new.own_state = Variable()
-        if is_outdated or not all(inner.own_weights.is_initialised for inner in new.sublayers):
+        has_new_sublayers = not all(inner.own_weights.is_initialised for inner in new.sublayers)
+        if has_outdated_state or has_new_sublayers:  # Marks the layer for `init_missing`.
             new.own_weights = Variable(new.own_weights.value, is_initialised=False)
         return new
 

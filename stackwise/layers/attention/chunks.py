@@ -7,8 +7,8 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Key
 
-_FORBIDDEN = 1e9  # Taken off the score of a key that the query may not see.
-_LAST_RESORT = 1e5  # Taken off the score of a key that counts only if there is no other.
+_FORBIDDEN = 1e9  # Subtracted from the score of a key that the query may not see.
+_LAST_RESORT = 1e5  # Subtracted from the score of a key that counts only if there is no other.
 
 
 def length_normalized(x: Array, epsilon: float = 1e-6) -> Array:
@@ -103,17 +103,20 @@ def attend(
     query_size, key_size = q_chunk_len or n_queries, kv_chunk_len or q_chunk_len or n_keys
 
     def windows(x: Array) -> Array:
+        """Maps `[..., n_keys, d]` to what each chunk sees, `[..., n_chunks, window, d]`."""
         chunks = _in_chunks(x, key_size)
         return look_adjacent(chunks, n_chunks_before, n_chunks_after, axis=len(chunks.shape) - 3)
 
-    def as_rows(x: Array) -> Array:
+    def transposed_windows(x: Array) -> Array:
         return np.swapaxes(windows(x), -1, -2)
 
-    dots = kernels.matmul(_in_chunks(q, query_size), as_rows(k / math.sqrt(depth)))
+    dots = kernels.matmul(_in_chunks(q, query_size), transposed_windows(k / math.sqrt(depth)))
     if mask_fn is not None:
-        dots = mask_fn(dots, _in_chunks(q_info[..., None], query_size), as_rows(kv_info[..., None]))
-    if n_keys % key_size:
-        dots = np.where(as_rows(np.ones((n_keys, 1), np.int32)) == 0, dots - _FORBIDDEN, dots)
+        q_info_chunks = _in_chunks(q_info[..., None], query_size)
+        dots = mask_fn(dots, q_info_chunks, transposed_windows(kv_info[..., None]))
+    if n_keys % key_size:  # The last chunk of keys is padded.
+        is_padding = transposed_windows(np.ones((n_keys, 1), np.int32)) == 0
+        dots = np.where(is_padding, dots - _FORBIDDEN, dots)
 
     log_totals = fastmath.logsumexp(dots, axis=-1, keepdims=True)
     weights = _dropout(kernels.softmax(dots), dropout, rng, n_own_axes=2)

@@ -20,6 +20,8 @@ from stackwise.layers.validation import require_dropout_rate
 
 
 class _DotProduct(Layer):
+    """The base of these layers, which holds the dropout rate and the mode."""
+
     def __init__(self, n_in: int, n_out: int, dropout: float, mode: Mode) -> None:
         super().__init__(n_in, n_out)
         self._dropout = require_dropout_rate("dropout", dropout)
@@ -44,7 +46,7 @@ class DotProductAttention(_DotProduct):
     traits = STOCK.replace(state="cache")
 
     def __init__(self, dropout: float = 0.0, mode: Mode = "train") -> None:
-        super().__init__(4, 1, dropout, mode)
+        super().__init__(n_in=4, n_out=1, dropout=dropout, mode=mode)
 
     def forward(self, inputs: Tree) -> Array:
         return self._attend(*inputs)
@@ -60,7 +62,7 @@ class PureAttention(_DotProduct):
     traits = STOCK.replace(state="cache")
 
     def __init__(self, n_heads: int = 1, dropout: float = 0.0, mode: Mode = "train") -> None:
-        super().__init__(4, 2, dropout, mode)
+        super().__init__(n_in=4, n_out=2, dropout=dropout, mode=mode)
         self._n_heads = n_heads
 
     def forward(self, inputs: Tree) -> Tree:
@@ -89,7 +91,7 @@ class DotProductCausalAttention(_DotProduct):
     def __init__(
         self, dropout: float = 0.0, max_inference_length: int = 2048, mode: Mode = "train"
     ) -> None:
-        super().__init__(3, 1, dropout, mode)
+        super().__init__(n_in=3, n_out=1, dropout=dropout, mode=mode)
         self._capacity = max_inference_length
 
     def forward(self, inputs: Tree) -> Array:
@@ -109,8 +111,9 @@ class DotProductCausalAttention(_DotProduct):
         self._capacity = n_positions
 
     def _continue_sequence(self, queries: Array, new_keys: Array, new_values: Array) -> Array:
-        empty = is_empty(self.state)
-        keys, values, start = self._empty_cache(new_keys, new_values) if empty else self.state
+        """Appends the new keys and values to the cache, and attends to all that it holds."""
+        cache = self._empty_cache(new_keys, new_values) if is_empty(self.state) else self.state
+        keys, values, start = cache
         if keys.shape[0] != new_keys.shape[0]:  # An unused cache can serve any batch size.
             problem = "The batch size changed within a sequence. Call `init` to start a new one."
             queries = enforce_limit(start, 0, queries, problem)

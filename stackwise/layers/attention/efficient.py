@@ -41,7 +41,7 @@ from stackwise.layers.validation import require_dropout_rate
 
 
 class HeadwiseAttention(Layer):
-    """The base of these layers. Subclasses write `_in_heads`."""
+    """The base of attention layers with weights per head. Subclasses write `_in_heads`."""
 
     traits = Traits(state="cache")
 
@@ -68,8 +68,8 @@ class HeadwiseAttention(Layer):
         """Maps the layer's inputs to the results of the heads, `[batch * n_heads, length, d_v]`."""
         raise NotImplementedError
 
-    def _attending(self, causal: bool) -> Function:
-        """Returns `attend`, with this call's dropout, and a mask for negative key positions."""
+    def _attend_fn(self, causal: bool) -> Function:
+        """Returns `attend` with this call's dropout, and a mask for negative key positions."""
         mask = partial(
             mask_self_attention, causal=causal, exclude_self=self._heads.share_qk, masked=True
         )
@@ -86,10 +86,10 @@ class EncDecAttention(HeadwiseAttention):
     `x` is `[batch, length, depth]`; `source` may have another length and depth. The module's
     docstring describes the arguments.
 
-    **Pass `exact=True` for new models.** In Trax 1.4.1, a mask takes 1e9 off every score, so that
-    rounding erases the scores: each key that is not padding gets the weight 1, and the result is
-    the sum of the values, whatever the query. Weights trained there depend on that, so it is what
-    `exact=False` computes, and also the default, which warns when built for training.
+    **Pass `exact=True` for new models.** In Trax 1.4.1, a mask subtracts 1e9 from every score, so
+    that rounding erases the scores: each key that is not padding gets the weight 1, and the result
+    is the sum of the values, whatever the query. Weights trained in Trax depend on that, so
+    `exact=False` computes the same. So does the default, which warns when built for training.
     """
 
     def __init__(
@@ -133,9 +133,10 @@ class EncDecAttention(HeadwiseAttention):
         )
 
     def _attend_exactly(self, q: Array, k: Array, v: Array, positions: Array) -> Array:
-        return self._attending(causal=False)(q, k, v, kv_info=positions)[0]
+        return self._attend_fn(causal=False)(q, k, v, kv_info=positions)[0]
 
     def _attend_as_trax(self, q: Array, k: Array, v: Array, positions: Array) -> Array:
+        """Reproduces the rounding that the class's docstring describes."""
         is_real = positions[:, None, :] >= 0
         dots = np.matmul(q, np.swapaxes(k, 1, 2)) / math.sqrt(q.shape[-1])
         dots = dots.astype(np.float32) - np.where(is_real, 1e9, 2e9).astype(np.float32)

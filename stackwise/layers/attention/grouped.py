@@ -1,4 +1,4 @@
-"""Causal attention as today's language models have it: rotary positions, and shared keys."""
+"""Causal attention as in Llama: rotary positions, and heads that share keys and values."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,16 +21,16 @@ from stackwise.layers.core import Dense
 
 @configurable("trax.layers", denylist=["mode"])
 class RotaryPositions(Layer):
-    """Turns the features of `[batch, length, depth]` in pairs, by angles that grow with position.
+    """Rotates the features of `[batch, length, depth]` in pairs, by angles that grow with position.
 
-    Features `i` and `i + depth / 2` turn by `position * base**(-2i / depth)`, as in Llama. The
-    product of a query and a key then depends only on their distance. In predict mode each call
-    continues the sequence, and the state is the next position.
+    Features `i` and `i + depth / 2` rotate by `position * base**(-2i / depth) / slowdowns[i]`, as
+    in Llama. The product of a query and a key then depends only on their distance. In predict mode
+    each call continues the sequence, and the state is the next position.
 
     Args:
-        base: Sets the slowest rate.
+        base: The base of the frequencies; a larger one makes the slowest rotation slower.
         max_len: If given, going beyond so many positions is an error.
-        slowdowns: Divide the angles, one for each `i`, to stretch the context.
+        slowdowns: Divisors of the angles, to stretch the context: one for each `i`, or for all.
         mode: 'train', 'eval' or 'predict'.
     """
 
@@ -59,7 +59,8 @@ class RotaryPositions(Layer):
             x = enforce_limit(start, self._max_len - length, x, problem)
         rates = (rotary_rates(self._base, depth) / self._slowdowns).astype(numpy.float32)
         angles = (start + np.arange(length)).astype(np.float32)[:, None] * rates
-        cos, sin, (a, b) = np.cos(angles), np.sin(angles), np.split(x, 2, axis=-1)
+        cos, sin = np.cos(angles), np.sin(angles)
+        a, b = np.split(x, 2, axis=-1)
         return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
@@ -93,11 +94,12 @@ def GroupedQueryAttention(
     Args:
         d_feature: The depth of the result.
         n_heads: The number of heads of queries.
-        n_kv_heads: The number of heads of keys and values, which divides it; by default the same.
+        n_kv_heads: The number of heads of keys and values. It divides `n_heads`, its default.
         d_head: The depth of a head; by default `d_feature / n_heads`.
-        positions: Makes, from `mode=`, a layer for each head's queries and keys: `RotaryPositions`.
+        positions: Called with `mode=`, makes a layer that adds positions to each head's queries and
+            keys, such as `RotaryPositions`.
         use_bias: Whether the projections have biases.
-        use_output_bias: Says so for the last one, if it differs.
+        use_output_bias: Whether the output projection has a bias; by default `use_bias`.
         dropout: The rate of dropout on the attention weights.
         max_inference_length: The number of positions that predict mode can remember.
         mode: 'train', 'eval' or 'predict'.
@@ -108,10 +110,16 @@ def GroupedQueryAttention(
     if d_head is None:
         require_whole_heads(d_feature, n_heads)
     depth = d_head or d_feature // n_heads
+    if use_output_bias is None:
+        use_output_bias = use_bias
 
-    def heads(name: str, n: int, last: Callable[..., Layer] | None = None) -> Layer:
-        dense = Dense(n * depth, use_bias=use_bias)
-        return Serial(dense, SplitIntoHeads(n, True), last and last(mode=mode), name=name)
+    def heads(name: str, n: int, positions: Callable[..., Layer] | None = None) -> Layer:
+        return Serial(
+            Dense(n * depth, use_bias=use_bias),
+            SplitIntoHeads(n, merged_batch_and_head=True),
+            positions(mode=mode) if positions else None,
+            name=name,
+        )
 
     return Serial(
         Branch(
@@ -121,8 +129,8 @@ def GroupedQueryAttention(
         ),
         _GroupedDotProduct(n_heads // n_kv_heads, dropout, max_inference_length, mode),
         Serial(
-            MergeHeads(n_heads, True),
-            Dense(d_feature, use_bias=use_bias if use_output_bias is None else use_output_bias),
+            MergeHeads(n_heads, merged_batch_and_head=True),
+            Dense(d_feature, use_bias=use_output_bias),
             name="Output",
         ),
         name="GroupedQueryAttention",
@@ -130,7 +138,10 @@ def GroupedQueryAttention(
 
 
 class _GroupedDotProduct(DotProductCausalAttention):
-    """Each row of keys and values serves `n_sharing` rows of queries, and is cached only once."""
+    """Causal attention in which `n_sharing` query heads share each head of keys and values.
+
+    Predict mode caches each shared head once. The other modes repeat it for each query head.
+    """
 
     traits = DotProductCausalAttention.traits
 
@@ -139,14 +150,15 @@ class _GroupedDotProduct(DotProductCausalAttention):
         self._name, self._n_sharing = "DotProductCausalAttention", n_sharing
 
     def forward(self, inputs: Tree) -> Array:
-        queries, *shared = inputs
+        queries, *keys_and_values = inputs
         if self.mode != "predict" and self._n_sharing > 1:
-            shared = [np.repeat(x, self._n_sharing, axis=0) for x in shared]
-        return super().forward((queries, *shared))
+            keys_and_values = [np.repeat(x, self._n_sharing, axis=0) for x in keys_and_values]
+        return super().forward((queries, *keys_and_values))
 
     def _attend(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
         if self.mode != "predict":
             return super()._attend(queries, keys, values, mask)
-        in_a_row = np.reshape(queries, (keys.shape[0], -1, queries.shape[-1]))
-        results = super()._attend(in_a_row, keys, values, np.tile(mask, (self._n_sharing, 1)))
+        # The queries of a group's heads are joined along the length, to share the group's keys.
+        grouped = np.reshape(queries, (keys.shape[0], -1, queries.shape[-1]))
+        results = super()._attend(grouped, keys, values, np.tile(mask, (self._n_sharing, 1)))
         return np.reshape(results, queries.shape)

@@ -37,7 +37,7 @@ def hash_vecs(
 
 
 def bucket_factors(n_buckets: int | Sequence[int]) -> tuple[int, ...]:
-    """Returns `n_buckets` as a tuple, if it is made of even numbers."""
+    """Returns `n_buckets` as a tuple of factors, and refuses any that is not even and positive."""
     factors = tuple(n_buckets) if isinstance(n_buckets, Sequence) else (n_buckets,)
     if not factors or any(factor < 2 or factor % 2 for factor in factors):
         raise ValueError(f"n_buckets must be an even number, or a list of them; got {n_buckets!r}.")
@@ -49,5 +49,5 @@ def default_bucket_factors(length: int, chunk_len: int) -> tuple[int, ...]:
     factors, rest = [], 2 * max(1, length // chunk_len)
     while rest > _MOST_BUCKETS_PER_FACTOR:
         factors.append(32)
-        rest = rest // 64 * 2
+        rest = rest // 64 * 2  # Divides by 32, and rounds down to an even number.
     return (*factors, rest)

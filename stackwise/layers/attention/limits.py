@@ -6,7 +6,7 @@ from stackwise.fastmath.types import Array
 
 
 def enforce_limit(position: Array, limit: int, outputs: Array, problem: str) -> Array:
-    """Returns `outputs` if `position <= limit`, and otherwise raises a `ValueError`.
+    """Returns `outputs` if `position <= limit`, and otherwise raises `ValueError(problem)`.
 
     Compiled code cannot raise, so there the outputs become NaN instead of silently wrong.
     """

@@ -1,4 +1,4 @@
-"""Encodings of position that need no table with a row for each one."""
+"""Positional encodings for long sequences, which need no table with a row for each position."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class AxialPositionalEncoding(Layer):
         d_embs: The depth of each axis's vectors; they add up to `depth`.
         kernel_initializer: Draws the tables.
         dropout: The rate of dropout on the vectors, in training.
-        dropout_broadcast_dims: The axes of `[batch, *shape, depth]` along which that is the same.
+        dropout_broadcast_dims: The axes of `[batch, *shape, depth]` that share a dropout mask.
         mode: 'train', 'eval' or 'predict'.
     """
 
@@ -60,7 +60,8 @@ class AxialPositionalEncoding(Layer):
 
     def forward(self, x: Array) -> Array:
         require_sequences(x)
-        (batch, length, depth), n_positions = x.shape, math.prod(self._grid)
+        batch, length, depth = x.shape
+        n_positions = math.prod(self._grid)
         if depth != sum(self._depths):
             raise ValueError(f"d_embs {self._depths} must add up to the inputs' depth, {depth}.")
         start = advance_position(self, length) if self.mode == "predict" else 0
@@ -96,7 +97,7 @@ class SinCosPositionalEncoding(Layer):
         add_offset: In training, a call starts at a random position below this.
         dropout: The rate of dropout on the vectors, in training.
         dropout_broadcast_dims: The axes along which that dropout is the same.
-        start_from_zero_one_in: One training call in so many starts at position 0 all the same.
+        start_from_zero_one_in: On average, one in this many training calls starts at position 0.
         mode: 'train', 'eval' or 'predict'.
     """
 
@@ -146,7 +147,8 @@ def rotate(x: Array) -> Array:
     if depth % 2:
         raise ValueError(f"Features rotate in pairs, so the depth must be even; got {depth}.")
     angles = _angles(np.arange(length), depth)
-    (a, b), cos, sin = np.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
+    a, b = np.split(x, 2, axis=-1)
+    cos, sin = np.cos(angles), np.sin(angles)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 

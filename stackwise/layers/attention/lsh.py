@@ -24,7 +24,7 @@ from stackwise.layers.validation import require_size
 
 @configurable("trax.layers", denylist=["mode"])
 class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
-    """Self-attention on `[batch, length, depth]`, or on `(that, mask)`, among similar positions.
+    """Self-attention among similar positions, from `x` or `(x, mask)` to `[batch, length, depth]`.
 
     The keys are the queries, `length_normalized`, and a position sees itself only if it may see
     nothing else. Each of `n_hashes` rounds sorts the positions by bucket and attends within chunks
@@ -32,12 +32,13 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
     hash functions from each call's key, and the other modes always use the same ones.
 
     The state is `(buckets, key)`, with a row for each head of each example. It keeps the shapes
-    that `init` gave it, and shows the last call that had them.
+    that `init` gave it, so it records the last call whose inputs had those sizes.
 
-    Predict mode cannot sort by what comes later. There a position sees as many earlier ones as all
-    rounds together would show it: first those that share one of its buckets, then the latest. The
-    two ways agree if the sequence fits the memory and each round shows all of it equally often:
-    when it is one chunk, or `1 + n_chunks_before` chunks with one round and no `n_chunks_after`.
+    Predict mode cannot sort, because the later positions are unknown. There a position sees up to
+    `n_hashes * chunk_len * (1 + n_chunks_before)` earlier ones: first those that share one of its
+    buckets, then the latest. That agrees with the other modes if the sequence fits the memory and
+    each round shows every position equally often: when the sequence is one chunk, or is
+    `1 + n_chunks_before` chunks with one round and no `n_chunks_after`.
 
     `layers.attention.efficient` describes the weights and the other arguments.
 
@@ -97,28 +98,37 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
             batch_size, length, _ = as_items(input_signature)[0].shape
             self.state = self._blank_record(batch_size, self._max_length or length)
 
-    def _whole_sequence(
+    def _attend_to_sequence(
         self, queries: Array, keys: Array, values: Array, positions: Array
     ) -> Array:
         n_rows, length, _ = queries.shape
         buckets = np.reshape(self._buckets(queries, length, positions), (n_rows, -1))
+        # The state records the buckets, padded to `max_length_for_buckets`, for a reverse pass.
         n_spare = self._n_hashes * max(0, (self._max_length or 0) - length)
-        buckets = self._chosen(np.pad(buckets, [(0, 0), (0, n_spare)]))[:, : buckets.shape[1]]
-        attending = self._attending(self._causal)
+        recorded = self._chosen(np.pad(buckets, [(0, 0), (0, n_spare)]))
+        buckets = recorded[:, : buckets.shape[1]]
+        attend = self._attend_fn(self._causal)
         return self._heads.map(
-            lambda *arrays: self._by_bucket(attending, *arrays), queries, values, positions, buckets
+            lambda *arrays: self._attend_by_bucket(attend, *arrays),
+            queries,
+            values,
+            positions,
+            buckets,
         )
 
-    def _by_bucket(
-        self, attending: Function, queries: Array, values: Array, positions: Array, buckets: Array
+    def _attend_by_bucket(
+        self, attend: Function, queries: Array, values: Array, positions: Array, buckets: Array
     ) -> Array:
-        """Runs all rounds as one sequence: `buckets` is `[rows, n_hashes * length]`."""
+        """Sorts the positions by bucket, attends within chunks, and combines the rounds.
+
+        All rounds run as one sequence: `buckets` is `[rows, n_hashes * length]`.
+        """
         n_rows, length, _ = queries.shape
         indices = np.broadcast_to(np.arange(buckets.shape[1], dtype=np.int32), buckets.shape)
         _, order = fastmath.sort_key_val(buckets, indices)
         _, original_order = fastmath.sort_key_val(order, indices)
         sorted_positions = order % length
-        results, log_totals = attending(
+        results, log_totals = attend(
             _rows_at(queries, sorted_positions),
             v=_rows_at(values, sorted_positions),
             q_info=sorted_positions,
@@ -133,7 +143,11 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         return np.sum(shares * by_round(results), axis=1)
 
     def _buckets(self, vectors: Array, typical_length: int, positions: Array = None) -> Array:
-        """Returns `[rows, n_hashes, length]`. Each round has higher numbers than the one before."""
+        """Returns the buckets, `[rows, n_hashes, length]`.
+
+        Each round has higher numbers than the one before, so that sorting keeps the rounds apart.
+        `typical_length` sets the default number of buckets.
+        """
         factors = self._factors or default_bucket_factors(typical_length, self._chunk_len)
         key = random.fold_in(self.rng, 2) if self.mode == "train" else random.get_prng(0)
         buckets = self._heads.map(lambda x: hash_vecs(x, factors, self._n_hashes, key)[0], vectors)
@@ -144,7 +158,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
             n_buckets += 1
         return buckets + n_buckets * np.arange(self._n_hashes, dtype=np.int32)[:, None]
 
-    def _key_chooser(self, keys: Array) -> Function:
+    def _visibility_fn(self, keys: Array) -> Function:
         memory = self._memory
         n_to_see = self._n_hashes * self._chunk_len * (1 + self._window.n_chunks_before)
         if n_to_see >= memory.size:
@@ -152,15 +166,17 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         buckets = np.swapaxes(self._buckets(keys, self._predict_length), 1, 2)
 
         def is_among_the_best(position: Array, positions: Array) -> Array:
-            own = fastmath.dynamic_slice_in_dim(buckets, position, 1, 1)
-            is_similar = np.any(memory.content_at(position, buckets) == own, axis=-1)
+            query_buckets = fastmath.dynamic_slice_in_dim(buckets, position, 1, 1)
+            is_similar = np.any(memory.content_at(position, buckets) == query_buckets, axis=-1)
+            # Keys that share a bucket with the query rank first; after that, later keys do.
             rank = np.where(is_similar, positions + keys.shape[1], positions)
             rank = np.where((positions >= 0) & (positions <= position), rank, -1)
             return rank >= fastmath.top_k(rank, n_to_see)[0][:, -1:]
 
         return is_among_the_best
 
-    def _notes(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
+    def _extra_state(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
+        """Returns the remembered keys' buckets, the number of those keys, and blank random keys."""
         buckets, hash_keys = self._blank_record(batch_size, self._memory.size)
         if keys is not None:
             is_filled = np.arange(self._memory.size) < n_filled
@@ -169,6 +185,7 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         return buckets, np.broadcast_to(n_filled, buckets.shape[:1]), hash_keys
 
     def _blank_record(self, batch_size: int, length: int) -> tuple[Array, Array]:
+        """Returns zeros in the shapes of the state `(buckets, key)`."""
         n_rows = batch_size * self._heads.n_heads
         buckets = np.zeros((n_rows, self._n_hashes * length), np.int32)
         return buckets, np.zeros((n_rows, 2), np.uint32)

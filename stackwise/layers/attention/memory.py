@@ -13,7 +13,8 @@ from stackwise.layers.validation import require_size
 class Memory:
     """Room for `size` positions on axis 1 of an array, filled from the start.
 
-    When one more arrives, the oldest `n_to_drop` make way. If that is None, it is an error.
+    When a position arrives at a full memory, the oldest `n_to_drop` positions are dropped. If
+    `n_to_drop` is None, that is an error. The arrays themselves are in the layer's state.
     """
 
     size: int
@@ -28,11 +29,11 @@ class Memory:
             )
 
     def empty(self, like: Array) -> Array:
-        """Returns zeros that can hold positions such as those of `like`."""
+        """Returns zeros like `like`, with `size` positions on axis 1."""
         return np.zeros((like.shape[0], self.size, *like.shape[2:]), np.result_type(like.dtype))
 
     def if_room_for(self, x: Array, n_filled: Array) -> Array:
-        """Returns `x` if its positions can be added; see `enforce_limit`."""
+        """Returns `x` if its positions can be added, and else fails as `enforce_limit` does."""
         if self.n_to_drop is not None:
             return x
         problem = (

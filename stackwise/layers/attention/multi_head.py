@@ -1,5 +1,7 @@
 """Multi-head attention with its learnt projections."""
 
+from typing import Literal
+
 from stackwise.base import Layer
 from stackwise.base.modes import Mode
 from stackwise.base.traits import declare
@@ -16,7 +18,10 @@ _AXES = "The axes are b: batch, l: length, d: features; token ids are [batch, le
 
 
 class PredictionCache(Cache):
-    """A `Cache` for a decoder's source. A view in another mode gets new sources, and skips it."""
+    """A `Cache` that is active only in predict mode, where a decoder's source stays the same.
+
+    In a view in another mode each call has a new source, so the layer runs every time.
+    """
 
     traits = Cache.traits
 
@@ -48,8 +53,8 @@ def AttentionQKV(
     dropout: float = 0.0,
     mode: Mode = "train",
     cache_KV_in_predict: bool = False,
-    q_sparsity: str | None = None,
-    result_sparsity: str | None = None,
+    q_sparsity: Literal["noop"] | None = None,
+    result_sparsity: Literal["noop"] | None = None,
 ) -> Layer:
     """Attention from `(queries, keys, values, mask)` to `(result, mask)`.
 
@@ -66,7 +71,7 @@ def AttentionQKV(
     """
     require_whole_heads(d_feature, n_heads)
 
-    def projection(name: str, sparsity: str | None) -> Layer:
+    def projection(name: str, sparsity: Literal["noop"] | None) -> Layer:
         if sparsity not in (None, "noop"):
             raise ValueError(f"{name} must be None or 'noop'; sparse layers are not supported.")
         return Dense(d_feature) if sparsity is None else Serial([])
@@ -98,9 +103,13 @@ def ConfigurableAttention(
     the heads merged into the batch axis, and `final_layer` gets its result with the heads joined.
     """
     layer = Serial(
-        Branch(*([part, SplitIntoHeads(n_heads, True)] for part in (q_layer, k_layer, v_layer))),
+        Branch(
+            [q_layer, SplitIntoHeads(n_heads, merged_batch_and_head=True)],
+            [k_layer, SplitIntoHeads(n_heads, merged_batch_and_head=True)],
+            [v_layer, SplitIntoHeads(n_heads, merged_batch_and_head=True)],
+        ),
         qkv_attention_layer,
-        MergeHeads(n_heads, True),
+        MergeHeads(n_heads, merged_batch_and_head=True),
         final_layer,
     )
     return AssertFunction("bld->bld", layer, _AXES)

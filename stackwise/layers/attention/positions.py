@@ -91,11 +91,14 @@ class PositionalEncoding(Layer):
         self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
-        table, projection = (self.weights, None) if self._d_feature is None else self.weights
+        if self._d_feature is None:
+            table, projection = self.weights, None
+        else:
+            table, projection = self.weights
         require_sequences(x)  # The table would broadcast against the wrong axes.
         length = x.shape[1]
         problem = f"The sequence goes beyond max_len={len(table)} positions. Raise max_len."
-        start = latest_start = 0
+        start = latest_start = 0  # The limit is checked for the latest start that could be drawn.
         if self.mode == "predict":
             start = latest_start = advance_position(self, length)
         elif self.mode == "train" and self._max_offset:
@@ -123,7 +126,7 @@ class PositionalEncoding(Layer):
 
 
 def advance_position(layer: Layer, length: int) -> Array:
-    """Returns the position that the layer's state holds, and moves that on by `length`."""
+    """Returns the position that the layer's state holds, and adds `length` to the state."""
     start = np.zeros((), np.int32) if is_empty(layer.state) else layer.state
     layer.state = start + length
     return start

@@ -13,7 +13,7 @@ from stackwise.layers.validation import require_size
 
 @dataclasses.dataclass(frozen=True)
 class Heads:
-    """Takes `[batch, length, depth]` into heads, `[batch * n_heads, length, d]`, and back.
+    """Projects `[batch, length, depth]` into heads, `[batch * n_heads, length, d]`, and back.
 
     The weights are `(w_q, w_k, w_v, w_o, b_q, b_k, b_v)`, each with the heads on its first axis.
     With `share_qk` there is no `w_k` or `b_k`, and without `bias` no `b_*`.
@@ -43,27 +43,31 @@ class Heads:
             return np.swapaxes(np.reshape(joined, (depth, self.n_heads, d_head)), 0, 1)
 
         output_key, *keys = fastmath.random.split(rng, 1 + len(shapes))
-        inward = [matrices(*shape, key) for shape, key in zip(shapes, keys, strict=True)]
-        outward = np.swapaxes(matrices(d_input, self.d_v, output_key), 1, 2)
+        input_matrices = [matrices(*shape, key) for shape, key in zip(shapes, keys, strict=True)]
+        w_o = np.swapaxes(matrices(d_input, self.d_v, output_key), 1, 2)
         biases = [np.zeros((self.n_heads, d_head), np.float32) for _, d_head in shapes]
-        return (*inward, outward, *(biases if self.bias else ()))
+        if self.bias:
+            return (*input_matrices, w_o, *biases)
+        return (*input_matrices, w_o)
 
     def project(self, weights: Tree, x: Array, source: Array) -> tuple[Array, Array, Array]:
         """Returns the queries for `x`, and the keys and values for `source`."""
-        n_inward = self._n_inward
+        n_matrices = self._n_input_matrices
 
         def projected(vectors: Array, i: int) -> Array:
             y = _product("bld,hde->bhle", vectors, weights[i])
-            y = y + weights[n_inward + 1 + i][:, None, :] if self.bias else y
+            if self.bias:
+                biases = weights[n_matrices + 1 :]  # They follow `w_o`.
+                y = y + biases[i][:, None, :]
             return np.reshape(y, (-1, *y.shape[2:]))
 
         keys = length_normalized(projected(source, 0)) if self.share_qk else projected(source, 1)
-        return projected(x, 0), keys, projected(source, n_inward - 1)
+        return projected(x, 0), keys, projected(source, n_matrices - 1)
 
     def combine(self, weights: Tree, results: Array) -> Array:
         """Projects the result of each head by `w_o`, and adds up the heads."""
         results = np.reshape(results, (-1, self.n_heads, *results.shape[1:]))
-        return _product("bhle,hed->bld", results, weights[self._n_inward])
+        return _product("bhle,hed->bld", results, weights[self._n_input_matrices])
 
     def key_positions(self, source: Array, mask: Array = None) -> Array:
         """Returns each key's position, or -1 where `mask` is false: `[batch * n_heads, length]`."""
@@ -85,7 +89,7 @@ class Heads:
         return np.reshape(results, (n_rows, *results.shape[2:]))
 
     @property
-    def _n_inward(self) -> int:
+    def _n_input_matrices(self) -> int:
         return 2 if self.share_qk else 3
 
 

@@ -27,23 +27,24 @@ class MemoryAttention(Layer):
     """Lets chosen positions read a table: `(x, positions[, documents])` to `(y, ids, weights)`.
 
     The vectors of `x`, `[batch, length, d_feature]`, at `positions`, `[batch, n]`, pass through a
-    `Dense` and become queries. Each takes the `k` rows with the greatest `query . key`, and sums
-    their values by the softmax of `query . key / sqrt(d_key)`. `y` is `x` with that, through
-    another `Dense`, added at those positions. A position outside `x`, such as -1, is padding.
+    `Dense` and become queries. Each query takes the `k` rows with the greatest `query . key`, and
+    sums their values, weighted by the softmax of `query . key / sqrt(d_key)`. The sums pass through
+    another `Dense`, and are added to `x` at those positions to give `y`. A position outside `x`,
+    such as -1, is padding.
 
     `ids` and `weights` are `[batch, n, k]`, best first, with -1 and 0 where there is no row.
 
     The table is the weights of the sublayer `MemoryTable`. They are frozen; see `unfreeze`. Divide
-    them among devices with `distributed.ShardFirstAxis('*MemoryTable')`, so that each scores only
-    its own rows. The search is fastest if their number is a multiple of a large power of two.
+    them among devices with `distributed.ShardFirstAxis('*MemoryTable')`, so that each device scores
+    only its own rows. The search is fastest if `n_rows` is a multiple of a large power of two.
 
     Args:
         d_feature: The depth of `x`.
         keys: `[n_rows, d_key]`, or a .npy file of that.
         values: `[n_rows, d_value]`, likewise.
         k: The number of rows that a query takes.
-        documents: `[n_rows]` integers. With them, a third input `[batch]` gives each example's
-            document, whose own rows it cannot take.
+        documents: The document of each row, `[n_rows]` integers. If given, a third input `[batch]`
+            names each example's document, and the example cannot take that document's rows.
     """
 
     traits = STOCK
@@ -70,11 +71,12 @@ class MemoryAttention(Layer):
                 f"{shapes.describe((x, positions))}."
             )
         to_queries, table, to_features = self.sublayers
-        is_here = (positions[..., None] == np.arange(x.shape[1])).astype(x.dtype)
-        places = np.clip(positions, 0, x.shape[1] - 1)
-        queries = to_queries(np.take_along_axis(x, places[..., None], axis=1))
-        results, ids, weights = table((queries, places == positions, *documents))
-        return x + np.einsum("bnl,bnd->bld", is_here, to_features(results)), ids, weights
+        one_hot_positions = (positions[..., None] == np.arange(x.shape[1])).astype(x.dtype)
+        clipped = np.clip(positions, 0, x.shape[1] - 1)
+        queries = to_queries(np.take_along_axis(x, clipped[..., None], axis=1))
+        is_query = clipped == positions  # False at padding.
+        results, ids, weights = table((queries, is_query, *documents))
+        return x + np.einsum("bnl,bnd->bld", one_hot_positions, to_features(results)), ids, weights
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         x, positions, *documents = input_signature
@@ -97,7 +99,8 @@ class _MemoryTable(Layer):
     def __init__(self, keys: Array, values: Array, documents: Array, k: int) -> None:
         super().__init__(2 if documents is None else 3, 3, "MemoryTable")
         sizes = [numpy.shape(x) for x in (keys, values, documents) if x is not None]
-        if [len(x) for x in sizes] != [2, 2, 1][: len(sizes)] or len({x[0] for x in sizes}) > 1:
+        ranks, expected_ranks = [len(shape) for shape in sizes], [2, 2, 1][: len(sizes)]
+        if ranks != expected_ranks or len({shape[0] for shape in sizes}) > 1:
             raise ValueError(f"keys, values and documents need the same rows; got {sizes}.")
         if require_size("k", k) > len(keys):
             raise ValueError(f"k={k} is more than the table's {len(keys)} rows. Lower it.")
@@ -105,7 +108,8 @@ class _MemoryTable(Layer):
         self.own_weights.is_frozen = True
 
     def forward(self, inputs: Tree) -> Tree:
-        (queries, is_query, *documents), (keys, values) = inputs, self.weights
+        queries, is_query, *documents = inputs
+        keys, values = self.weights
         scores = fastmath.stop_gradient(np.einsum("bnd,rd->bnr", queries, keys))
         if documents:
             scores = np.where(np.reshape(documents[0], (-1, 1, 1)) == self.state, -np.inf, scores)
@@ -121,9 +125,10 @@ class _MemoryTable(Layer):
         )
 
     def _top_k(self, scores: Array) -> tuple[Array, Array]:
-        """Searches only the `k` blocks with the greatest maxima, which hold the best `k` rows.
+        """Returns the `k` best scores of each query, and their rows.
 
-        XLA gathers all that `top_k` gets on one device, but it does divide a maximum.
+        It searches only the `k` blocks with the greatest maxima, which must hold the best `k` rows.
+        XLA would gather the whole input of `top_k` on one device, but it computes maxima per shard.
         """
         batch, n, n_rows = scores.shape
         size = math.gcd(n_rows, 2 ** int(math.log2(n_rows / self._k) / 2))
@@ -136,7 +141,8 @@ class _MemoryTable(Layer):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         binding = current_binding()
         is_placed_later = binding and binding.init and binding.init.place
-        library = numpy if is_placed_later else np  # So that it is never whole on a device.
+        # A table that will be sharded stays on the host until then, never whole on one device.
+        library = numpy if is_placed_later else np
         self.weights = tuple(library.asarray(x, numpy.float32) for x in self.arrays)
         if self._documents is not None:
             self.state = np.asarray(self._documents, np.int32)

@@ -26,7 +26,7 @@ class Window(NamedTuple):
     n_chunks_after: int
 
     def checked(self) -> "Window":
-        """Returns the window, if its numbers make sense."""
+        """Refuses invalid sizes. Returns the window, with no neighbours if it has no chunks."""
         if min(self.n_chunks_before, self.n_chunks_after) < 0:
             raise ValueError(f"A number of chunks cannot be negative; got {self}.")
         if self.chunk_len is None:
@@ -48,7 +48,7 @@ class Window(NamedTuple):
 class SparseSelfAttention(HeadwiseAttention):
     """Self-attention in which a query sees only some keys; subclasses say which.
 
-    In predict mode the state is `(number of filled positions, remembered inputs, notes)`.
+    In predict mode the state is `(number of filled positions, remembered inputs, extra state)`.
     """
 
     traits = Traits(state="cache", has_sized_cache=True)
@@ -64,26 +64,28 @@ class SparseSelfAttention(HeadwiseAttention):
         if self._is_predicting:
             self.state = self._empty_memory(inputs)
 
-    def _whole_sequence(
+    def _attend_to_sequence(
         self, queries: Array, keys: Array, values: Array, positions: Array
     ) -> Array:
         """Returns the results of the heads, outside predict mode."""
         raise NotImplementedError
 
-    def _key_chooser(self, keys: Array) -> Function:
+    def _visibility_fn(self, keys: Array) -> Function:
         """Returns a function that says which of the remembered keys a new query sees.
 
-        It maps the query's position, and the memory's `key_positions`, to booleans like those.
+        It maps the query's position, and the keys' positions `[rows, memory size]`, to booleans of
+        that shape.
         """
         raise NotImplementedError
 
-    def _notes(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
+    def _extra_state(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
         """Returns the last item of the state in predict mode, given the remembered keys."""
         return ()
 
     def fit_cache_to(self, n_positions: int) -> None:
         """Sizes the next cache for a sequence of that length."""
-        if self._memory.n_to_drop is None or n_positions <= self._memory.size:  # It never slides.
+        # A memory that would drop positions keeps its size, on which the results depend.
+        if self._memory.n_to_drop is None or n_positions <= self._memory.size:
             self._memory = Memory(n_positions, None)
 
     @property
@@ -95,11 +97,13 @@ class SparseSelfAttention(HeadwiseAttention):
         if self._is_predicting:
             return self._continue_sequence(*inputs)
         projected = self._heads.project(self.weights, inputs[0], inputs[0])
-        return self._whole_sequence(*projected, self._heads.key_positions(*inputs))
+        return self._attend_to_sequence(*projected, self._heads.key_positions(*inputs))
 
     def _continue_sequence(self, x: Array, *mask: Array) -> Array:
+        """Appends the inputs to the memory, and attends from each of them to what it holds."""
         memory, inputs = self._memory, (x, *mask)
-        n_filled, remembered, _ = self.state if len(self.state) == 3 else self._empty_memory(inputs)
+        has_memory = len(self.state) == 3  # A new predict view has the state of another mode.
+        n_filled, remembered, _ = self.state if has_memory else self._empty_memory(inputs)
         if remembered[0].shape[0] != x.shape[0]:  # An unused memory can serve any batch size.
             problem = "The batch size changed within a sequence. Call `init` to start a new one."
             x = enforce_limit(n_filled, 0, x, problem)
@@ -109,26 +113,33 @@ class SparseSelfAttention(HeadwiseAttention):
             memory.extended(old, n_filled, new) for old, new in zip(remembered, inputs, strict=True)
         ]
         queries, keys, values = self._heads.project(self.weights, x, history[0])
-        results = self._one_by_one(n_filled, queries, keys, values, history)
+        results = self._attend_one_by_one(n_filled, queries, keys, values, history)
 
         last = n_filled + x.shape[1] - 1
         n_filled = last + 1 - memory.oldest_at(last)
-        notes = self._notes(x.shape[0], n_filled, memory.content_at(last, keys))
-        self.state = (n_filled, tuple(memory.content_at(last, item) for item in history), notes)
+        extra_state = self._extra_state(x.shape[0], n_filled, memory.content_at(last, keys))
+        self.state = (
+            n_filled,
+            tuple(memory.content_at(last, item) for item in history),
+            extra_state,
+        )
         return results
 
-    def _one_by_one(
+    def _attend_one_by_one(
         self, start: Array, queries: Array, keys: Array, values: Array, history: list[Array]
     ) -> Array:
-        """Gives each query the memory as it was then, so that a prompt acts like single steps."""
-        choose, attending = self._key_chooser(keys), self._attending(causal=True)
+        """Attends from each query to the memory as it was when that query's position arrived.
+
+        A prompt of many positions then gives the same results as one call for each.
+        """
+        is_visible, attend = self._visibility_fn(keys), self._attend_fn(causal=True)
         arrays = (keys, values, self._heads.key_positions(*history))
 
         def result_of(step: Tree) -> Array:
             position, query = step
             k, v, positions = (self._memory.content_at(position, array) for array in arrays)
-            positions = np.where(choose(position, positions), positions, -1)
-            results, _ = attending(query[:, None], k, v, q_info=position[None], kv_info=positions)
+            positions = np.where(is_visible(position, positions), positions, -1)
+            results, _ = attend(query[:, None], k, v, q_info=position[None], kv_info=positions)
             return results[:, 0]
 
         positions = start + np.arange(queries.shape[1], dtype=np.int32)
@@ -139,12 +150,12 @@ class SparseSelfAttention(HeadwiseAttention):
     def _empty_memory(self, inputs: Tree) -> Tree:
         n_filled = np.zeros((), np.int32)
         remembered = tuple(self._memory.empty(x) for x in inputs)
-        return n_filled, remembered, self._notes(inputs[0].shape[0], n_filled)
+        return n_filled, remembered, self._extra_state(inputs[0].shape[0], n_filled)
 
 
 @configurable("trax.layers", denylist=["mode"])
 class SelfAttention(SparseSelfAttention):
-    """Self-attention on `[batch, length, depth]`, or on `(that, mask)`, optionally in chunks.
+    """Self-attention from `x` or `(x, mask)` to `[batch, length, depth]`, optionally in chunks.
 
     `layers.attention.efficient` describes the weights and the other arguments.
 
@@ -152,8 +163,8 @@ class SelfAttention(SparseSelfAttention):
         share_qk: Whether the keys are the queries, `length_normalized`. A position then sees
             itself only if it may see nothing else.
         causal: Whether later positions are hidden. Only then does predict mode remember.
-        chunk_len: If given, a position sees only its own chunk and the neighbouring ones below,
-            so that time and memory are linear in the length, which need not be a multiple.
+        chunk_len: If given, a position sees only its own chunk and some neighbouring ones, so time
+            and memory are linear in the length. The length need not be a multiple of it.
         n_chunks_before: How many earlier chunks it sees. Unless causal, they wrap around.
         n_chunks_after: How many later chunks it sees, likewise.
         bias: Whether the queries, keys and values have biases.
@@ -196,7 +207,7 @@ class SelfAttention(SparseSelfAttention):
             n_chunks_to_drop = max(1, min(predict_drop_len or 0, size) // chunk_len)
             self._memory = Memory(size, n_chunks_to_drop * chunk_len)
 
-    def _whole_sequence(
+    def _attend_to_sequence(
         self, queries: Array, keys: Array, values: Array, positions: Array
     ) -> Array:
         length, window = queries.shape[1], self._window
@@ -204,16 +215,18 @@ class SelfAttention(SparseSelfAttention):
             # Wrapping around to earlier chunks would make results depend on the total length.
             n_earlier = (length - 1) // window.chunk_len
             window = Window(window.chunk_len, min(window.n_chunks_before, n_earlier), 0)
-        attending, options = self._attending(self._causal), window.options(length)
-        return self._heads.map(
-            lambda q, k, v, positions: attending(q, k, v, kv_info=positions, **options)[0],
-            *(queries, keys, values, positions),
-        )
+        attend, options = self._attend_fn(self._causal), window.options(length)
 
-    def _key_chooser(self, keys: Array) -> Function:
+        def attend_in_heads(q: Array, k: Array, v: Array, positions: Array) -> Array:
+            return attend(q, k, v, kv_info=positions, **options)[0]
+
+        return self._heads.map(attend_in_heads, queries, keys, values, positions)
+
+    def _visibility_fn(self, keys: Array) -> Function:
         chunk_len, n_before, _ = self._window
 
         def is_in_window(position: Array, positions: Array) -> Array:
-            return positions >= ((position // chunk_len - n_before) * chunk_len if chunk_len else 0)
+            window_start = (position // chunk_len - n_before) * chunk_len if chunk_len else 0
+            return positions >= window_start
 
         return is_in_window

@@ -126,7 +126,7 @@ def _negate(x: Array) -> Array:
 
 @configurable("trax.layers")
 def StopGradient() -> Layer:
-    """Passes `x` on, and lets no gradient back."""
+    """Returns `x` unchanged, and blocks its gradient."""
     return elementwise("StopGradient", fastmath.stop_gradient)
 
 

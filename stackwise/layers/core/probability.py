@@ -26,7 +26,8 @@ def logsoftmax_sample(log_probs: Array, temperature: float = 1.0) -> Array:
     It runs on the host, with NumPy's global generator.
     """
     log_probs = numpy.asarray(log_probs)
-    uniform = numpy.random.uniform(1e-300, 1.0, log_probs.shape)  # So a seed gives Trax's ids.
+    # One draw per log-probability, so that a seed gives the same ids as in Trax.
+    uniform = numpy.random.uniform(1e-300, 1.0, log_probs.shape)
     with fastmath.use_backend("numpy"):
         return draw_ids(log_probs, uniform, temperature)
 

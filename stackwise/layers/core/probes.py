@@ -1,4 +1,4 @@
-"""Layers that pass their inputs on unchanged, and show what goes by."""
+"""Layers that pass their inputs on unchanged, and print or record something about them."""
 
 from functools import partial
 
@@ -38,7 +38,8 @@ class SummaryScalar(Layer):
         self._aggregate = aggregation_fun
 
     def forward(self, x: Array) -> Array:
-        self.state = {self.name: np.asarray((self._aggregate or np.mean)(x)).astype(np.float32)}
+        aggregate = self._aggregate or np.mean
+        self.state = {self.name: np.asarray(aggregate(x)).astype(np.float32)}
         return x
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:

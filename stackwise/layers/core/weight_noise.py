@@ -17,7 +17,8 @@ from stackwise.fastmath.types import Array, Tree
 class WeightNoise(Wrapper):
     """In training, runs `layer` with new Gaussian noise of `stddev` added to each of its weights.
 
-    The stored weights get the gradient, and no noise. Checkpoints are those of the layer alone.
+    The gradient updates the stored weights, which stay free of noise. Checkpoints are those of the
+    layer alone.
     """
 
     traits = STOCK.replace(state="fixed", is_transparent=True)

@@ -1,6 +1,7 @@
 """The basic layers that have weights."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from stackwise import shapes
 from stackwise.base import Layer
@@ -58,7 +59,7 @@ class Dense(Layer):
                 f"The weights are for inputs whose last axis is {w.shape[0]}, but the input has "
                 f"the shape {x.shape}. Initialise the model with inputs like these."
             )
-        # Products of matrices, and above all their gradients, are faster than batched ones.
+        # One 2-D product is faster than a batched product, above all in the gradient.
         y = kernels.matmul(np.reshape(x, (-1, w.shape[0])), w)
         return np.reshape(y if b is None else y + b, (*x.shape[:-1], w.shape[1]))
 
@@ -127,8 +128,7 @@ class Weights(Layer):
 
 @configurable("trax.layers")
 class LocallyConnected1d(Layer):
-    """A convolution with other weights at each position: `[batch, length, d]` to `filters` deep.
-
+    """A convolution of `[batch, length, d]` to `filters` channels, with weights per position.
     The weights are `w` of `[length, kernel_size, d, filters]`, indexed by the *input* position,
     and a bias per output position. With `c[t, j] = x[t] @ w[t, j]` and `k = kernel_size`:
 
@@ -146,7 +146,7 @@ class LocallyConnected1d(Layer):
         kernel_initializer: Initializer = DEFAULT_KERNEL,
         bias_initializer: Initializer = DEFAULT_BIAS,
         use_bias: bool = True,
-        padding: str = "VALID",
+        padding: Literal["VALID", "SAME", "WRAP"] = "VALID",
     ) -> None:
         super().__init__(name=f"LocallyConnected1d_{filters}_{kernel_size}")
         if padding not in ("VALID", "SAME", "WRAP"):

@@ -63,8 +63,12 @@ def Accuracy(classifier: Layer | None = None) -> Layer:
 
     The default classifier is `ArgMax`.
     """
-    steps = classifier or ArgMax(-1), Fn("_Accuracy", _matches, traits=STOCK), weighted_mean_layer()
-    return metric("Accuracy", *steps)
+    return metric(
+        "Accuracy",
+        classifier or ArgMax(-1),
+        Fn("_Accuracy", _matches, traits=STOCK),
+        weighted_mean_layer(),
+    )
 
 
 @configurable("trax.layers")
@@ -107,6 +111,7 @@ def _f_score(scores: Array, targets: Array, beta: float, first: int, is_weighted
         one_hot(np.reshape(ids, (-1,)), scores.shape[-1])[:, first:]
         for ids in (predictions, aligned(targets, predictions.shape))
     )
-    hits, n_targets, n_predictions = (np.sum(x, 0) for x in (predicted * wanted, wanted, predicted))
+    hits = np.sum(predicted * wanted, 0)
+    n_targets, n_predictions = np.sum(wanted, 0), np.sum(predicted, 0)
     f_scores = ratio((1 + beta**2) * hits, beta**2 * n_targets + n_predictions)
     return weighted_mean(f_scores, n_targets) if is_weighted else np.mean(f_scores)

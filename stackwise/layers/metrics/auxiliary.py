@@ -1,4 +1,7 @@
-"""Losses that inner layers add. They travel in the state, which crosses every transformation."""
+"""Losses that inner layers add to the training loss.
+
+They are kept in the layers' state, because state is carried out of every transformation.
+"""
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
@@ -46,13 +49,13 @@ def auxiliary_losses(state: Tree) -> dict[str, Array]:
 
 
 def without_auxiliary_losses(state: Tree) -> Tree:
-    """Returns the state with those losses at zero."""
+    """Returns the state with its auxiliary losses set to zero."""
     leaves = [np.zeros_like(x) if _is_a_loss(at) else x for at, x in leaves_with_positions(state)]
     return fastmath.tree_unflatten(leaves, state)[0]
 
 
 def with_new_losses_scaled(before: Tree, after: Tree, factor: float) -> Tree:
-    """Returns the later state, with what the losses have grown by since multiplied by `factor`."""
+    """Returns the state `after`, with each loss at `before + factor * (after - before)`."""
     old = dict(leaves_with_positions(before))
     leaves = [
         old[at] + factor * (x - old[at]) if _is_a_loss(at) else x
@@ -62,7 +65,10 @@ def with_new_losses_scaled(before: Tree, after: Tree, factor: float) -> Tree:
 
 
 def refuse_losses_without_gradients(model: Layer) -> None:
-    """A hand-written gradient knows nothing of the state."""
+    """Refuses an `AuxiliaryLoss` inside a layer that has its own `backward`.
+
+    That method computes no gradients for the state, so the loss would train nothing.
+    """
     for layer, _, path in walk(model):
         if layer.has_backward and any(
             _is_a_loss(at) for at, _ in leaves_with_positions(layer.state)

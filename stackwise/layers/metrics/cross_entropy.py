@@ -59,6 +59,8 @@ def _from_logits(logits: Array, targets: Array, smoothing: float, cutoff: float)
 
 
 class _FromLogits(PureLayer):
+    """A loss that applies `average`, a plain or weighted mean, to the positions' cross-entropy."""
+
     def __init__(self, name: str, average: Function, n_in: int, options: dict[str, float]) -> None:
         losses = partial(_from_logits, **options)
         traits = STOCK.replace(cross_entropy_of="logits", loss_per_position=losses)
@@ -76,22 +78,25 @@ def CrossEntropyLoss() -> Layer:
 
     The model must end in `LogSoftmax`. For logits, use `WeightedCategoryCrossEntropy`.
     """
-    layers = _cross_entropy(), weighted_mean_layer()
     return metric(
-        "CrossEntropyLoss", *layers, cross_entropy_of="log_probs", loss_per_position=_from_log_probs
+        "CrossEntropyLoss",
+        _cross_entropy(),
+        weighted_mean_layer(),
+        cross_entropy_of="log_probs",
+        loss_per_position=_from_log_probs,
     )
 
 
 @configurable("trax.layers")
 def CrossEntropyLossWithLogSoftmax() -> Layer:
     """Like `CrossEntropyLoss`, for logits."""
-    layers = LogSoftmax(-1), _cross_entropy(), weighted_mean_layer()
-    losses = partial(_from_logits, smoothing=0.0, cutoff=0.0)
     return metric(
         "CrossEntropyLossWithLogSoftmax",
-        *layers,
+        LogSoftmax(-1),
+        _cross_entropy(),
+        weighted_mean_layer(),
         cross_entropy_of="logits",
-        loss_per_position=losses,
+        loss_per_position=partial(_from_logits, smoothing=0.0, cutoff=0.0),
     )
 
 

@@ -2,6 +2,9 @@
 
 NumPy's broadcasting would turn `[batch, 1]` against `[batch]` into a square, and the metric into a
 wrong number. So shapes must agree here, apart from last axes of size 1.
+
+Every mean passes its total weight through `denominator`. Evaluation and gradient accumulation hook
+into that function, to combine the means of several batches into the exact mean of them all.
 """
 
 import contextlib
@@ -57,7 +60,7 @@ def noting_denominators() -> Iterator[list[Array]]:
 
 
 def as_part_of_a_batch(n_parts: int, denominators: list[Array]) -> AbstractContextManager[None]:
-    """Makes the plain mean of the parts' losses that of the whole batch.
+    """Rescales a loss on one of `n_parts` parts, so that the parts' plain mean is the batch's loss.
 
     `denominators` are the means, over the parts, of those that `noting_denominators` gives.
     """
@@ -66,9 +69,9 @@ def as_part_of_a_batch(n_parts: int, denominators: list[Array]) -> AbstractConte
 
 
 def denominator(total: Array) -> Array:
-    """Returns what a mean whose weights add up to `total` divides by."""
+    """Returns what a mean with the total weight `total` divides by: that, unless a hook is set."""
     hook = _hook.get()
-    # A value from inside another transformation could not get out of it.
+    # The hook skips means inside an inner transformation, whose tracers must not leak out of it.
     return hook.replace(total) if hook and hook.trace == active().current_trace() else total
 
 
@@ -103,7 +106,7 @@ def _without_last_ones(shape: Shape) -> Shape:
 
 
 def ratio(numerator: Array, total: Array) -> Array:
-    """Divides, where a zero denominator goes with a zero numerator and gives 0."""
+    """Computes `numerator / total`, with 1 in place of a zero `total`, so that 0 / 0 gives 0."""
     return numerator / np.where(total == 0, 1.0, total)
 
 
@@ -121,7 +124,7 @@ def weighted_mean(values: Array, weights: Array) -> Array:
 
 def mean(values: Array) -> Array:
     """Computes the mean of all the values."""
-    denominator(math.prod(values.shape))
+    denominator(math.prod(values.shape))  # Only reports the count; equal parts need no rescaling.
     return np.mean(values)
 
 
@@ -132,8 +135,10 @@ def WeightedSum() -> PureLayer:
 
 
 def _sum_of_one_batch(values: Array, weights: Array) -> Array:
-    denominator(1)
-    return weighted_sum(values, weights) * (hook.n_parts if (hook := _hook.get()) else 1)
+    denominator(1)  # Each batch's sum counts the same when batches are combined.
+    hook = _hook.get()
+    n_parts = hook.n_parts if hook else 1  # The parts' losses are averaged, but a sum must add up.
+    return weighted_sum(values, weights) * n_parts
 
 
 def weighted_mean_layer() -> PureLayer:

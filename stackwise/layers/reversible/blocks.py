@@ -1,4 +1,8 @@
-"""Reversible combinators. Each sublayer's key is split from their own, so a reverse pass has it."""
+"""Reversible combinators.
+
+A combinator splits its own random key among its sublayers, so that a reverse pass, which calls them
+in another order, gives each the key that it had in the forward pass.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,14 +25,14 @@ from stackwise.layers.reversible.choices import recording, replaying
 from stackwise.layers.reversible.layer import ReversibleLayer, bound, own_unless_given
 
 
-def _with_keys(layer: Layer) -> list[tuple[Layer, Key]]:
+def _sublayers_with_keys(layer: Layer) -> list[tuple[Layer, Key]]:
     keys = fastmath.random.split(layer.rng, len(layer.sublayers)) if layer.sublayers else ()
     return list(zip(layer.sublayers, keys, strict=True))
 
 
 def _run_in_order(layer: Layer, stack: Tree) -> Tree:
     with recording():
-        for sublayer, key in _with_keys(layer):
+        for sublayer, key in _sublayers_with_keys(layer):
             stack = apply_on_stack(sublayer, stack, partial(sublayer, rng=key), "forward")
     return stack
 
@@ -38,12 +42,15 @@ def _add_gradients(a: Tree, b: Tree) -> Tree:
     return fastmath.nested_map_multiarg(lambda x, y: x + y if is_differentiable(x) else x, a, b)
 
 
-def _in_one_piece(compute: Callable[[], Tree], like: Tree) -> Tree:
-    """Returns `compute()`, whose float leaves are shaped `like` these; the others come from `like`.
+def _without_interleaving(compute: Callable[[], Tree], like: Tree) -> Tree:
+    """Returns `compute()`, and stops the compiler from interleaving that work with other layers'.
 
-    A compiler is free to interleave the reverse passes of all layers, and then holds all their
-    activations at once. XLA does, and on CPUs it ignores barriers. It cannot move work out of a
-    `cond`, though, if it does not see that the condition always holds.
+    XLA would interleave the reverse passes of all layers, and so hold all their activations at
+    once; on CPUs it ignores optimization barriers. But it cannot move work out of a `cond`, as long
+    as it does not see that the condition always holds.
+
+    `like` has the structure and shapes of the result. It is the other branch of the `cond`, and
+    supplies the leaves that are not floats.
     """
 
     def floats_from(results: Tree) -> Tree:
@@ -100,32 +107,35 @@ class ReversibleSerial(ReversibleLayer, Serial):
         rng: Key | None = None,
     ) -> tuple[Tree, tuple[Tree, Tree]]:
         stack = output
-        totals: dict[Variable, Tree] = {}  # By slot, so that the uses of a shared layer add up.
+        totals: dict[Variable, Tree] = {}  # The gradients of a shared layer's uses add up.
         for layer, arguments in self._last_to_first(weights, state, new_state, rng):
             n = layer.n_out
             inputs, (input_grad, weight_grad) = layer.reverse_and_grad(
                 inputs_from_stack(stack, n), inputs_from_stack(grad, n), *arguments
             )
-            stack, grad = (
-                outputs_onto_stack(inputs, stack, n),
-                outputs_onto_stack(input_grad, grad, n),
-            )
-            for slot, value in nesting.scatter_weights(layer, weight_grad).items():
-                totals[slot] = _add_gradients(totals[slot], value) if slot in totals else value
-        with Binding(self) as binding:
+            stack = outputs_onto_stack(inputs, stack, n)
+            grad = outputs_onto_stack(input_grad, grad, n)
+            for variable, value in nesting.scatter_weights(layer, weight_grad).items():
+                totals[variable] = (
+                    _add_gradients(totals[variable], value) if variable in totals else value
+                )
+        with Binding(self) as binding:  # Here `self.weights` nests the gradients like the weights.
             binding.values.update(totals)
             return stack, (grad, self.weights)
 
     def _last_to_first(
         self, weights: Tree, state: Tree, new_state: Tree, rng: Key | None
     ) -> list[tuple[ReversibleLayer, Tree]]:
-        """Returns each sublayer with its `(weights, state, new_state, rng)`, free of markers."""
+        """Returns each sublayer with its `(weights, state, new_state, rng)`, the last one first.
+
+        Every use of a shared layer gets the arrays themselves, instead of a marker.
+        """
         with bound(self, weights, new_state, rng):
             new_states = [() if is_empty(new_state) else layer.state for layer in self.sublayers]
         with bound(self, weights, state, rng):
             steps = [
                 (layer, (layer.weights, layer.state, after, key))
-                for (layer, key), after in zip(_with_keys(self), new_states, strict=True)
+                for (layer, key), after in zip(_sublayers_with_keys(self), new_states, strict=True)
                 if isinstance(layer, ReversibleLayer)
             ]
         return steps[::-1]
@@ -192,21 +202,22 @@ class ReversibleHalfResidual(ReversibleLayer):
             with bound(self, weights, state, rng), replaying(self, new_state):
                 return self._residual(context)
 
-        total, context, weights = (
-            output[0],
-            tuple(output[1:]),
-            own_unless_given(self.weights, weights),
-        )
+        total, context = output[0], tuple(output[1:])
+        weights = own_unless_given(self.weights, weights)
 
         def step_back() -> Tree:
             residual, pull_back = fastmath.vjp(residual_of, context, weights)
             return total - residual, tuple(pull_back(grad[0]))
 
-        total, (context_grad, weight_grad) = _in_one_piece(step_back, (total, (context, weights)))
-        context_grad = fastmath.nested_map_multiarg(
-            lambda x, below, own: below + own if is_differentiable(x) else below,
-            *(context, tuple(grad[1:]), context_grad),
+        total, (context_grad, weight_grad) = _without_interleaving(
+            step_back, (total, (context, weights))
         )
+
+        # The context is both passed on as an output and read by `f`, so its gradient has two terms.
+        def summed(x: Array, as_output: Array, through_f: Array) -> Array:
+            return as_output + through_f if is_differentiable(x) else as_output
+
+        context_grad = fastmath.nested_map_multiarg(summed, context, tuple(grad[1:]), context_grad)
         return (total, *context), ((grad[0], *context_grad), weight_grad)
 
     def _residual(self, context: tuple[Tree, ...]) -> Array:

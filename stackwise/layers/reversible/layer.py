@@ -15,8 +15,8 @@ from stackwise.layers.reversible.choices import keeping_state_shapes
 class ReversibleLayer(Layer):
     """A layer that recomputes its inputs for gradients, so that training need not store them.
 
-    Subclasses write `forward` and `reverse`. In both methods below, `weights`, `state` and `rng`
-    are those of the forward pass, and default to the layer's own.
+    Subclasses write `forward` and `reverse`. In `reverse` and `reverse_and_grad`, `weights`,
+    `state` and `rng` are those of the forward pass, and default to the layer's own.
     """
 
     def __call__(
@@ -53,7 +53,9 @@ class ReversibleLayer(Layer):
 
         inputs = self.reverse(output, weights, state, new_state, rng)
         outputs, pull_back = fastmath.vjp(forward, inputs, own_unless_given(self.weights, weights))
-        return inputs, pull_back(fastmath.tree_unflatten(fastmath.tree_flatten(grad), outputs)[0])
+        # `pull_back` needs the very containers that `outputs` has, such as lists for tuples.
+        grad, _ = fastmath.tree_unflatten(fastmath.tree_flatten(grad), outputs)
+        return inputs, pull_back(grad)
 
     @property
     def has_backward(self) -> bool:
@@ -81,7 +83,11 @@ def own_unless_given(own: Tree, given: Tree) -> Tree:
 def bound(
     layer: Layer, weights: Tree, state: Tree, rng: Key | None, is_running: bool = True
 ) -> Iterator[Binding]:
-    """Sets the scene of a forward pass again. Changes of state inside are thrown away."""
+    """Opens a binding with the weights, state and key of a forward pass, to repeat that pass.
+
+    Changes of state inside are thrown away. `is_running` starts the layer's own call; pass False if
+    the block calls the layer itself, rather than its sublayers.
+    """
     weights, state = own_unless_given(layer.weights, weights), own_unless_given(layer.state, state)
     with Binding(layer, layer.rng if rng is None else rng) as binding:
         binding.values.update(nesting.scatter_weights(layer, weights))

@@ -13,6 +13,8 @@ from stackwise.layers.reversible.layer import ReversibleLayer
 
 
 class _Rearranging(ReversibleLayer):
+    """A reversible layer whose inputs follow from its outputs alone. Subclasses write `_undo`."""
+
     def reverse(
         self,
         output: Tree,
@@ -69,7 +71,8 @@ class ReversibleConcatenatePair(_Rearranging):
         a, b = inputs
         if a.shape != b.shape:  # The reverse cuts in the middle.
             raise ValueError(f"Both inputs need the same shape; got {a.shape} and {b.shape}.")
-        return (np.concatenate([a, b], axis=-1),) * 2
+        joined = np.concatenate([a, b], axis=-1)
+        return joined, joined
 
     def _undo(self, output: Tree) -> Tree:
         return tuple(np.split(output[0], 2, axis=-1))

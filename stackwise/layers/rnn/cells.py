@@ -38,6 +38,7 @@ class _Cell(Layer):
         self._kernel_initializer, self._bias_initializer = kernel, bias
 
     def _dense_weights(self, index: int, x: shapes.ShapeDtype, n_parts: int) -> tuple[Array, Array]:
+        """Returns `(w, b)` for the cell's dense map `index`, of `n_parts * n_units` units."""
         w_key, b_key = fastmath.random.split(fastmath.random.fold_in(self.rng, index))
         shape = (x.shape[-1] + self._n_units, n_parts * self._n_units)
         w = draw(self._kernel_initializer, shape, w_key)
@@ -79,7 +80,7 @@ class LSTMCell(_Cell):
 
     def forward(self, inputs: Tree) -> Tree:
         x, carry = inputs
-        self._require_carry(carry, 2)
+        self._require_carry(carry, n_parts=2)
         c, h = np.split(carry, 2, axis=-1)
         i, j, f, o = np.split(_dense(x, h, *self.weights), 4, axis=-1)
         c = fastmath.sigmoid(f) * c + fastmath.sigmoid(i) * np.tanh(j)
@@ -87,7 +88,7 @@ class LSTMCell(_Cell):
         return h, np.concatenate([c, h], axis=-1)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        w, b = self._dense_weights(0, input_signature[0], 4)
+        w, b = self._dense_weights(0, input_signature[0], n_parts=4)
         self.weights = (w, b + self._forget_bias)
 
 
@@ -114,15 +115,16 @@ class GRUCell(_Cell):
 
     def forward(self, inputs: Tree) -> Tree:
         x, h = inputs
-        self._require_carry(h, 1)
+        self._require_carry(h, n_parts=1)
         w1, b1, w2, b2 = self.weights
         u, r = np.split(fastmath.sigmoid(_dense(x, h, w1, b1)), 2, axis=-1)
         h = u * h + (1 - u) * np.tanh(_dense(x, r * h, w2, b2))
         return h, h
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        w1, b1 = self._dense_weights(0, input_signature[0], 2)
-        self.weights = (w1, b1 + self._forget_bias, *self._dense_weights(1, input_signature[0], 1))
+        w1, b1 = self._dense_weights(0, input_signature[0], n_parts=2)
+        w2, b2 = self._dense_weights(1, input_signature[0], n_parts=1)
+        self.weights = (w1, b1 + self._forget_bias, w2, b2)
 
 
 @configurable("trax.layers")

@@ -42,11 +42,11 @@ def LSTM(
     """Runs an `LSTMCell` along the sequence, from a carry of zeros.
 
     With `initial_state`, a second input is the first carry, `[batch, 2 * n_units]`. With
-    `return_state`, a second output is the last one.
+    `return_state`, a second output is the last carry.
     """
     return Serial(
         [] if initial_state else Branch([], MakeZeroState(2, n_units=n_units)),
-        Scan(LSTMCell(n_units), 1, 1, mode=mode),
+        Scan(LSTMCell(n_units), axis=1, n_carry=1, mode=mode),
         [] if return_state else Select([0], n_in=2),
         name=f"LSTM_{n_units}",
         sublayers_to_print=[],
@@ -58,7 +58,7 @@ def GRU(n_units: int, mode: Mode = "train") -> Serial:
     """Runs a `GRUCell` along the sequence, from a carry of zeros."""
     return Serial(
         Branch([], MakeZeroState(1, n_units=n_units)),
-        Scan(GRUCell(n_units), 1, 1, mode=mode),
+        Scan(GRUCell(n_units), axis=1, n_carry=1, mode=mode),
         Select([0], n_in=2),
         name=f"GRU_{n_units}",
         sublayers_to_print=[],
@@ -70,16 +70,18 @@ def ScanSRUCell(mode: Mode, monkey_patched_mask: None = None) -> Scan:
     """Runs `InnerSRUCell` along the sequence. `monkey_patched_mask` must be None."""
     if monkey_patched_mask is not None:
         raise NotImplementedError("monkey_patched_mask is not supported. Leave it out.")
-    return Scan(InnerSRUCell(), 1, 1, mode=mode)
+    return Scan(InnerSRUCell(), axis=1, n_carry=1, mode=mode)
 
 
 @configurable("trax.layers")
 def SRU(n_units: int, activation: Layer | None = None, mode: Mode = "train") -> Serial:
-    """A simple recurrent unit, whose matrix product is outside the loop. `depth` is `n_units`.
+    """A simple recurrent unit, whose matrix product is outside the loop over positions.
 
-    r, f, z = split(x @ w + b), with a sigmoid on r and f
-    c[t] = f * c[t - 1] + (1 - f) * z
-    y = r * activation(c) + (1 - r) * sqrt(3) * x
+    The input's depth must be `n_units`. It computes:
+
+        r, f, z = split(x @ w + b), with a sigmoid on r and f
+        c[t] = f * c[t - 1] + (1 - f) * z
+        y = r * activation(c) + (1 - r) * sqrt(3) * x
     """
     sigmoid = Sigmoid()
     return Serial(
