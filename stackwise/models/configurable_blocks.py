@@ -7,8 +7,8 @@ Besides the arguments in `models.transformer`, they share these:
 - `attention_chunk_size`: how many examples attention handles at a time; 0 for all.
 - `ff_dropout`: the rate of dropout on the hidden layer of the feed-forward blocks.
 - `ff_chunk_size`: how many positions a feed-forward block handles at a time; 0 for all.
-- `ff_use_sru`: adds so many `SRU`s of 32 units beside each feed-forward block; or is the pair
-  `(how many, their units)`.
+- `ff_use_sru`: the number of `SRU`s, of 32 units each, that run beside each feed-forward block; or
+  the pair `(number of SRUs, units of each)`.
 - `pos_type`, and the other arguments that start with `pos_`: see `PositionalEncoder`.
 - Arguments with `sparsity` or `lowrank` in their names must keep their defaults, because the
   sparse layers are not supported.
@@ -51,7 +51,7 @@ def FeedForwardWithOptions(
     _refuse_sparsity(ff_sparsity=ff_sparsity)
     hidden = [
         tl.Dense(d_ff, use_bfloat16=use_bfloat16),
-        tl.Dropout(ff_dropout, [-2], mode),
+        tl.Dropout(ff_dropout, shared_axes=[-2], mode=mode),
         ff_activation(),
         tl.Dense(d_model, use_bfloat16=use_bfloat16),
     ]
@@ -61,7 +61,9 @@ def FeedForwardWithOptions(
         tl.Dropout(dropout, dropout_shared_axes, mode),
     ]
     if ff_chunk_size > 0:
-        block = tl.BatchLeadingAxes(tl.Chunk(tl.Serial(block), ff_chunk_size), 1)
+        block = tl.BatchLeadingAxes(
+            tl.Chunk(tl.Serial(block), ff_chunk_size), n_last_axes_to_keep=1
+        )
     if ff_use_sru:
         n_srus, n_units = ff_use_sru if isinstance(ff_use_sru, Sequence) else (ff_use_sru, 32)
         block = tl.Residual(
@@ -87,7 +89,14 @@ def ApplyAttentionLayer(
     attention_chunk_size: int,
     mode: Mode,
 ) -> tl.Layer:
-    """Makes a layer of `attention_type`, from those of the arguments that its kind takes."""
+    """Makes an attention layer by calling `attention_type` with the arguments that it takes.
+
+    It is first called like `SelfAttention`, and after a `TypeError` like `CausalAttention`. Its
+    signature cannot decide that, because a wrapper may take `**kwargs`.
+
+    Raises:
+        TypeError: If both calls raise one. The message gives both reasons.
+    """
     try:
         attention = attention_type(
             n_heads=n_heads,
@@ -99,15 +108,32 @@ def ApplyAttentionLayer(
             attention_dropout=attention_dropout,
             mode=mode,
         )
-    except TypeError:  # A wrapper's signature need not tell which kind it makes.
-        attention = attention_type(d_model, n_heads=n_heads, dropout=attention_dropout, mode=mode)
+    except TypeError as first_error:
+        try:
+            attention = attention_type(
+                d_model, n_heads=n_heads, dropout=attention_dropout, mode=mode
+            )
+        except TypeError as second_error:
+            raise TypeError(
+                "attention_type failed with both sets of arguments.\n"
+                f"  Called like SelfAttention: {_first_line(first_error)}\n"
+                f"  Called like CausalAttention: {_first_line(second_error)}"
+            ) from second_error
     if attention_chunk_size < 1:
         return attention
     return _ChunkedAttention(attention, attention_chunk_size, mode)
 
 
+def _first_line(error: Exception) -> str:
+    """Leaves out the lines that gin appends, which would blame a missing binding."""
+    return str(error).partition("\n")[0]
+
+
 class _ChunkedAttention(tl.Serial):
-    """A `Chunk` that passes the whole batch on if the attention keeps state for each example."""
+    """Runs attention on `chunk_size` examples at a time, as `Chunk` does.
+
+    Attention that keeps state for each example gets the whole batch instead.
+    """
 
     traits = STOCK.replace(state="fixed")
 
@@ -141,15 +167,17 @@ def DecoderBlock(
     n_attention_layers: int = 1,
     n_feedforward_layers: int = 1,
 ) -> list[tl.Layer]:
-    """Causal self-attention and then feed-forward layers, each residual. Acts on: vectors."""
+    """Residual causal self-attention and feed-forward layers, on `[batch, length, d_model]`."""
     parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
-    return [
+    attention_layers = [
         parts.residual(_self_attention(parts, attention_type, attention_chunk_size, causal=True))
         for _ in range(n_attention_layers)
-    ] + [
+    ]
+    feed_forward_layers = [
         _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity)
         for _ in range(n_feedforward_layers)
     ]
+    return attention_layers + feed_forward_layers
 
 
 def EncoderBlock(
@@ -170,7 +198,7 @@ def EncoderBlock(
     n_attention_layers: int = 1,
     n_feedforward_layers: int = 1,
 ) -> list[tl.Layer]:
-    """Like `DecoderBlock`, but not causal. Acts on: vectors, the mask from `PaddingMask`."""
+    """Like `DecoderBlock`, but not causal, on the stack `(vectors, mask from PaddingMask)`."""
     parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
 
     def attention() -> tl.Layer:
@@ -180,10 +208,12 @@ def EncoderBlock(
         # `SelfAttention` and its like take a mask `[batch, length]`, and do not hand it on.
         return tl.Serial(tl.Select([0, 1, 1]), tl.Parallel([], flat_mask()), layer)
 
-    return [parts.residual(attention()) for _ in range(n_attention_layers)] + [
+    attention_layers = [parts.residual(attention()) for _ in range(n_attention_layers)]
+    feed_forward_layers = [
         _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity)
         for _ in range(n_feedforward_layers)
     ]
+    return attention_layers + feed_forward_layers
 
 
 def EncoderDecoderBlock(
@@ -203,7 +233,7 @@ def EncoderDecoderBlock(
     attention_type: Callable[..., tl.Layer],
     enc_dec_attention_sparsity: int = 0,
 ) -> list[tl.Layer]:
-    """A `DecoderBlock` that also attends to a source. Acts on: vectors, mask, encoded source."""
+    """A `DecoderBlock` that also attends to a source, on the stack `(vectors, mask, source)`."""
     _refuse_sparsity(enc_dec_attention_sparsity=enc_dec_attention_sparsity)
     parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
     return [
@@ -239,18 +269,38 @@ def _refuse_sparsity(**options: object) -> None:
 
 
 def _self_attention(
-    parts: Parts, kind: Callable[..., tl.Layer], chunk_size: int, causal: bool
+    parts: Parts, attention_type: Callable[..., tl.Layer], chunk_size: int, causal: bool
 ) -> tl.Layer:
-    d_head, rate = parts.d_model // parts.n_heads, parts.dropout_rate
-    sizes = (parts.d_model, parts.n_heads, d_head, d_head)
-    return ApplyAttentionLayer(kind, *sizes, causal, not causal, rate, rate, chunk_size, parts.mode)
+    d_head = parts.d_model // parts.n_heads
+    return ApplyAttentionLayer(
+        attention_type,
+        parts.d_model,
+        parts.n_heads,
+        d_qk=d_head,
+        d_v=d_head,
+        causal=causal,
+        masked=not causal,
+        attention_dropout=parts.dropout_rate,
+        output_dropout=parts.dropout_rate,
+        attention_chunk_size=chunk_size,
+        mode=parts.mode,
+    )
 
 
 def _feed_forward(
     parts: Parts, dropout: float, chunk_size: int, use_sru: int | Sequence[int], sparsity: int
 ) -> tl.Layer:
-    shared = (parts.d_model, parts.d_ff, parts.dropout_rate, parts.dropout_shared_axes)
-    options = (dropout, chunk_size, use_sru, sparsity)
-    return tl.Residual(
-        FeedForwardWithOptions(*shared, parts.activation, *options, True, parts.mode)
+    block = FeedForwardWithOptions(
+        parts.d_model,
+        parts.d_ff,
+        parts.dropout_rate,
+        parts.dropout_shared_axes,
+        parts.activation,
+        ff_dropout=dropout,
+        ff_chunk_size=chunk_size,
+        ff_use_sru=use_sru,
+        ff_sparsity=sparsity,
+        center_layernorm=True,
+        mode=parts.mode,
     )
+    return tl.Residual(block)

@@ -1,7 +1,7 @@
 """The embeddings and positions of the configurable Transformers and the Reformers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, TypeAlias
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
@@ -10,6 +10,8 @@ from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["EmbeddingAndPositionalEncodings", "PositionalEncoder"]
 
+PosType: TypeAlias = Literal["sin-cos", "axial", "no"]
+
 _UNSUPPORTED_POSITIONS = ("fixed-base", "infinite", "infinite-affine", "time-bin")
 
 
@@ -17,7 +19,7 @@ def PositionalEncoder(
     mode: Mode,
     dropout: float | None = None,
     max_len: int | None = None,
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
     pos_start_from_zero_prob: float = 1.0,
@@ -75,7 +77,7 @@ def EmbeddingAndPositionalEncodings(
     dropout_shared_axes: Sequence[int] | None,
     max_len: int,
     output_vocab_size: int | None = None,
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
     pos_start_from_zero_prob: float = 1.0,
@@ -96,8 +98,15 @@ def EmbeddingAndPositionalEncodings(
 
     def with_positions(embedding: list[tl.Layer], mode: Mode) -> tl.Serial:
         positions = PositionalEncoder(
-            *(mode, embedding_dropout, max_len, pos_type, pos_axial_shape, pos_d_axial_embs),
-            *(pos_start_from_zero_prob, pos_max_offset_to_add, use_bfloat16),
+            mode,
+            embedding_dropout,
+            max_len,
+            pos_type,
+            pos_axial_shape,
+            pos_d_axial_embs,
+            pos_start_from_zero_prob,
+            pos_max_offset_to_add,
+            use_bfloat16,
         )
         return tl.Serial(tl.AssertShape("..."), embedding, positions, tl.AssertShape("...d"))
 
@@ -110,8 +119,8 @@ def EmbeddingAndPositionalEncodings(
     )
 
 
-def _axial_pos_shape(value: Any) -> dict[str, Any]:
-    """Before Trax 1.4.1, this one keyword chose the kind of positional encoding as well."""
+def _axial_pos_shape(value: str | Sequence[int] | None) -> dict[str, object]:
+    """Translates the keyword of Trax before 1.4.1, which held either a shape or a `pos_type`."""
     if isinstance(value, str):
         return {"pos_type": value}
     return {"pos_type": "axial", "pos_axial_shape": value} if value else {}

@@ -20,6 +20,7 @@ from stackwise.models.configurable_blocks import (
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
+    PosType,
     old_position_keywords,
 )
 from stackwise.models.parts import classifier_head, sequence_to_sequence
@@ -62,24 +63,47 @@ def ConfigurableTransformerLM(
     loss_sparsity_prob: float | None = None,
     attention_chunk_size: int = 0,
     attention_type: Callable[..., tl.Layer] = tl.CausalAttention,
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
     pos_start_from_zero_prob: float = 1.0,
     pos_max_offset_to_add: int = 0,
 ) -> tl.Serial:
     """A `TransformerLM` with more options."""
-    common = (d_model, d_ff, n_heads, dropout, dropout_shared_axes, mode, ff_activation)
-    ff = (ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type)
-    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
+
+    def block() -> list[tl.Layer]:
+        return DecoderBlock(
+            d_model,
+            d_ff,
+            n_heads,
+            dropout,
+            dropout_shared_axes,
+            mode,
+            ff_activation,
+            ff_dropout,
+            ff_chunk_size,
+            ff_use_sru,
+            ff_sparsity,
+            ff_sparsity_type,
+            attention_chunk_size,
+            attention_type,
+        )
+
     return tl.Serial(
         tl.ShiftRight(mode=mode),
         tl.Embedding(vocab_size, d_model),
         tl.Dropout(dropout, dropout_shared_axes, mode),
         PositionalEncoder(
-            mode, dropout, max_len, *pos, pos_start_from_zero_prob, pos_max_offset_to_add
+            mode,
+            dropout,
+            max_len,
+            pos_type,
+            pos_axial_shape,
+            pos_d_axial_embs,
+            pos_start_from_zero_prob,
+            pos_max_offset_to_add,
         ),
-        [DecoderBlock(*common, *ff, attention_chunk_size, attention_type) for _ in range(n_layers)],
+        [block() for _ in range(n_layers)],
         tl.LayerNorm(),
         logits_layer(vocab_size, loss_sparsity, loss_d_lowrank, loss_sparsity_prob),
     )
@@ -106,20 +130,44 @@ def ConfigurableTransformerEncoder(
     ff_sparsity_type: str = "1inN",
     attention_chunk_size: int = 0,
     attention_type: Callable[..., tl.Layer] = tl.Attention,
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
 ) -> tl.Serial:
     """A `TransformerEncoder` with more options."""
-    common = (d_model, d_ff, n_heads, dropout, dropout_shared_axes, mode, ff_activation)
-    ff = (ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type)
-    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
+
+    def block() -> list[tl.Layer]:
+        return EncoderBlock(
+            d_model,
+            d_ff,
+            n_heads,
+            dropout,
+            dropout_shared_axes,
+            mode,
+            ff_activation,
+            ff_dropout,
+            ff_chunk_size,
+            ff_use_sru,
+            ff_sparsity,
+            ff_sparsity_type,
+            attention_chunk_size,
+            attention_type,
+        )
+
     embedding, _, _ = EmbeddingAndPositionalEncodings(
-        vocab_size, d_model, mode, dropout, dropout_shared_axes, max_len, None, *pos
+        vocab_size,
+        d_model,
+        mode,
+        dropout,
+        dropout_shared_axes,
+        max_len,
+        pos_type=pos_type,
+        pos_axial_shape=pos_axial_shape,
+        pos_d_axial_embs=pos_d_axial_embs,
     )
     return tl.Serial(
         tl.Branch(embedding, tl.PaddingMask(0)),  # vectors, mask
-        [EncoderBlock(*common, *ff, attention_chunk_size, attention_type) for _ in range(n_layers)],
+        [block() for _ in range(n_layers)],
         classifier_head(n_classes),
     )
 
@@ -151,7 +199,7 @@ def ConfigurableTransformer(
     attention_chunk_size: int = 0,
     encoder_attention_type: Callable[..., tl.Layer] = tl.Attention,
     encoder_decoder_attention_type: Callable[..., tl.Layer] = tl.CausalAttention,
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
     enc_dec_attention_sparsity: int = 0,
@@ -160,10 +208,22 @@ def ConfigurableTransformer(
 
     `encoder_decoder_attention_type` makes the decoder's self-attention.
     """
-    common = (d_model, d_ff, n_heads, dropout, dropout_shared_axes, mode, ff_activation)
-    ff = (ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type)
-    options = (*common, *ff, attention_chunk_size)
-    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
+    # The first arguments of both `EncoderBlock` and `EncoderDecoderBlock`.
+    block_args = (
+        d_model,
+        d_ff,
+        n_heads,
+        dropout,
+        dropout_shared_axes,
+        mode,
+        ff_activation,
+        ff_dropout,
+        ff_chunk_size,
+        ff_use_sru,
+        ff_sparsity,
+        ff_sparsity_type,
+        attention_chunk_size,
+    )
     source, target, n_logits = EmbeddingAndPositionalEncodings(
         input_vocab_size,
         d_model,
@@ -172,11 +232,13 @@ def ConfigurableTransformer(
         dropout_shared_axes,
         max_len,
         output_vocab_size,
-        *pos,
+        pos_type,
+        pos_axial_shape,
+        pos_d_axial_embs,
     )
-    encoder = [EncoderBlock(*options, encoder_attention_type) for _ in range(n_encoder_layers)]
+    encoder = [EncoderBlock(*block_args, encoder_attention_type) for _ in range(n_encoder_layers)]
     decoder = [
-        EncoderDecoderBlock(*options, encoder_decoder_attention_type, enc_dec_attention_sparsity)
+        EncoderDecoderBlock(*block_args, encoder_decoder_attention_type, enc_dec_attention_sparsity)
         for _ in range(n_decoder_layers)
     ]
     head = logits_layer(n_logits, loss_sparsity, loss_d_lowrank, loss_sparsity_prob)

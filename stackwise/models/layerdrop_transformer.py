@@ -39,9 +39,10 @@ def SkippingTransformerLM(
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     skip_fraction: float = 0.4,
 ) -> tl.Serial:
-    """In training, runs only its first blocks; in the other modes, all of them.
+    """A language model that in training runs only its first blocks, a random number of them.
 
     Each call draws `n` uniformly below `n_layers / skip_fraction`, and runs block `i` if `i < n`.
+    The other modes run every block.
     """
     parts = Parts(d_model, d_ff, n_heads, dropout, None, ff_activation, mode)
     # A fraction above 1 is fine: the last blocks are then never trained.
@@ -105,13 +106,13 @@ def LayerDropTransformerLM(
     mode: Mode = "train",
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     skip_fraction: float | Sequence[float] = 0.4,
-    eval_skip_fraction: float | Sequence[float] | str = "every_other",
+    eval_skip_fraction: float | Sequence[float] | Literal["every_other"] = "every_other",
 ) -> tl.Serial:
     """Skips each block independently of the others (LayerDrop, Fan et al., 2019).
 
     The probability is `skip_fraction` in training, and `eval_skip_fraction` in the other modes;
     each is one number, or one per block. 'every_other' prunes the model instead: block `i` is left
-    out if it is a multiple of `int(1 / skip_fraction)`. Pass 0 to evaluate with every block.
+    out if `i` is a multiple of `int(1 / skip_fraction)`. Pass 0 to evaluate with every block.
     """
     train_rates = _one_per_block("skip_fraction", skip_fraction, n_layers)
     if eval_skip_fraction == "every_other":
@@ -142,19 +143,22 @@ class _Skippable(tl.Cond):
     traits = STOCK.replace(state="fixed")
 
     def __init__(self, parts: Parts, train_rate: float, eval_rate: float) -> None:
-        for name, rate in ("skip_fraction", train_rate), ("eval_skip_fraction", eval_rate):
+        for name, rate in {"skip_fraction": train_rate, "eval_skip_fraction": eval_rate}.items():
             if not 0 <= rate <= 1:
                 raise ValueError(f"{name} must lie between 0 and 1; got {rate}.")
         block = tl.Serial(parts.decoder_block())
-        super().__init__(LargerThan(train_rate), block, tl.Serial([]), "Cond")
+        super().__init__(LargerThan(train_rate), block, tl.Serial([]), name="Cond")
         self._train_rate, self._eval_rate = train_rate, eval_rate
         self.mode = checked_mode(parts.mode)
 
     def forward(self, xs: Tree) -> Array:
-        (draw, x), block = xs, self.sublayers[1]
+        draw, x = xs
+        block = self.sublayers[1]
         rate = self._train_rate if self.mode == "train" else self._eval_rate
-        if rate in (0, 1):
-            return x if rate else block(x)
+        if rate == 0:
+            return block(x)
+        if rate == 1:
+            return x
         if self.mode == "train":
             return super().forward(xs)
         # The block runs either way: its caches must see every position, and cannot be made in
@@ -167,7 +171,10 @@ def _draw() -> tl.Layer:
 
 
 def _with_one_draw(parts: Parts, rates: Sequence[tuple[float, float]]) -> Layers:
-    """Maps `x` to `(y, draw)`, through blocks that all compare their rates with that draw."""
+    """Maps `x` to `(y, draw)`, through skippable blocks that share one random draw.
+
+    `rates` has each block's probability of being skipped, in training and in the other modes.
+    """
     blocks = [tl.Serial(tl.Select([1, 0, 1]), _Skippable(parts, *pair)) for pair in rates]
     return [_draw(), tl.Swap(), [tl.AssertFunction("...ld,->...ld,", block) for block in blocks]]
 

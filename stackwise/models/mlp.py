@@ -29,4 +29,6 @@ def MLP(
     if not layer_widths:
         raise ValueError("layer_widths needs at least one entry, the width of the output.")
     layers = [layer for width in layer_widths for layer in (tl.Dense(width), activation_fn())]
-    return tl.Serial(tl.Flatten(1) if flatten else [], layers if out_activation else layers[:-1])
+    if not out_activation:
+        layers.pop()
+    return tl.Serial(tl.Flatten(1) if flatten else [], layers)

@@ -3,7 +3,7 @@
 So their targets are the ids one place later, as `text_inputs(next_token=True)` makes them. Their
 blocks are named `Block`, and the last layer `Head`. They take `TransformerLM`'s arguments, and:
 
-- `epsilon`: that of each normalisation.
+- `epsilon`: the `epsilon` of each normalisation layer.
 - `tie_embeddings`: whether the head uses the embedding's table.
 """
 
@@ -37,7 +37,7 @@ def GPT2(
     mode: Mode = "train",
 ) -> tl.Serial:
     """Maps ids `[batch, length]` to the next ids' logits `[batch, length, vocab_size]`."""
-    norm = functools.partial(tl.LayerNorm, True, epsilon)
+    norm = functools.partial(tl.LayerNorm, center=True, epsilon=epsilon)
     drop = functools.partial(tl.Dropout, dropout, mode=mode)
 
     def block() -> tl.Layer:
@@ -86,7 +86,7 @@ def Llama(
     """Maps ids `[batch, length]` to the next ids' logits `[batch, length, vocab_size]`.
 
     See `GroupedQueryAttention` and `RotaryPositions` for their arguments. Dropout is on the
-    attention weights. `biases` names the projections that have them: 'qkv', 'output', 'ff'.
+    attention weights. `biases` names the projections that have a bias: 'qkv', 'output', 'ff'.
     """
     if not set(biases) <= {"qkv", "output", "ff"}:
         raise ValueError(f"biases must be a list of 'qkv', 'output' and 'ff'; got {biases!r}.")
@@ -128,5 +128,5 @@ def _language_model(
 
 
 def config_of(model: tl.Layer) -> dict[str, Any]:
-    """Returns the content of a pretrained model's `config.json`, and for any other nothing."""
+    """Returns the content of a pretrained model's `config.json`, or `{}` for any other model."""
     return dict(json.loads(model.traits.origin)["config"]) if model.traits.origin else {}

@@ -1,4 +1,4 @@
-"""The pieces and the outlines that all kinds of Transformer share."""
+"""The blocks, and the overall structures, that all kinds of Transformer share."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,7 +12,10 @@ from stackwise.layers.attention.multi_head import PredictionCache
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """Makes the pieces of one Transformer."""
+    """A Transformer's settings, with methods that make new layers from them.
+
+    Below, `vectors` are `[batch, length, d_model]`. A block leaves the stack's shapes as they are.
+    """
 
     d_model: int
     d_ff: int
@@ -41,20 +44,20 @@ class Parts:
         ]
 
     def decoder_block(self) -> list[tl.Layer]:
-        """Acts on: vectors."""
+        """Causal self-attention and a feed-forward block, on `vectors`."""
         return [self.residual(self.attention(tl.CausalAttention)), self.feed_forward()]
 
     def encoder_block(self) -> list[tl.Layer]:
-        """Acts on: vectors, mask."""
+        """Self-attention and a feed-forward block, on the stack `(vectors, mask)`."""
         return [self.residual(self.attention(tl.Attention)), self.feed_forward()]
 
     def encoder_decoder_block(self) -> list[tl.Layer]:
-        """Acts on: vectors, mask, encoded source."""
+        """A decoder block with cross-attention, on the stack `(vectors, mask, encoded source)`."""
         self_attention, feed_forward = self.decoder_block()
         return [self_attention, self.cross_attention(), feed_forward]
 
     def cross_attention(self) -> tl.Layer:
-        """Acts on: vectors, mask, encoded source."""
+        """Attention to the source, on the stack `(vectors, mask, encoded source)`."""
         return self.residual(
             tl.Select([0, 2, 2, 1, 2]),  # queries, keys, values, mask, encoded
             self.attention(tl.AttentionQKV, cache_KV_in_predict=True),  # vectors, mask, encoded
@@ -72,6 +75,7 @@ class Parts:
         return [tl.Dense(self.d_ff), self.activation(), dropout, tl.Dense(self.d_model)]
 
     def residual(self, *layers: tl.Layer) -> tl.Layer:
+        """Computes `x + dropout(layers(layer_norm(x)))`."""
         return tl.Residual(tl.LayerNorm(), layers, self.dropout())
 
     def dropout(self) -> tl.Layer:

@@ -16,6 +16,7 @@ from stackwise.models.configurable_blocks import flat_mask, logits_layer
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
+    PosType,
     old_position_keywords,
 )
 from stackwise.models.parts import as_encoder
@@ -42,7 +43,7 @@ def ReformerLM(
     dropout: float = 0.1,
     max_len: int = 2048,
     attention_type: Callable[..., tl.Layer] | Sequence[Callable[..., tl.Layer]] = tl.SelfAttention,
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = (),
     pos_d_axial_embs: Sequence[int] | None = None,
     pos_start_from_zero_prob: float = 1.0,
@@ -69,11 +70,23 @@ def ReformerLM(
             f"n_layers ({n_layers}) must be a multiple of the number of attention types "
             f"({len(kinds)})."
         )
-    sizes = (d_model, d_ff, d_attention_key, d_attention_value, n_heads)
-    ff = (ff_activation, dropout, ff_use_sru, ff_chunk_size, ff_sparsity)
-    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
     blocks = [
-        DecoderBlock(*sizes, kind, dropout, *ff, attention_chunk_size, mode=mode)
+        DecoderBlock(
+            d_model,
+            d_ff,
+            d_attention_key,
+            d_attention_value,
+            n_heads,
+            attention_type=kind,
+            dropout=dropout,
+            ff_activation=ff_activation,
+            ff_dropout=dropout,
+            ff_use_sru=ff_use_sru,
+            ff_chunk_size=ff_chunk_size,
+            ff_sparsity=ff_sparsity,
+            attention_chunk_size=attention_chunk_size,
+            mode=mode,
+        )
         for kind in kinds * (n_layers // len(kinds))
     ]
     return tl.Serial(
@@ -81,7 +94,14 @@ def ReformerLM(
         tl.Embedding(vocab_size, d_model),
         tl.Dropout(dropout, ALONG_POSITIONS, mode),
         PositionalEncoder(
-            mode, dropout, max_len, *pos, pos_start_from_zero_prob, pos_max_offset_to_add
+            mode,
+            dropout,
+            max_len,
+            pos_type,
+            pos_axial_shape,
+            pos_d_axial_embs,
+            pos_start_from_zero_prob,
+            pos_max_offset_to_add,
         ),
         tl.Dup(),
         tl.ReversibleSerial(blocks),
@@ -107,7 +127,7 @@ def Reformer(
     ff_activation: Callable[[], tl.Layer] = tl.Relu,
     ff_dropout: float | None = None,
     mode: Mode = "train",
-    pos_type: str | None = None,
+    pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
     ff_use_sru: int | Sequence[int] = 0,
@@ -123,19 +143,50 @@ def Reformer(
 
     **Pass `exact_cross_attention=True` for new models**: see `exact` in `EncDecAttention`.
     """
-    pos = (pos_type, pos_axial_shape, pos_d_axial_embs)
+    if ff_dropout is None:
+        ff_dropout = dropout
     source, target, n_logits = EmbeddingAndPositionalEncodings(
-        input_vocab_size, d_model, mode, dropout, ALONG_POSITIONS, max_len, output_vocab_size, *pos
+        input_vocab_size,
+        d_model,
+        mode,
+        dropout,
+        ALONG_POSITIONS,
+        max_len,
+        output_vocab_size,
+        pos_type,
+        pos_axial_shape,
+        pos_d_axial_embs,
     )
-    sizes = (d_model, d_ff, n_heads)
-    common = (dropout, ff_activation, dropout if ff_dropout is None else ff_dropout)
-    ff = (ff_use_sru, ff_chunk_size, ff_sparsity)
     encoder = [
-        EncoderBlock(*sizes, tl.SelfAttention, *common, *ff, mode=mode)
+        EncoderBlock(
+            d_model,
+            d_ff,
+            n_heads,
+            tl.SelfAttention,
+            dropout,
+            ff_activation,
+            ff_dropout,
+            ff_use_sru,
+            ff_chunk_size,
+            ff_sparsity,
+            mode=mode,
+        )
         for _ in range(n_encoder_layers)
     ]
     decoder = [
-        EncoderDecoderBlock(*sizes, *common, mode, *ff, exact_cross_attention=exact_cross_attention)
+        EncoderDecoderBlock(
+            d_model,
+            d_ff,
+            n_heads,
+            dropout,
+            ff_activation,
+            ff_dropout,
+            mode,
+            ff_use_sru,
+            ff_chunk_size,
+            ff_sparsity,
+            exact_cross_attention=exact_cross_attention,
+        )
         for _ in range(n_decoder_layers)
     ]
     return tl.Serial(
@@ -152,6 +203,7 @@ def Reformer(
 
 
 def _on_two_copies(blocks: Sequence[Sequence[tl.Layer]]) -> list[tl.Layer]:
+    """Runs reversible blocks on two copies of the vectors, and normalises the mean of the two."""
     return [
         tl.Dup(),
         tl.ReversibleSerial(blocks),

@@ -37,24 +37,44 @@ def DecoderBlock(
     use_bfloat16: bool = False,
     mode: Mode = "train",
 ) -> list[list[tl.Layer]]:
-    """Causal self-attention and then feed-forward layers. Acts on: vectors, vectors."""
-    sizes = (d_model, n_heads, d_attention_key, d_attention_value)
-    ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
+    """Causal self-attention and then feed-forward layers, on the stack `(vectors, vectors)`."""
 
     def attention() -> tl.Layer:
         layer = ApplyAttentionLayer(
-            attention_type, *sizes, True, False, dropout, dropout, attention_chunk_size, mode
+            attention_type,
+            d_model,
+            n_heads,
+            d_qk=d_attention_key,
+            d_v=d_attention_value,
+            causal=True,
+            masked=False,
+            attention_dropout=dropout,
+            output_dropout=dropout,
+            attention_chunk_size=attention_chunk_size,
+            mode=mode,
         )
         return _attention_half(layer, center_layernorm, "ReversibleHalfResidualDecoderAttn")
 
     def feed_forward() -> tl.Layer:
         layers = FeedForwardWithOptions(
-            *ff, ff_use_sru, ff_sparsity, center_layernorm, mode, use_bfloat16
+            d_model,
+            d_ff,
+            dropout,
+            ALONG_POSITIONS,
+            ff_activation,
+            ff_dropout,
+            ff_chunk_size,
+            ff_use_sru,
+            ff_sparsity,
+            center_layernorm,
+            mode,
+            use_bfloat16,
         )
         return tl.ReversibleHalfResidual(layers, name="ReversibleHalfResidualDecoderFF")
 
-    makers = [attention] * n_attention_layers + [feed_forward] * n_feedforward_layers
-    return [[make(), tl.ReversibleSwap()] for make in makers]
+    attention_layers = [[attention(), tl.ReversibleSwap()] for _ in range(n_attention_layers)]
+    ff_layers = [[feed_forward(), tl.ReversibleSwap()] for _ in range(n_feedforward_layers)]
+    return attention_layers + ff_layers
 
 
 def EncoderBlock(
@@ -74,28 +94,51 @@ def EncoderBlock(
     use_two_swaps_per_block: bool = True,
     mode: Mode = "train",
 ) -> list[tl.Layer]:
-    """Self-attention and a feed-forward layer. Acts on: vectors, vectors, mask `[batch, length]`.
+    """Self-attention and a feed-forward layer, on the stack `(vectors, vectors, mask)`.
 
-    Without `use_two_swaps_per_block`, the two arrays of vectors come out swapped.
+    The mask is `[batch, length]`. Without `use_two_swaps_per_block`, the two arrays of vectors come
+    out swapped.
     """
     mode = whole_sequence_mode(mode)
-    sizes = (d_model, n_heads, d_model // n_heads, d_model // n_heads)
+    d_head = d_model // n_heads
     attention = ApplyAttentionLayer(
-        attention_type, *sizes, False, True, dropout, dropout, attention_chunk_size, mode
+        attention_type,
+        d_model,
+        n_heads,
+        d_qk=d_head,
+        d_v=d_head,
+        causal=False,
+        masked=True,
+        attention_dropout=dropout,
+        output_dropout=dropout,
+        attention_chunk_size=attention_chunk_size,
+        mode=mode,
     )
     if attention.n_out == 2:  # `Attention` takes a mask with four axes, and hands it on.
         with_axes = tl.Parallel([], tl.Fn("InsertAxes12", _with_axes_1_and_2, traits=STOCK))
         attention = tl.Serial(with_axes, attention, tl.Select([0], n_in=2))
-    ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
     feed_forward = FeedForwardWithOptions(
-        *ff, ff_use_sru, ff_sparsity, center_layernorm, mode, use_bfloat16
+        d_model,
+        d_ff,
+        dropout,
+        ALONG_POSITIONS,
+        ff_activation,
+        ff_dropout,
+        ff_chunk_size,
+        ff_use_sru,
+        ff_sparsity,
+        center_layernorm,
+        mode,
+        use_bfloat16,
     )
-    return [
+    layers = [
         _attention_half(attention, center_layernorm, "ReversibleHalfResidualEncoderAttn"),
         tl.ReversibleSwap(),
         tl.ReversibleHalfResidual(feed_forward, name="ReversibleHalfResidualEncoderFF"),
-        *([tl.ReversibleSwap()] if use_two_swaps_per_block else []),
     ]
+    if use_two_swaps_per_block:
+        layers.append(tl.ReversibleSwap())
+    return layers
 
 
 def EncoderDecoderBlock(
@@ -114,23 +157,45 @@ def EncoderDecoderBlock(
 ) -> list[tl.Layer]:
     """Causal self-attention, attention to a source, and a feed-forward layer.
 
-    Acts on: vectors, vectors, encoded source, its mask `[batch, length]`. `exact_cross_attention`
-    is the `exact` of `EncDecAttention`.
+    The stack is `(vectors, vectors, encoded source, mask)`, with the source's mask
+    `[batch, length]`. `exact_cross_attention` is the `exact` of `EncDecAttention`.
     """
     # Passing None would override a gin binding.
     exactness = {} if exact_cross_attention is None else {"exact": exact_cross_attention}
 
     def attention(kind: Callable[..., tl.Layer], **options: bool) -> tl.Layer:
-        sizes = (n_heads, d_model // n_heads, d_model // n_heads)
-        return _attention_half(
-            kind(*sizes, attention_dropout=dropout, output_dropout=dropout, mode=mode, **options)
+        d_qk = d_v = d_model // n_heads
+        layer = kind(
+            n_heads,
+            d_qk,
+            d_v,
+            attention_dropout=dropout,
+            output_dropout=dropout,
+            mode=mode,
+            **options,
         )
+        return _attention_half(layer)
 
-    ff = (d_model, d_ff, dropout, ALONG_POSITIONS, ff_activation, ff_dropout, ff_chunk_size)
+    def feed_forward() -> tl.Layer:
+        layers = FeedForwardWithOptions(
+            d_model,
+            d_ff,
+            dropout,
+            ALONG_POSITIONS,
+            ff_activation,
+            ff_dropout,
+            ff_chunk_size,
+            ff_use_sru,
+            ff_sparsity,
+            center_layernorm=True,
+            mode=mode,
+        )
+        return tl.ReversibleHalfResidual(layers)
+
     halves = [
         attention(tl.SelfAttention, causal=True),
         attention(tl.EncDecAttention, **exactness),
-        tl.ReversibleHalfResidual(FeedForwardWithOptions(*ff, ff_use_sru, ff_sparsity, True, mode)),
+        feed_forward(),
     ]
     return [layer for half in halves for layer in (half, tl.ReversibleSwap())]
 

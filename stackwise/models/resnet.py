@@ -26,7 +26,7 @@ def ConvBlock(
     non_linearity: MakeLayer,
     mode: Mode = "train",
 ) -> list[tl.Layer]:
-    """A bottleneck block with three numbers of `filters`, whose shortcut is a convolution."""
+    """A bottleneck block whose shortcut is a convolution. `filters` has its three widths."""
     main = _bottleneck(kernel_size, filters, strides, norm, non_linearity, mode)
     shortcut = [tl.Conv(filters[2], (1, 1), strides), norm(mode=mode)]
     return [tl.Residual(main, shortcut=shortcut), non_linearity()]
@@ -54,9 +54,14 @@ def _bottleneck(
 ) -> list[tl.Layer]:
     narrow, middle, wide = filters
     return [
-        *(tl.Conv(narrow, (1, 1), strides), norm(mode=mode), activation()),
-        *(tl.Conv(middle, (size, size), padding="SAME"), norm(mode=mode), activation()),
-        *(tl.Conv(wide, (1, 1)), norm(mode=mode)),
+        tl.Conv(narrow, (1, 1), strides),
+        norm(mode=mode),
+        activation(),
+        tl.Conv(middle, (size, size), padding="SAME"),
+        norm(mode=mode),
+        activation(),
+        tl.Conv(wide, (1, 1)),
+        norm(mode=mode),
     ]
 
 
@@ -97,13 +102,12 @@ def WideResnetBlock(
 ) -> list[tl.Layer]:
     """Two 3 by 3 convolutions, each after a `BatchNorm` and a `Relu`; the first has `strides`."""
     return [
-        layer
-        for stride in (strides, (1, 1))
-        for layer in (
-            tl.BatchNorm(momentum=bn_momentum, mode=mode),
-            tl.Relu(),
-            tl.Conv(channels, (3, 3), stride, "SAME"),
-        )
+        tl.BatchNorm(momentum=bn_momentum, mode=mode),
+        tl.Relu(),
+        tl.Conv(channels, (3, 3), strides, "SAME"),
+        tl.BatchNorm(momentum=bn_momentum, mode=mode),
+        tl.Relu(),
+        tl.Conv(channels, (3, 3), (1, 1), "SAME"),
     ]
 
 

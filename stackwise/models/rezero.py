@@ -35,6 +35,8 @@ def _zeros(shape: Sequence[int], rng: Key) -> Array:
 
 
 class _ReZeroParts(Parts):
+    """`Parts` whose residual blocks are `ResidualZero`s."""
+
     def residual(self, *layers: tl.Layer) -> tl.Layer:
         return ResidualZero(tl.LayerNorm(), layers, self.dropout())
 
@@ -44,6 +46,7 @@ class _ReZeroParts(Parts):
 
     def encoder_decoder_block(self) -> list[tl.Layer]:
         self_attention = self.residual(self.attention(tl.CausalAttention))
+        # Unlike in the other blocks, this feed-forward block has two separate dropout layers.
         return [self_attention, self.cross_attention(), super().feed_forward()]
 
 

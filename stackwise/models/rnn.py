@@ -7,6 +7,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.config import configurable
 from stackwise.fastmath.types import Array, Tree
+from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["GRULM", "RNNLM", "LSTMSeq2SeqAttn"]
 
@@ -28,7 +29,9 @@ def RNNLM(
     """
     cells = tl.Serial(
         tl.Parallel([], tl.Split(n_layers, -1)),  # x, then each cell's carry
-        tl.SerialWithSideOutputs([rnn_cell(n_units=d_model) for _ in range(n_layers)], 1),
+        tl.SerialWithSideOutputs(
+            [rnn_cell(n_units=d_model) for _ in range(n_layers)], n_side_outputs=1
+        ),
         tl.Parallel([], tl.Concatenate(n_layers, -1)),  # y, carry
     )
     return tl.Serial(
@@ -36,7 +39,7 @@ def RNNLM(
         tl.Embedding(vocab_size, d_model),
         tl.Dropout(dropout, mode=mode),
         tl.Branch([], tl.MakeZeroState(n_layers * rnn_cell_d_state_multiplier)),
-        tl.Scan(cells, 1, 1, mode=mode),
+        tl.Scan(cells, axis=1, n_carry=1, mode=mode),
         tl.Select([0], n_in=2),
         tl.Dense(vocab_size),
     )
@@ -72,7 +75,7 @@ def LSTMSeq2SeqAttn(
     """
     encoder = tl.Serial(
         tl.Embedding(input_vocab_size, d_model),
-        [tl.LSTM(d_model, "eval" if mode == "predict" else mode) for _ in range(n_encoder_layers)],
+        [tl.LSTM(d_model, whole_sequence_mode(mode)) for _ in range(n_encoder_layers)],
     )
     declare(encoder, sees_whole_sequences=True)
     before_attention = tl.Serial(

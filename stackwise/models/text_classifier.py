@@ -1,4 +1,4 @@
-"""A classifier of texts that learns in seconds."""
+"""A small text classifier that averages the embeddings of the tokens."""
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
