@@ -1,4 +1,4 @@
-"""Gets at the outputs of inner layers."""
+"""Captures the outputs of a model's inner layers."""
 
 import functools
 from collections.abc import Callable
@@ -14,10 +14,11 @@ from stackwise.fastmath.types import Key, Tree
 def capture(
     model: Layer, inputs: Tree, selector: Selector, *, rng: Key | None = None
 ) -> tuple[Tree, dict[str, Tree]]:
-    """Runs the model, not under `jit`; returns its outputs, and those of the picked layers by path.
+    """Runs the model, and returns its outputs and those of the selected layers, by path.
 
-    A layer that runs several times, being shared or in a `Scan`, has a list. One that does not run
-    is left out. The model's state stays as it was. `selector` is as for `find_layers`.
+    A layer that runs several times, because it is shared or in a `Scan`, has a list of outputs. A
+    layer that does not run is left out. The model's state stays as it was. `selector` is as for
+    `find_layers`. It cannot be called under `jit`.
 
     >>> from stackwise import layers as tl
     >>> capture(tl.Serial(tl.Add(), tl.Multiply()), (1, 2, 10), "*Add")
@@ -28,14 +29,16 @@ def capture(
     paths = {layer.own_weights: path for path, layer in require_layers(model, selector).items()}
     seen: dict[str, list[Tree]] = {path: [] for path in paths.values()}
 
-    def note(path: str | None, outputs: Tree) -> None:
-        if path is not None and is_traced(outputs):
+    def record(path: str | None, outputs: Tree) -> None:
+        if path is None:
+            return
+        if is_traced(outputs):  # Inside a `Scan`, say, where the values exist only at run time.
             active().callback(seen[path].append, outputs)
-        elif path is not None:
+        else:
             seen[path].append(outputs)
 
     def watcher(layer: Layer, layer_inputs: Tree) -> tuple[Tree, Callable[[Tree], None]]:
-        return layer_inputs, functools.partial(note, paths.get(layer.own_weights))
+        return layer_inputs, functools.partial(record, paths.get(layer.own_weights))
 
     with watching(watcher):
         outputs, _ = model.pure_fn(inputs, model.weights, model.state, rng)

@@ -23,26 +23,30 @@ def diagram(model: tl.Layer, *, expand: Selector | None = None) -> str:
 
 
 class _Drawer:
-    def __init__(self, opened: set[int]) -> None:
-        self._opened = opened
+    """Turns layers into figures. `expanded` has the ids of those whose sublayers must show."""
+
+    def __init__(self, expanded: set[int]) -> None:
+        self._expanded = expanded
 
     def column(self, layers: Sequence[tl.Layer], whole: tl.Layer) -> Figure:
-        """Draws layers that together make up `whole`."""
-        shown, figures = list(_spliced(layers)), []
-        for start, size, n in runs_of([_appearance(layer) for layer in shown]):
+        """Returns the figure of `layers`, which run in order and together make up `whole`."""
+        shown = list(_visible_layers(layers))
+        figures: list[Figure] = []
+        for start, size, n_blocks in runs_of([_appearance(layer) for layer in shown]):
             block = shown[start : start + size]
-            n_in, n_out = (joined := tl.Serial(block, name=None)).n_in, joined.n_out
-            if n > 1 and n_in == n_out and any(layer.sublayers for layer in block):
-                once = Column([self._figure(layer) for layer in block], n_in, n_out)
-                figures.append(Frame(f"{n} times", once, is_dashed=True))
+            joined = tl.Serial(block, name=None)
+            is_composite = any(layer.sublayers for layer in block)
+            if n_blocks > 1 and joined.n_in == joined.n_out and is_composite:
+                once = Column([self._figure(layer) for layer in block], joined.n_in, joined.n_out)
+                figures.append(Frame(f"{n_blocks} times", once, is_dashed=True))
             else:
-                figures += map(self._figure, shown[start : start + size * n])  # type: ignore[arg-type]
+                figures += [self._figure(layer) for layer in shown[start : start + size * n_blocks]]
         if not figures:
             return Figure(whole.n_in, whole.n_in)
         depth = whole.n_in
-        for figure in figures:  # A user's layer may have changed what it takes.
-            if depth < figure.n_in:
-                return Box(label(whole), whole.n_in, whole.n_out, True)
+        for figure in figures:
+            if depth < figure.n_in:  # A user's layer may take fewer items than its sublayers do.
+                return Box(label(whole), whole.n_in, whole.n_out, is_composite=True)
             depth += figure.n_out - figure.n_in
         return Column(figures, whole.n_in, depth)
 
@@ -51,34 +55,41 @@ class _Drawer:
         if (indices := selected_indices(layer)) is not None:
             return Routing(indices, layer.n_in, title)
         if kinds.is_residual(layer):
-            parts = [self._branch(sublayers[0], False), self._figure(sublayers[1])]
+            parts = [self._branch(sublayers[0], recolours=False), self._figure(sublayers[1])]
             return Frame(title, Column(parts, layer.n_in, layer.n_out))
         if kinds.is_branch(layer):
-            return Frame(title, self._branch(layer, True))
+            return Frame(title, self._branch(layer, recolours=True))
         if type(layer) is tl.Parallel:
-            return Row([self.column([part], part) for part in sublayers], False)
-        is_open = id(layer) in self._opened or any(kinds.is_residual(p.layer) for p in walk(layer))
-        is_a_wrapper = [(x.n_in, x.n_out) for x in sublayers] == [(layer.n_in, layer.n_out)]
-        is_a_wrapper &= layer._sublayers_to_print != []
-        if is_open and sublayers and (kinds.is_serial(layer) or is_a_wrapper):
+            return Row([self.column([part], part) for part in sublayers], recolours=False)
+        holds_a_residual = any(kinds.is_residual(place.layer) for place in walk(layer))
+        is_expanded = id(layer) in self._expanded or holds_a_residual
+        if is_expanded and sublayers and (kinds.is_serial(layer) or _is_a_wrapper(layer)):
             return Frame(title, self.column(sublayers, layer))
-        return Box(title, layer.n_in, layer.n_out, bool(sublayers))
+        return Box(title, layer.n_in, layer.n_out, is_composite=bool(sublayers))
 
-    def _branch(self, layer: tl.Layer, makes_items: bool) -> Figure:
+    def _branch(self, layer: tl.Layer, recolours: bool) -> Figure:
         copies, parallel = layer.sublayers
-        row = Row([self.column([part], part) for part in parallel.sublayers], makes_items)
-        forks = Routing(selected_indices(copies) or (), copies.n_in, "")
+        row = Row([self.column([part], part) for part in parallel.sublayers], recolours)
+        forks = Routing(selected_indices(copies) or (), copies.n_in, title="")
         return Column([forks, row], layer.n_in, layer.n_out)
 
 
-def _spliced(layers: Sequence[tl.Layer]) -> Iterator[tl.Layer]:
+def _is_a_wrapper(layer: tl.Layer) -> bool:
+    """Tells whether the layer shows a single sublayer, which has the same `n_in` and `n_out`."""
+    counts = [(sublayer.n_in, sublayer.n_out) for sublayer in layer.sublayers]
+    return counts == [(layer.n_in, layer.n_out)] and layer._sublayers_to_print != []
+
+
+def _visible_layers(layers: Sequence[tl.Layer]) -> Iterator[tl.Layer]:
+    """Yields the layers to draw: unnamed `Serial`s are flattened, and invisible layers dropped."""
     for layer in layers:
         if kinds.is_anonymous(layer):
-            yield from _spliced(layer.sublayers)
+            yield from _visible_layers(layer.sublayers)
         elif not kinds.is_invisible(layer):
             yield layer
 
 
 def _appearance(layer: tl.Layer) -> Hashable:
+    """Returns a key that is equal for layers that would be drawn the same."""
     inside = tuple(map(_appearance, layer.sublayers))
     return label(layer), layer.n_in, layer.n_out, selected_indices(layer), inside

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")
-_LANE = 16  # Between wires that run side by side.
+# Lengths, in pixels.
+_LANE = 16  # The distance between wires that run side by side.
 _BEND = 20  # The height in which wires move sideways.
-_LETTER = 7.3  # The width of one, at 12 pixels.
-_BOX, _PADDING, _CAPTION = 22, 8, 20
+_LETTER = 7.3  # The width of a letter of the 12-pixel font.
+_BOX = 22  # The height of a layer's box.
+_CAPTION = 20  # The height of a frame's caption.
+_PADDING = 8
 
 
 class Wire(NamedTuple):
@@ -33,8 +36,8 @@ class Canvas:
         self.front: list[str] = []
         self.colours = itertools.cycle(_COLOURS)
 
-    def lead(self, wire: Wire, x: float, y: float) -> Wire:
-        """Draws a wire on to a point: sideways first, and then straight down."""
+    def extend(self, wire: Wire, x: float, y: float) -> Wire:
+        """Extends a wire to a point, sideways and then straight down; returns its new end."""
         end = min(wire.y + _BEND, y)
         middle = (wire.y + end) / 2
         path = f"M{wire.x:g} {wire.y:g}C{wire.x:g} {middle:g} {x:g} {middle:g} {x:g} {end:g}V{y:g}"
@@ -42,7 +45,7 @@ class Canvas:
         return Wire(x, y, wire.colour)
 
     def write(self, text: str, x: float, y: float, anchor: str, colour: str = "#222") -> None:
-        """Writes a line whose middle is at the height `y`."""
+        """Writes a line of text whose middle is at the height `y`."""
         safe = html.escape(re.sub(r"[\x00-\x1f\ud800-\udfff\ufffe\uffff]", " ", text))
         place = f'x="{x:g}" y="{y + 4:g}" text-anchor="{anchor}"'
         self.front.append(f'<text {place} fill="{colour}">{safe}</text>')
@@ -53,11 +56,16 @@ def _rectangle(x: float, y: float, width: float, height: float, style: str) -> s
 
 
 def _ports(centre: float, n: int) -> list[float]:
+    """Returns the x coordinates of `n` wires that run side by side around `centre`."""
     return [centre + (i - (n - 1) / 2) * _LANE for i in range(n)]
 
 
 class Figure:
-    """Reaches `left` and `right` from its spine. By itself, it lets `n_in` wires pass."""
+    """The base class of figures, which by itself draws `n_in` wires that pass straight through.
+
+    A figure is placed by its spine, the vertical line that its wires are centred on. `left` and
+    `right` are the distances from the spine to its edges.
+    """
 
     def __init__(self, n_in: int = 1, n_out: int = 1) -> None:
         self.n_in, self.n_out = n_in, n_out
@@ -65,23 +73,28 @@ class Figure:
         self.height: float = _BEND
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
-        """Draws it with its spine at `x` and its top at `y`."""
+        """Draws the figure with its spine at `x` and its top at `y`; returns the output wires."""
         ports = zip(wires, _ports(x, len(wires)), strict=True)
-        return [canvas.lead(wire, port, y + self.height) for wire, port in ports]
+        return [canvas.extend(wire, port, y + self.height) for wire, port in ports]
 
 
 class Box(Figure):
-    """A layer that computes. Outputs take the colours of the first input and the last ones."""
+    """A layer that computes.
+
+    The first output keeps the colour of the first input, and the other outputs take the colours of
+    the last inputs, because layers tend to pass those on, as attention does its mask.
+    """
 
     def __init__(self, title: str, n_in: int, n_out: int, is_composite: bool) -> None:
         super().__init__(n_in, n_out)
-        self._title, self._fill = title, "#fdf3dc" if is_composite else "#fff"
+        self._title = title
+        self._fill = "#fdf3dc" if is_composite else "#fff"
         self.left = self.right = max(self.left, len(title) * _LETTER / 2 + _PADDING)
         self.height = _BEND + _BOX
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
         for wire, port in zip(wires, _ports(x, self.n_in), strict=True):
-            canvas.lead(wire, port, y + _BEND)
+            canvas.extend(wire, port, y + _BEND)
         style = f'fill="{self._fill}" stroke="#555"'
         canvas.front.append(_rectangle(x - self.left, y + _BEND, 2 * self.left, _BOX, style))
         canvas.write(self._title, x, y + _BEND + _BOX / 2, "middle")
@@ -96,11 +109,12 @@ class Routing(Figure):
     def __init__(self, indices: Sequence[int], n_in: int, title: str) -> None:
         super().__init__(n_in, len(indices))
         self._indices, self._title = [i % n_in for i in indices], title
-        self.left += len(title) * _LETTER + _PADDING * bool(title)
+        if title:
+            self.left += len(title) * _LETTER + _PADDING
         self.height = 22 if title else 6
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
-        ends = [canvas.lead(wire, wire.x, y + self.height) for wire in wires]
+        ends = [canvas.extend(wire, wire.x, y + self.height) for wire in wires]
         for i, (end_x, end_y, colour) in enumerate(ends):
             if self._indices.count(i) > 1:
                 canvas.front.append(
@@ -118,12 +132,13 @@ class Column(Figure):
 
     def __init__(self, figures: Sequence[Figure], n_in: int, n_out: int) -> None:
         super().__init__(n_in, n_out)
-        self._figures, depth, self._n_lanes = figures, n_in, 0
+        self._figures = figures
+        depth, n_lanes = n_in, 0
         for figure in figures:
-            self._n_lanes = max(self._n_lanes, depth - figure.n_in)
+            n_lanes = max(n_lanes, depth - figure.n_in)
             depth += figure.n_out - figure.n_in
         self.left = max(figure.left for figure in figures)
-        self.right = max(figure.right for figure in figures) + self._n_lanes * _LANE
+        self.right = max(figure.right for figure in figures) + n_lanes * _LANE
         self.height = sum(figure.height for figure in figures)
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
@@ -133,20 +148,24 @@ class Column(Figure):
             y += figure.height
             for i, wire in enumerate(waiting):
                 lane = x + self.right - (len(waiting) - i - 0.75) * _LANE
-                wires.append(canvas.lead(wire, wire.x if isinstance(figure, Routing) else lane, y))
+                wires.append(
+                    canvas.extend(wire, wire.x if isinstance(figure, Routing) else lane, y)
+                )
         return list(wires)
 
 
 class Row(Figure):
-    """A `Parallel`. With `makes_items`, what its later parts compute gets new colours."""
+    """A `Parallel`. With `recolours`, the outputs of the layers after the first get new colours."""
 
-    def __init__(self, figures: Sequence[Figure], makes_items: bool) -> None:
+    def __init__(self, figures: Sequence[Figure], recolours: bool) -> None:
         super().__init__(sum(x.n_in for x in figures), sum(x.n_out for x in figures))
-        self._figures, self._makes_items = figures, makes_items
+        self._figures, self._recolours = figures, recolours
         edges = [0, *itertools.accumulate(x.left + x.right + _PADDING for x in figures)]
         self._spines = [edge + figure.left for edge, figure in zip(edges, figures, strict=False)]
-        busy = [at for at, x in zip(self._spines, figures, strict=True) if type(x) is not Figure]
-        self.left = sum(busy or self._spines) / len(busy or self._spines)
+        # The row's spine is the mean of its layers' spines. Bare wires count only if it has none.
+        pairs = zip(self._spines, figures, strict=True)
+        spines = [spine for spine, figure in pairs if not _is_bare_wires(figure)] or self._spines
+        self.left = sum(spines) / len(spines)
         self.right = edges[-1] - _PADDING - self.left
         self.height = max(figure.height for figure in figures)
 
@@ -155,10 +174,14 @@ class Row(Figure):
         for figure, spine in zip(self._figures, self._spines, strict=True):
             own = figure.draw(canvas, x - self.left + spine, y, wires[: figure.n_in])
             wires = wires[figure.n_in :]
-            if self._makes_items and ends and type(figure) is not Figure:
+            if self._recolours and ends and not _is_bare_wires(figure):
                 own = [wire._replace(colour=next(canvas.colours)) for wire in own]
-            ends += [canvas.lead(wire, wire.x, y + self.height) for wire in own]
+            ends += [canvas.extend(wire, wire.x, y + self.height) for wire in own]
         return ends
+
+
+def _is_bare_wires(figure: Figure) -> bool:
+    return type(figure) is Figure
 
 
 class Frame(Figure):
@@ -173,20 +196,23 @@ class Frame(Figure):
         self.height = figure.height + _CAPTION + _PADDING
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
-        style = 'fill="none" stroke="#555" stroke-dasharray="5 3"'
-        style = style if self._is_dashed else 'fill="#456" fill-opacity="0.05" stroke="#ccd"'
-        size = self.left + self.right, self.height - _PADDING
-        canvas.back.append(_rectangle(x - self.left, y + _PADDING, *size, style))
+        if self._is_dashed:
+            style = 'fill="none" stroke="#555" stroke-dasharray="5 3"'
+        else:
+            style = 'fill="#456" fill-opacity="0.05" stroke="#ccd"'
+        width, height = self.left + self.right, self.height - _PADDING
+        canvas.back.append(_rectangle(x - self.left, y + _PADDING, width, height, style))
         canvas.write(self._title, x - self.left + 6, y + _PADDING + 11, "start", "#444")
-        inside = [canvas.lead(wire, max(wire.x, x), y + _CAPTION) for wire in wires[:1]]
-        inside += [canvas.lead(wire, wire.x, y + _CAPTION) for wire in wires[1:]]
+        inside = [canvas.extend(wire, max(wire.x, x), y + _CAPTION) for wire in wires[:1]]
+        inside += [canvas.extend(wire, wire.x, y + _CAPTION) for wire in wires[1:]]
         ends = self._figure.draw(canvas, x, y + _CAPTION, inside)
-        return [canvas.lead(wire, wire.x, y + self.height) for wire in ends]
+        return [canvas.extend(wire, wire.x, y + self.height) for wire in ends]
 
 
 def as_svg(figure: Figure) -> str:
     """Draws a figure, with its inputs and its outputs numbered from the top of the stack."""
-    canvas, x, top = Canvas(), max(figure.left, figure.n_in * _LANE / 2 + 60) + _PADDING, 26
+    canvas, top = Canvas(), 26
+    x = max(figure.left, figure.n_in * _LANE / 2 + 60) + _PADDING  # With room for "inputs".
     wires = [Wire(port, top, next(canvas.colours)) for port in _ports(x, figure.n_in)]
     bottom = top + figure.height + _BEND
     ends = figure.draw(canvas, x, top, wires)

@@ -1,22 +1,22 @@
-"""Recognises the layers that a reader should see in another way than they are built."""
+"""Recognises the layers that summaries and diagrams show differently from how they are built."""
 
 from stackwise import layers as tl
 from stackwise.base.paths import label
 
 
 def is_serial(layer: tl.Layer) -> bool:
-    """Tells whether the layer runs its sublayers one after another, and prints them."""
+    """Tells whether the layer runs its sublayers in order, and does not hide them when printed."""
     is_in_order = isinstance(layer, tl.ReversibleSerial) or type(layer).forward is tl.Serial.forward
     return is_in_order and layer._sublayers_to_print != []
 
 
 def is_anonymous(layer: tl.Layer) -> bool:
-    """Tells whether the layer is a `Serial` that only holds others together."""
+    """Tells whether the layer is an unnamed `Serial`, whose sublayers are shown in its place."""
     return type(layer) is tl.Serial and is_serial(layer) and label(layer) == "Serial"
 
 
 def is_invisible(layer: tl.Layer) -> bool:
-    """Tells whether the layer only passes its inputs on."""
+    """Tells whether the layer is left out: a hidden shape check, or an empty unnamed `Serial`."""
     is_check = isinstance(layer, tl.AssertShape) and not layer.name
     return is_check or (is_anonymous(layer) and not layer.sublayers)
 

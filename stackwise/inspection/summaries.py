@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -19,20 +20,22 @@ from stackwise.fastmath.types import Tree
 from stackwise.inspection import kinds
 from stackwise.rewriting.repeats import runs_of
 
+_Row: TypeAlias = tuple[str, str, str, str]  # The path, the layer, the stack and the weights.
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """A table to print, and the numbers of all the weights and of those that are not frozen."""
+    """A table to print, with the number of all weights and the number that are not frozen."""
 
     table: str
     n_weights: int
     n_trainable: int
 
     def __repr__(self) -> str:
-        frozen = f", of which {self.n_trainable:,} are trained" * (
-            self.n_trainable < self.n_weights
-        )
-        return f"{self.table}\n\n{self.n_weights:,} weights{frozen}."
+        total = f"{self.n_weights:,} weights"
+        if self.n_trainable < self.n_weights:
+            total += f", of which {self.n_trainable:,} are trained"
+        return f"{self.table}\n\n{total}."
 
 
 def summary(model: tl.Layer, input_signature: shapes.Signature = None) -> Summary:
@@ -42,23 +45,23 @@ def summary(model: tl.Layer, input_signature: shapes.Signature = None) -> Summar
         raise ValueError("The summary needs the inputs' shapes: `model.summary(signature)`.")
     signature = inputs_from_stack(shapes.signature(signature), model.n_in)
     trace = _Trace(model, signature)
-    entries = (
-        trace.inside(trace.root, ()) if kinds.is_serial(model) else [trace.entry(trace.root, ())]
-    )
+    if kinds.is_serial(model):
+        entries = trace.inner_entries(trace.root, below=())
+    else:
+        entries = [trace.entry(trace.root, below=())]
     rows = [
         ("Path", "Layer", "Stack after it", "Weights"),
         ("", "(inputs)", _described(as_items(signature)), ""),
-        *_rows(entries, ""),
+        *_rows(entries, indent=""),
     ]
-    a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [f"{w:<{a}}  {x:<{b}}  {y:<{c}}  {z:>{d}}".rstrip() for w, x, y, z in rows]
-    lines.insert(1, "-" * len(lines[0]))
-    n_trainable = sum(n for slot, n in trace.sizes.items() if not slot.is_frozen)
-    return Summary("\n".join(lines), sum(trace.sizes.values()), n_trainable)
+    n_trainable = sum(n for variable, n in trace.sizes.items() if not variable.is_frozen)
+    return Summary(_table(rows), sum(trace.sizes.values()), n_trainable)
 
 
 @dataclasses.dataclass
 class _Call:
+    """One call of a layer: the shapes of its inputs and outputs, and the calls that it made."""
+
     layer: tl.Layer
     inputs: tuple[str, ...]
     outputs: tuple[str, ...] = ()
@@ -67,7 +70,7 @@ class _Call:
 
 @dataclasses.dataclass(frozen=True)
 class _Entry:
-    """A row and those below it. Entries of equal blocks are equal."""
+    """A layer's row, with the entries of its sublayers. Entries of equal blocks are equal."""
 
     path: str = dataclasses.field(compare=False)
     title: str
@@ -78,121 +81,151 @@ class _Entry:
 
 
 class _Trace:
-    """Follows the calls of one forward pass, on shapes alone."""
+    """Records the calls of one forward pass, on shapes alone, and turns them into entries.
+
+    In the methods, `below` describes the stack items that lie below a call's inputs.
+
+    Attributes:
+        root: The call of the whole model.
+        sizes: The number of weights in each layer's own variable.
+    """
 
     def __init__(self, model: tl.Layer, signature: shapes.Signature) -> None:
         places = list(walk(model))
         self._paths = {p.layer.own_weights: ".".join(map(str, p.indices)) for p in places}
-        self._shown: set[Variable] = set()
+        self._counted: set[Variable] = set()  # A shared layer's weights count in its first row.
         self.sizes: dict[Variable, int] = {}
 
         def forward(inputs: Tree) -> None:
-            self._open = [_Call(model, ())]
+            self._running = [_Call(model, ())]
             with initialising(model, keep_weights=True, store=False) as binding:
                 initialise(model, signature, binding)
-                for slot in self._paths:
-                    self.sizes[slot] = sum(
-                        math.prod(np.shape(w)) for w in fastmath.tree_leaves(read(slot))
-                    )
+                for variable in self._paths:
+                    weights = fastmath.tree_leaves(read(variable))
+                    self.sizes[variable] = sum(math.prod(np.shape(w)) for w in weights)
                 with watching(self._watch):
                     model.pure_fn(inputs, model.weights, model.state, np.zeros(2, np.uint32))
 
         shapes_on_a_device(forward, signature)
-        self.root = self._open[0].calls[0]
+        self.root = self._running[0].calls[0]
 
     def _watch(self, layer: tl.Layer, inputs: Tree) -> tuple[Tree, Callable[[Tree], None]]:
         call = _Call(layer, tuple(map(shapes.describe, as_items(inputs))))
-        self._open[-1].calls.append(call)
-        self._open.append(call)
+        self._running[-1].calls.append(call)
+        self._running.append(call)
 
         def note_outputs(outputs: Tree) -> None:
             call.outputs = tuple(map(shapes.describe, as_items(outputs)))
-            self._open.pop()
+            self._running.pop()
 
         return inputs, note_outputs
 
     def entry(self, call: _Call, below: tuple[str, ...]) -> _Entry:
-        """Returns the row of a call, below whose inputs the stack has more items."""
+        """Returns the entry of a call."""
         layer = call.layer
-        slots = {p.layer.own_weights for p in walk(layer)} & {x for x, n in self.sizes.items() if n}
-        new = slots - self._shown
-        entries = tuple(self.inside(call, below))
-        self._shown |= slots
-        is_frozen = slots and all(slot.is_frozen for slot in slots)
-        note = "shared" if slots and not new else "frozen" if is_frozen else ""
-        path, stack = self._paths.get(layer.own_weights, ""), " ".join(call.outputs + below)
-        title = layer.name if layer.traits.is_transparent else label(layer)
-        return _Entry(path, title, stack, sum(self.sizes[slot] for slot in new), note, entries)
+        variables = {
+            p.layer.own_weights for p in walk(layer) if self.sizes.get(p.layer.own_weights)
+        }
+        uncounted = variables - self._counted
+        entries = tuple(self.inner_entries(call, below))
+        self._counted |= variables
+        note = ""
+        if variables and not uncounted:
+            note = "shared"
+        elif variables and all(variable.is_frozen for variable in variables):
+            note = "frozen"
+        return _Entry(
+            path=self._paths.get(layer.own_weights, ""),
+            title=layer.name if layer.traits.is_transparent else label(layer),
+            stack=" ".join(call.outputs + below),
+            n_weights=sum(self.sizes[variable] for variable in uncounted),
+            note=note,
+            entries=entries,
+        )
 
-    def inside(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:
-        """Returns the rows of the calls that one call makes."""
-        while [inner.layer for inner in call.calls] == [call.layer]:  # A custom gradient's.
+    def inner_entries(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:
+        """Returns the entries of the calls that one call makes."""
+        # A layer with a custom gradient appears to call itself.
+        while [inner.layer for inner in call.calls] == [call.layer]:
             call = call.calls[0]
         layer = call.layer
         if kinds.is_residual(layer):
-            shortcut, main = call.calls[0].calls[1].calls
+            branch = call.calls[0]
+            parallel = branch.calls[1]
+            shortcut, main = parallel.calls
             if kinds.is_invisible(shortcut.layer):
-                return self._spliced(main, below)
-            return self.inside(call.calls[0], below)
+                return self._visible_entries(main, below)
+            return self.inner_entries(branch, below)
         if kinds.is_branch(layer):
-            return self.inside(call.calls[1], below)
+            parallel = call.calls[1]
+            return self.inner_entries(parallel, below)
         if layer._sublayers_to_print == []:
             return []
         if kinds.is_serial(layer):
             entries, stack = [], call.inputs
             for inner in call.calls:
-                entries += self._spliced(inner, stack[len(inner.inputs) :] + below)
-                stack = inner.outputs + stack[len(inner.inputs) :]
+                untouched = stack[len(inner.inputs) :]
+                entries += self._visible_entries(inner, untouched + below)
+                stack = inner.outputs + untouched
             return entries
-        once_each = {id(inner.layer): inner for inner in call.calls}.values()
-        return [self._as_one(x) for x in (call.calls if type(layer) is tl.Parallel else once_each)]
+        if type(layer) is tl.Parallel:
+            return [self._single_entry(inner) for inner in call.calls]
+        last_calls = {id(inner.layer): inner for inner in call.calls}
+        return [self._single_entry(inner) for inner in last_calls.values()]
 
-    def _spliced(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:
+    def _visible_entries(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:
+        """Returns the call's entry: none if it is invisible, and the inner ones if unnamed."""
         if kinds.is_invisible(call.layer):
             return []
-        return (
-            self.inside(call, below)
-            if kinds.is_anonymous(call.layer)
-            else [self.entry(call, below)]
-        )
+        if kinds.is_anonymous(call.layer):
+            return self.inner_entries(call, below)
+        return [self.entry(call, below)]
 
-    def _as_one(self, call: _Call) -> _Entry:
-        entry = self.entry(call, ())
+    def _single_entry(self, call: _Call) -> _Entry:
+        """Returns exactly one entry for a call, as each branch of a `Parallel` needs."""
+        entry = self.entry(call, below=())
         if not kinds.is_anonymous(call.layer) or len(entry.entries) > 1:
             return entry
-        return (
-            entry.entries[0] if entry.entries else dataclasses.replace(entry, title="(unchanged)")
-        )
+        if entry.entries:
+            return entry.entries[0]
+        return dataclasses.replace(entry, title="(unchanged)")
 
 
 def _described(items: Sequence[shapes.Signature]) -> str:
     return " ".join(map(shapes.describe, items))
 
 
-def _rows(entries: Sequence[_Entry], indent: str) -> Iterator[tuple[str, str, str, str]]:
-    keys: Sequence[Hashable] = entries
-    for start, size, n in runs_of(keys):
-        block = entries[start : start + size]
-        if n > 1:
-            n_weights = n * sum(entry.n_weights for entry in block)
-            paths = f"{block[0].path}-{entries[start + size * n - 1].path.rpartition('.')[2]}"
-            is_a_range = (
-                entries[start + size * n - 1].path.rpartition(".")[0]
-                == block[0].path.rpartition(".")[0]
-            )
-            yield (
-                paths if is_a_range else "",
-                f"{indent}{n} times:",
-                "",
-                f"{n_weights:,}" * bool(n_weights),
-            )
-        inner = indent + "| " * (n > 1)
+def _rows(entries: Sequence[_Entry], indent: str) -> Iterator[_Row]:
+    """Yields the rows of the entries. A run of equal blocks gets a heading, and is shown once."""
+    for start, size, n_blocks in runs_of(entries):
+        block, block_indent = entries[start : start + size], indent
+        if n_blocks > 1:
+            paths = _path_range(block[0].path, entries[start + size * n_blocks - 1].path)
+            n_weights = n_blocks * sum(entry.n_weights for entry in block)
+            yield paths, f"{indent}{n_blocks} times:", "", _count_or_blank(n_weights)
+            block_indent += "| "
         for entry in block:
             title = f"{entry.title} ({entry.note})" if entry.note else entry.title
-            yield (
-                entry.path,
-                inner + title,
-                entry.stack,
-                f"{entry.n_weights:,}" * bool(entry.n_weights),
-            )
-            yield from _rows(entry.entries, inner + "  ")
+            yield entry.path, block_indent + title, entry.stack, _count_or_blank(entry.n_weights)
+            yield from _rows(entry.entries, block_indent + "  ")
+
+
+def _path_range(first: str, last: str) -> str:
+    """Returns '2.0-5' for the paths '2.0' and '2.5', and '' for paths with different parents."""
+    parent, _, last_index = last.rpartition(".")
+    return f"{first}-{last_index}" if first.rpartition(".")[0] == parent else ""
+
+
+def _count_or_blank(n: int) -> str:
+    return f"{n:,}" if n else ""
+
+
+def _table(rows: Sequence[_Row]) -> str:
+    """Aligns the columns, the last one to the right, and underlines the first row."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for *texts, n_weights in rows:
+        cells = [text.ljust(width) for text, width in zip(texts, widths[:-1], strict=True)]
+        lines.append("  ".join([*cells, n_weights.rjust(widths[-1])]).rstrip())
+    lines.insert(1, "-" * len(lines[0]))
+    return "\n".join(lines)
