@@ -1,7 +1,7 @@
 """Makes one batch for all devices from what each process has read.
 
-Processes that read the same batches each keep their own rows. Processes that read different ones
-each have a share, and the shares are joined in the order of the processes.
+If all processes read the same batches, each keeps the rows of its own devices. If they read
+different batches, each one's is its share, and the shares are joined in the order of the processes.
 """
 
 import itertools
@@ -21,11 +21,15 @@ from stackwise.fastmath.types import Array, Tree
 
 
 class TrainingFeed:
-    """Copies one task's batches, and gives each device its rows."""
+    """Copies one task's training batches, and gives each device its rows.
+
+    The first batch decides whether the processes read shares, and `say` reports that.
+    """
 
     def __init__(self, layout: Layout, say: Callable[[str], None]) -> None:
         self._layout, self._say = layout, say
-        self._is_strict = layout.is_per_device or not layout.allows_uneven_batches
+        self._requires_even_batches = layout.is_per_device or not layout.allows_uneven_batches
+        # None until the first batch shows whether the processes read different batches.
         self._has_shares: bool | None = None if layout.spans_processes else False
         self._has_warned = False
 
@@ -42,8 +46,8 @@ class TrainingFeed:
                 else f"All processes read the same batches, and divide their {size} rows."
             )
         if self._has_shares:
-            return self._joined(batch)
-        if self._is_strict:
+            return self._join_shares(batch)
+        if self._requires_even_batches:
             layout.require_division(size)
         elif not layout.divides(batch) and not self._has_warned:
             self._has_warned = True
@@ -54,16 +58,19 @@ class TrainingFeed:
             )
         return layout.placed_batch(batch)
 
-    def _joined(self, share: Tree) -> Tree:
+    def _join_shares(self, share: Tree) -> Tree:
         layout, mesh, n_processes = self._layout, self._layout.mesh, fastmath.process_count()
         assert mesh is not None
         if not processes.all_agree(shapes.signature(share)):
             raise _unequal_shares(share)
-        # Along another axis than 'batch', a device may need rows that another process has read.
-        by_part = np.moveaxis(mesh.devices, mesh.axis_names.index(BATCH), 0)
-        are_local = all(len({d.process_index for d in np.ravel(part)}) == 1 for part in by_part)
-        sharding = layout.sharding(BATCH if are_local else mesh.axis_names)
-        size, n_parts = n_rows(share) * n_processes, len(by_part) if are_local else mesh.size
+        # Devices that differ only along other axes than 'batch' need the same rows. If such devices
+        # lie in several processes, the rows are divided along all axes, and exchanged later.
+        devices_by_part = np.moveaxis(mesh.devices, mesh.axis_names.index(BATCH), 0)
+        if all(len({d.process_index for d in np.ravel(part)}) == 1 for part in devices_by_part):
+            sharding, n_parts = layout.sharding(BATCH), len(devices_by_part)
+        else:
+            sharding, n_parts = layout.sharding(mesh.axis_names), mesh.size
+        size = n_rows(share) * n_processes
         if size % n_parts:
             raise ValueError(
                 f"A batch of {size}, from {n_processes} processes, does not divide among {n_parts} "
@@ -77,15 +84,17 @@ class TrainingFeed:
 
 
 def evaluation_batches(batches: Iterator[Tree], layout: Layout) -> Iterator[Tree]:
-    """Yields the batches laid out. Each example is in one of them, whatever their sizes."""
-    for batch in _from_all_processes(batches) if layout.spans_processes else batches:
-        end = n_rows(batch) // layout.n_batch_parts * layout.n_batch_parts
-        # Per device, the last few rows go separately, with a copy on each.
-        must_split = layout.is_per_device and 0 < end < n_rows(batch)
-        parts = (
-            [_rows(batch, slice(end)), _rows(batch, slice(end, None))] if must_split else [batch]
-        )
-        yield from (layout.placed_batch(copied_from_numpy(part)) for part in parts)
+    """Yields the batches, placed on the devices. No example is dropped, whatever their sizes."""
+    if layout.spans_processes:
+        batches = _from_all_processes(batches)
+    for batch in batches:
+        n_even_rows = n_rows(batch) // layout.n_batch_parts * layout.n_batch_parts
+        parts = [batch]
+        if layout.is_per_device and 0 < n_even_rows < n_rows(batch):
+            # The leftover rows form a batch of their own, of which every device gets a copy.
+            parts = [_rows(batch, slice(n_even_rows)), _rows(batch, slice(n_even_rows, None))]
+        for part in parts:
+            yield layout.placed_batch(copied_from_numpy(part))
 
 
 def _rows(batch: Tree, rows: slice) -> Tree:
@@ -93,8 +102,11 @@ def _rows(batch: Tree, rows: slice) -> Tree:
 
 
 def _from_all_processes(batches: Iterator[Tree]) -> Iterator[Tree]:
-    """Shares may differ in their sizes and their number here, so each process gets them all."""
-    for batch in itertools.chain(batches, itertools.repeat(None)):
+    """Yields the batches of all processes, in each process, and a batch that all have only once.
+
+    They cannot be joined as in training, because they may differ in size and in number.
+    """
+    for batch in itertools.chain(batches, itertools.repeat(None)):  # None: this process is done.
         if not _is_the_same_everywhere(batch):
             messages = processes.gather(pack(fastmath.nested_map(np.asarray, batch)))
             yield from (share for share in map(unpack, messages) if share is not None)
@@ -106,8 +118,8 @@ def _from_all_processes(batches: Iterator[Tree]) -> Iterator[Tree]:
 
 def _is_the_same_everywhere(batch: Tree) -> bool:
     leaves = fastmath.tree_leaves(batch)
-    own = [x for x in leaves if getattr(x, "is_fully_addressable", True)]
-    return processes.all_agree([np.shape(x) for x in leaves], own)
+    local = [x for x in leaves if getattr(x, "is_fully_addressable", True)]
+    return processes.all_agree([np.shape(x) for x in leaves], local)
 
 
 def _unequal_shares(share: Tree) -> ValueError:

@@ -6,8 +6,9 @@ import collections
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -29,12 +30,12 @@ Sharding: TypeAlias = "Rule | Callable[[], Rule] | Sequence[Sharding] | None"
 
 
 def n_rows(batch: Tree) -> int:
-    """Returns the length of the batch's first array. Arrays of other lengths are never divided."""
+    """Returns the batch size: the length of the first array that is not a scalar, or else 0."""
     return next((np.shape(x)[0] for x in fastmath.tree_leaves(batch) if np.ndim(x)), 0)
 
 
 def map_rows(f: Function, batch: Tree, other: Function = lambda x: x) -> Tree:
-    """Applies `f` to the arrays that have a row per example, and `other` to the rest."""
+    """Applies `f` to the arrays whose length is the batch size, and `other` to the rest."""
     rows = (n_rows(batch),)
     return fastmath.nested_map(lambda x: f(x) if np.shape(x)[:1] == rows else other(x), batch)
 
@@ -44,6 +45,11 @@ class Layout:
 
     With `allows_uneven_batches`, a training batch that does not divide among the devices gets a
     warning instead of an error.
+
+    Attributes:
+        is_per_device: Whether each device runs the model on its own rows, with the axis 'batch'
+            bound. Otherwise the model sees the whole batch, and the compiler divides the work.
+        n_batch_parts: The size of the mesh's axis 'batch'.
     """
 
     def __init__(
@@ -79,11 +85,11 @@ class Layout:
         self._paths = {p.layer.own_weights: p.path for p in walk(model)} if self.has_rules else {}
 
     def lacks_per_device_mode(self, error: Exception) -> bool:
-        """Tells whether an error comes from a layer's collective, which only `per_device` binds."""
+        """Tells whether an error comes from a collective over 'batch', which needs `per_device`."""
         return not self.is_per_device and lacks_batch_axis(error)
 
     def per_device(self) -> Self:
-        """Returns the same layout, in which each device runs the model on its own rows."""
+        """Returns a copy of this layout in which each device runs the model on its own rows."""
         if not fastmath.is_backend("jax"):
             raise NotImplementedError("parallelism='per_device' needs the 'jax' backend.")
         layout = copy.copy(self)
@@ -92,8 +98,9 @@ class Layout:
 
     def __str__(self) -> str:
         if self.n_devices == 1:
-            first = jax.local_devices()[0] if fastmath.is_backend("jax") else None
-            return "1 device" + (f" ({first.device_kind})" if first else "")
+            if not fastmath.is_backend("jax"):
+                return "1 device"
+            return f"1 device ({jax.local_devices()[0].device_kind})"
         assert self.mesh is not None
         ids = sorted(device.id for device in self.mesh.devices.flat)
         where = f"{fastmath.process_count()} processes" if self.spans_processes else f"ids {ids}"
@@ -101,10 +108,10 @@ class Layout:
         kind = self.mesh.devices.flat[0].device_kind
         return f"{self.n_devices} devices ({kind}, {where}) as the mesh {axes}"
 
-    # Weights, state and slots
+    # Weights, state and the optimizer's slots
 
     def placed_weights(self, variable: Variable, weights: Tree) -> Tree:
-        """Lays out one layer's own weights by the rules."""
+        """Shards the value of one variable by the rules, or replicates it if none applies."""
 
         def placed(x: Array) -> Array:
             spec: Spec = (None,) * np.ndim(x)
@@ -118,12 +125,12 @@ class Layout:
         return fastmath.nested_map(placed, weights)
 
     def place_model(self, model: Layer) -> None:
-        """Lays out the weights and state that a model has, wherever they are now."""
+        """Moves the model's weights and state into this layout, from wherever they are."""
         layers = [place.layer for place in walk(model)]
         values = {v: v.value for layer in layers for v in (layer.own_weights, layer.own_state)}
         leaves = fastmath.tree_leaves(list(values.values()))
-        own = [x for x in leaves if getattr(x, "is_fully_addressable", True)]
-        if self.spans_processes and own and not processes.all_agree(len(own), own):
+        local = [x for x in leaves if getattr(x, "is_fully_addressable", True)]
+        if self.spans_processes and local and not processes.all_agree(len(local), local):
             raise ValueError(
                 "The processes hold different weights or state. Let `Loop` initialise the model, "
                 "or give `init` the same key in each."
@@ -132,7 +139,7 @@ class Layout:
             if self.mesh is None and any(map(is_spread, fastmath.tree_leaves(value))):
                 variable.value = fastmath.nested_map(lambda x: jnp.asarray(np.asarray(x)), value)
             elif self.mesh is not None and fastmath.tree_leaves(value):
-                variable.value = self.placed_weights(variable, value)  # No rule is for state.
+                variable.value = self.placed_weights(variable, value)  # State is replicated.
 
     def placements_of(self, weights: Tree) -> list[Placement]:
         """Returns the shape and the sharding of each weight, in flat order."""
@@ -141,22 +148,33 @@ class Layout:
     def placed_like(
         self, placements: Sequence[Placement], trees: Sequence[Tree]
     ) -> tuple[Tree, ...]:
-        """Lays out a tree per weight, such as its slots. Arrays of another shape stay whole."""
+        """Shards one tree per weight, such as its slots, like that weight.
+
+        Arrays whose shape is not the weight's are replicated.
+        """
 
         def placed(placement: Placement, x: Array) -> Array:
-            return put(x, placement[1] if np.shape(x) == placement[0] else self.sharding())
+            shape, sharding = placement
+            return put(x, sharding if np.shape(x) == shape else self.sharding())
 
-        pairs = zip(placements, trees, strict=True)
-        return tuple(fastmath.nested_map(functools.partial(placed, a), b) for a, b in pairs)
+        return tuple(
+            fastmath.nested_map(functools.partial(placed, placement), tree)
+            for placement, tree in zip(placements, trees, strict=True)
+        )
 
     def replicated(self, tree: Tree) -> Tree:
-        """Gives every device all of each array."""
+        """Gives every device a whole copy of each array."""
         return fastmath.nested_map(lambda x: put(x, self.sharding()), tree)
 
-    def sharding(self, *spec: Any) -> jax.NamedSharding:
-        """Spells `spec` as JAX does for its results; another spelling would be compiled anew."""
+    def sharding(self, *spec: str | tuple[str, ...] | None) -> jax.NamedSharding:
+        """Returns the sharding that divides each axis of an array along the mesh axes in `spec`.
+
+        Mesh axes of size 1 and trailing Nones are dropped, as JAX drops them from the shardings of
+        its results. An equivalent sharding in another form would make `jit` compile again.
+        """
         assert self.mesh is not None
-        axes = [None if self._sizes.get(axis) == 1 else axis for axis in spec]
+        trivial_axes = [axis for axis, size in self._sizes.items() if size == 1]
+        axes = [None if axis in trivial_axes else axis for axis in spec]
         while axes and axes[-1] is None:
             axes.pop()
         return jax.NamedSharding(self.mesh, jax.P(*axes))
@@ -184,13 +202,21 @@ class Layout:
 
     @contextlib.contextmanager
     def tracing(self, batch: Tree) -> Iterator[Tree]:
-        """Yields what the model sees of a batch, and lets shapes be inferred as it would run."""
-        parts = self.n_batch_parts if self.is_per_device else None
-        with assuming_batch_axis(parts):
-            yield map_rows(lambda x: x[: -(-len(x) // parts)], batch) if parts else batch
+        """Yields the part of a batch that one call of the model sees, for inferring shapes.
+
+        In per-device mode that is one device's rows, and collectives may use the axis 'batch'.
+        """
+        n_parts = self.n_batch_parts if self.is_per_device else None
+        with assuming_batch_axis(n_parts):
+            if n_parts:
+                batch = map_rows(lambda x: x[: math.ceil(len(x) / n_parts)], batch)
+            yield batch
 
     def call(self, f: Function, shared: Tree, batch: Tree, key: Key) -> Tree:
-        """Computes `f(shared, batch, key)` under `jit`; per device, the mean of their results."""
+        """Computes `f(shared, batch, key)`, for a caller that is under `jit`.
+
+        In per-device mode each device gets its own rows and key, and the results are averaged.
+        """
         if self.mesh is None:
             return f(shared, batch, key)
         if not self.is_per_device:  # If the rows do not divide, XLA pads them and masks the rest.
@@ -199,18 +225,19 @@ class Layout:
 
         def on_one_device(shared: Tree, batch: Tree, key: Key) -> Tree:
             results = f(shared, batch, fastmath.random.fold_in(key, fastmath.axis_index(BATCH)))
-            return fastmath.nested_map(_merged, results)
+            return fastmath.nested_map(_mean_over_devices, results)
 
-        whole, rows = jax.P(), jax.P(BATCH) if self.divides(batch) else jax.P()
+        whole = jax.P()
+        rows = jax.P(BATCH) if self.divides(batch) else whole
         specs = (whole, map_rows(lambda _: rows, batch, lambda _: whole), whole)
-        # With the checks on, JAX would sum the gradients of `shared` over the devices by itself.
+        # With `check_vma`, JAX would sum the gradients of `shared` over the devices by itself.
         mapped: Function = jax.shard_map(
             on_one_device, mesh=self.mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
         return mapped(shared, batch, key)
 
 
-def _merged(x: Array) -> Array:
+def _mean_over_devices(x: Array) -> Array:
     """Returns the devices' mean, or for integers and booleans the first device's value."""
     x = jnp.asarray(x)
     if jnp.issubdtype(x.dtype, jnp.inexact):
@@ -219,7 +246,7 @@ def _merged(x: Array) -> Array:
     return fastmath.psum(first, BATCH).astype(x.dtype)
 
 
-def _as_rules(sharding: Any) -> list[Rule]:
+def _as_rules(sharding: Sharding) -> list[Rule]:
     rules = [x() if callable(x) else x for x in fastmath.tree_leaves(sharding)]
     if not all(isinstance(rule, Rule) for rule in rules):
         raise TypeError(

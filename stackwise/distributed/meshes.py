@@ -20,14 +20,15 @@ def make_mesh(**sizes: int) -> jax.sharding.Mesh:
     """Arranges the first devices along axes of the given sizes, as in `make_mesh(model=2)`.
 
     Batches are divided along the axis 'batch'. One size may be -1, which takes all the devices
-    that are left; so does 'batch' if it is not given. Neighbours lie along the last axis.
+    that are left; so does 'batch' if it is not given. Consecutive devices lie along the last axis.
     """
     sizes = {BATCH: 1 if -1 in sizes.values() else -1, **sizes}
-    given, n_available = [n for n in sizes.values() if n != -1], jax.device_count()
-    if len(sizes) - len(given) > 1 or not all(isinstance(n, int) and n > 0 for n in given):
+    given = [n for n in sizes.values() if n != -1]
+    n_inferred, n_available = len(sizes) - len(given), jax.device_count()
+    if n_inferred > 1 or not all(isinstance(n, int) and n > 0 for n in given):
         raise ValueError(f"A mesh's sizes must be positive integers, or one -1; got {sizes}.")
     n_given = math.prod(given)
-    if n_given > n_available or (len(given) < len(sizes) and n_available % n_given):
+    if n_given > n_available or (n_inferred and n_available % n_given):
         raise ValueError(
             f"The mesh {sizes} does not fit the {n_available} device(s) that JAX sees. Change its "
             "sizes. To try it out on a CPU, set JAX_NUM_CPU_DEVICES before Python starts."
@@ -37,14 +38,14 @@ def make_mesh(**sizes: int) -> jax.sharding.Mesh:
 
 
 def _auto_mesh(devices: np.ndarray, names: Sequence[str]) -> jax.sharding.Mesh:
-    """With axes of another type, each layer would have to say how its result is sharded."""
+    """Returns a mesh of `Auto` axes, so that no layer has to say how its outputs are sharded."""
     return jax.sharding.Mesh(
         devices, tuple(names), axis_types=(jax.sharding.AxisType.Auto,) * len(names)
     )
 
 
 def requested_mesh(n_devices: int | None, mesh: MeshOrSizes | None) -> jax.sharding.Mesh | None:
-    """Returns the mesh that these two options ask for, if they ask for one."""
+    """Returns the mesh that the options `n_devices` and `mesh` ask for, or None without either."""
     if not fastmath.is_backend("jax"):
         if n_devices not in (None, 0, 1) or mesh is not None:
             raise NotImplementedError(
@@ -72,20 +73,23 @@ def default_device_count() -> int:
 
 
 def n_batch_parts(n_devices: int | None, mesh: MeshOrSizes | None) -> int:
-    """Returns the number that batch sizes should be multiples of, under these two options."""
+    """Returns the size of the axis 'batch' under these options, which batches should divide by."""
     requested = requested_mesh(n_devices, mesh)
     return default_device_count() if requested is None else requested.shape[BATCH]
 
 
 def default_mesh(batch_sizes: Sequence[int]) -> jax.sharding.Mesh | None:
-    """Returns a mesh of as many devices as divide every batch size, or None for one device."""
+    """Returns a mesh of the most devices that divide every batch size, or None for one device.
+
+    A run in several processes always uses all devices.
+    """
     n_all = n_used = default_device_count()
     while fastmath.process_count() == 1 and any(size % n_used for size in batch_sizes):
         n_used -= 1
     if n_used < n_all:
-        misfit = next(size for size in batch_sizes if size % n_all)
+        uneven_size = next(size for size in batch_sizes if size % n_all)
         warnings.warn(
-            f"A batch of {misfit} does not divide among the {n_all} devices, so training uses "
+            f"A batch of {uneven_size} does not divide among the {n_all} devices, so training uses "
             f"{n_used}. Make the batch size a multiple of {n_all}, or pass n_devices={n_used}.",
             stacklevel=5,
         )

@@ -1,4 +1,4 @@
-"""Joins processes into one run, and lets them compare notes."""
+"""Joins processes into one run, and lets them exchange and compare small values."""
 
 import hashlib
 from collections.abc import Iterable
@@ -19,13 +19,13 @@ def initialize(
 ) -> None:
     """Joins this process to the others. Call it in each, before anything is computed.
 
-    Without arguments, JAX takes all three from the cluster: Slurm, Open MPI, Kubernetes or TPUs.
+    Without arguments, JAX finds them in the cluster: Slurm, Open MPI, Kubernetes or TPUs.
     It waits up to five minutes for all processes to start.
 
     Args:
         coordinator: `HOST:PORT`, where the host is that of process 0 and the port is free.
         num_processes: The number of processes.
-        process_id: This one's number, from 0.
+        process_id: This process's number, from 0.
         timeout: The seconds after which a process that has died or left ends the others.
     """
     given = [x is not None for x in (coordinator, num_processes, process_id)]
@@ -34,7 +34,7 @@ def initialize(
     host, _, port = (coordinator or "").rpartition(":")
     if coordinator is not None and not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(f"The coordinator must be HOST:PORT; got {coordinator!r}.")
-    # It would swallow SIGTERM. `Loop` stops all processes at one step by itself.
+    # JAX's service would swallow SIGTERM, which `Loop` needs to stop all processes at one step.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(
         coordinator,
@@ -43,7 +43,7 @@ def initialize(
         cluster_detection_method="deactivate" if all(given) else None,
         heartbeat_timeout_seconds=timeout,
         shutdown_timeout_seconds=timeout,
-        # By default it listens on every interface.
+        # By default the coordinator listens on every interface.
         coordinator_bind_address=coordinator if host in ("127.0.0.1", "localhost") else None,
     )
 
@@ -58,7 +58,7 @@ def gather(message: bytes) -> list[bytes]:
     if fastmath.process_count() == 1:
         return [message]
     lengths = multihost_utils.process_allgather(np.int32(len(message))).tolist()
-    # Each length is compiled for.
+    # Padded to a power of two, because each new length costs a compilation.
     padded = np.frombuffer(message.ljust(1 << max(lengths).bit_length()), np.uint8)
     rows = multihost_utils.process_allgather(padded)
     return [row[:n].tobytes() for row, n in zip(rows, lengths, strict=True)]
@@ -81,7 +81,10 @@ def from_chief(number: int) -> int:
 
 
 class Ballot:
-    """Finds the largest of the processes' numbers, one round late, so that no device waits."""
+    """Finds the largest of the numbers that the processes cast in each round.
+
+    The result comes one round late, so that no process has to wait for its devices.
+    """
 
     def __init__(self) -> None:
         mesh = jax.sharding.Mesh(np.array(jax.devices()), "devices")

@@ -21,15 +21,15 @@ def replicate(tree: Tree, n_devices: int | None = None, *, select: LeafSelector 
 
     Args:
         tree: Arrays, in tuples, lists and dicts.
-        n_devices: By default all of this process's.
-        select: Limits it to some leaves by their paths, which are keys and indices joined by `/`:
-            a pattern in which `*` matches anything, such as `'encoder/*'`, or a function.
+        n_devices: The number of copies; by default the number of this process's devices.
+        select: Picks the leaves to replicate by their paths, which are keys and indices joined by
+            `/`: a pattern in which `*` matches anything, such as `'encoder/*'`, or a function.
     """
-    n = _count(n_devices)
+    n = _checked_device_count(n_devices)
 
     def copies(x: Array) -> Array:
         whole = np.asarray(x)
-        return _one_slice_each(np.broadcast_to(whole, (n, *whole.shape)))
+        return _one_slice_per_device(np.broadcast_to(whole, (n, *whole.shape)))
 
     return _map_selected(copies, tree, select)
 
@@ -50,15 +50,17 @@ def unreplicate(tree: Tree, *, select: LeafSelector = None) -> Tree:
 
 def shard_batch(batch: Tree, n_devices: int | None = None) -> Tree:
     """Turns each `[batch, ...]` into `[n_devices, batch / n_devices, ...]`, a slice per device."""
-    parts = reshape_by_device(batch, _count(n_devices), pure_np=True)
-    return fastmath.nested_map(_one_slice_each, parts)
+    parts = reshape_by_device(batch, _checked_device_count(n_devices), pure_np=True)
+    return fastmath.nested_map(_one_slice_per_device, parts)
 
 
 def per_device_keys(key: Key, n_devices: int | None = None) -> Array:
     """Returns `[n_devices, 2]`: a key for each device, unlike any other in any process."""
-    n = _count(n_devices)
+    n = _checked_device_count(n_devices)
     first = jax.process_index() * jax.local_device_count()
-    return _one_slice_each(np.stack([fastmath.random.fold_in(key, first + i) for i in range(n)]))
+    return _one_slice_per_device(
+        np.stack([fastmath.random.fold_in(key, first + i) for i in range(n)])
+    )
 
 
 def to_host(tree: Tree) -> Tree:
@@ -66,24 +68,28 @@ def to_host(tree: Tree) -> Tree:
     return fastmath.nested_map(jax_sharding.to_host, tree)
 
 
-def _count(n_devices: int | None) -> int:
+def _checked_device_count(n_devices: int | None) -> int:
     n_available: int = jax.local_device_count()
     if n_devices is not None and not 1 <= n_devices <= n_available:
         raise ValueError(f"n_devices must lie between 1 and {n_available}; got {n_devices}.")
     return n_devices or n_available
 
 
-def _one_slice_each(x: np.ndarray) -> Array:
+def _one_slice_per_device(x: np.ndarray) -> Array:
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[: len(x)]), "devices")
     return jax.device_put(x, jax.NamedSharding(mesh, jax.P("devices")))
 
 
 def _map_selected(f: Callable[[Array], Array], tree: Tree, select: LeafSelector) -> Tree:
+    """Applies `f` to the leaves that `select` picks, and leaves the others as they are."""
+
+    def is_selected(path: str) -> bool:
+        if select is None:
+            return True
+        return matches(select, path) if isinstance(select, str) else select(path)
+
     paths = ["/".join(map(str, at)) for at, leaf in leaves_with_positions(tree) if leaf is not None]
-    are_selected = [
-        select is None or (matches(select, path) if isinstance(select, str) else select(path))
-        for path in paths
-    ]
+    are_selected = [is_selected(path) for path in paths]
     if paths and not any(are_selected):
         raise ValueError(f"select={select!r} picks no leaf. The paths are like {paths[0]!r}.")
     answers = iter(are_selected)

@@ -12,18 +12,19 @@ from stackwise.config import configurable
 from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.types import Shape
 
-Spec: TypeAlias = tuple[str | None, ...]  # For each axis of an array, one of the mesh or None.
+# For each axis of an array, the mesh axis that divides it, or None.
+Spec: TypeAlias = tuple[str | None, ...]
 # From an array's shape, its spec so far and the mesh's sizes, to its new spec.
 Splitter: TypeAlias = Callable[[Shape, Spec, Mapping[str, int]], Spec]
 
 
 class Rule:
-    """The base class of rules."""
+    """The base class of sharding rules. `mesh_axes` names the mesh axes that a rule needs."""
 
     mesh_axes: tuple[str, ...]
 
     def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
-        """Yields the layers whose own weights it divides, each with the way to do so."""
+        """Yields each layer whose own weights this rule divides, with its `Splitter`."""
         raise NotImplementedError
 
 
@@ -42,16 +43,15 @@ class Shard(Rule):
         self._selector, self._axes = selector, tuple(axes)
 
     def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
-        return (
-            (layer, _last_axes(self._axes, True)) for layer in layers_within(model, self._selector)
-        )
+        split = _last_axes_splitter(self._axes, must_divide=True)
+        return ((layer, split) for layer in layers_within(model, self._selector))
 
 
 @configurable("trax.distributed")
 class FullyShard(Rule):
-    """Divides each array of weights, and so its slots, along its longest axis that `axis` divides.
+    """Divides each array of weights, and so its optimizer slots, along the mesh's `axis` (FSDP).
 
-    An array that has no such axis stays whole.
+    It takes the array's longest axis that divides evenly. An array that has none stays whole.
     """
 
     def __init__(self, selector: Selector = "*", *, axis: str = BATCH) -> None:
@@ -71,7 +71,7 @@ class FullyShard(Rule):
 
 @configurable("trax.distributed")
 class ShardFirstAxis(Rule):
-    """Divides the picked layers' weights along their first axis: members, or a table's rows."""
+    """Divides the picked layers' weights along their first axis, such as an ensemble's members."""
 
     def __init__(self, selector: Selector, *, axis: str = "model") -> None:
         self._selector, self.mesh_axes = selector, (axis,)
@@ -80,7 +80,8 @@ class ShardFirstAxis(Rule):
         return ((layer, self._split) for layer in layers_within(model, self._selector))
 
     def _split(self, shape: Shape, spec: Spec, sizes: Mapping[str, int]) -> Spec:
-        return _last_axes((*self.mesh_axes, *[None] * (len(shape) - 1)), True)(shape, spec, sizes)
+        axes = self.mesh_axes + (None,) * (len(shape) - 1)
+        return _last_axes_splitter(axes, must_divide=True)(shape, spec, sizes)
 
 
 @configurable("trax.distributed")
@@ -102,18 +103,23 @@ class TensorParallel(Rule):
         last_in_a_block = {id(denses[-1]) for denses in blocks if len(denses) > 1}
         for layer in layers:
             if isinstance(layer, tl.Embedding) or id(layer) in last_in_a_block:
-                yield layer, _last_axes((axis, None), False)
+                yield layer, _last_axes_splitter((axis, None), must_divide=False)
             elif isinstance(layer, tl.Dense):
-                yield layer, _last_axes((None, axis), False)
+                yield layer, _last_axes_splitter((None, axis), must_divide=False)
             elif isinstance(layer, (tl.SelfAttention, tl.LSHSelfAttention, tl.EncDecAttention)):
-                yield layer, _last_axes((axis, None, None), False)
+                yield layer, _last_axes_splitter((axis, None, None), must_divide=False)
 
 
 def _is_residual(layer: tl.Layer) -> bool:
     return layer.traits.is_residual or isinstance(layer, tl.ReversibleHalfResidual)
 
 
-def _last_axes(axes: Spec, is_strict: bool) -> Splitter:
+def _last_axes_splitter(axes: Spec, must_divide: bool) -> Splitter:
+    """Returns a splitter that divides an array's last axes along the mesh axes in `axes`.
+
+    An axis that does not divide evenly stays whole, or with `must_divide` is an error.
+    """
+
     def split(shape: Shape, spec: Spec, sizes: Mapping[str, int]) -> Spec:
         new = list(spec)
         for i, axis in zip(reversed(range(len(shape))), reversed(axes), strict=False):
@@ -121,7 +127,7 @@ def _last_axes(axes: Spec, is_strict: bool) -> Splitter:
                 continue
             if shape[i] % sizes[axis] == 0:
                 new[i] = axis
-            elif is_strict:
+            elif must_divide:
                 raise ValueError(
                     f"axis {i} of {list(shape)} does not divide among the {sizes[axis]} devices "
                     f"along '{axis}'. Change the layer's size, the mesh or the rule."
