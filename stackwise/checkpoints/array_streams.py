@@ -17,7 +17,7 @@ from stackwise.fastmath.types import Array
 def np_to_file(
     list_of_nparrays: Iterable[Array], file_path: str | os.PathLike[str], compresslevel: int
 ) -> None:
-    """Writes arrays atomically. The format lacks bfloat16, so those get its bits as uint16."""
+    """Writes arrays atomically. The format lacks bfloat16, so its bits are stored as uint16."""
     with writing_gzip(Path(file_path), compresslevel) as file:
         for array in map(np.asarray, list_of_nparrays):
             bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
@@ -25,10 +25,10 @@ def np_to_file(
 
 
 def np_from_file(file_path: str | os.PathLike[str], compresslevel: int = 0) -> list[np.ndarray]:
-    """Reads what `np_to_file` wrote, and refuses a truncated file. The level does not matter."""
+    """Reads what `np_to_file` wrote, and refuses a truncated file. `compresslevel` is ignored."""
     arrays = []
     with naming_damage(Path(file_path)), gzip.open(file_path) as file:
-        if Path(file_path).stat().st_size == 0:  # Even no arrays make a gzip header.
+        if Path(file_path).stat().st_size == 0:  # A file of no arrays still has a gzip header.
             raise EOFError("the file is empty")
         refuse_a_bomb(Path(file_path))
         try:

@@ -13,11 +13,13 @@ AVERAGE, MASK = "weight_average", "pruning_mask"
 def average_in(slots: Tree) -> Array:
     """Returns the average, with zeros where the weights are pruned; or None if there is none."""
     found = {at[-1]: x for at, x in leaves_with_positions(slots) if at}
-    return found[AVERAGE] * found[MASK] if {AVERAGE, MASK} <= found.keys() else found.get(AVERAGE)
+    if AVERAGE in found and MASK in found:
+        return found[AVERAGE] * found[MASK]
+    return found.get(AVERAGE)
 
 
 def has_average_or_mask(slots: Tree) -> bool:
-    """Tells whether the slots hold either."""
+    """Tells whether the slots hold a moving average or a pruning mask."""
     return any(at[-1] in (AVERAGE, MASK) for at, _ in leaves_with_positions(slots) if at)
 
 
@@ -35,6 +37,6 @@ def with_averaged_weights(record: Record) -> Record:
     trees = dict(record.trees)
     for name, tree in record.trees.items():
         if name.startswith("weights/"):
-            leaves = [averaged(name, *leaf) for leaf in leaves_with_positions(tree)]
+            leaves = [averaged(name, position, w) for position, w in leaves_with_positions(tree)]
             trees[name], _ = tree_unflatten(leaves, tree)
     return Record(trees, record.header)

@@ -1,4 +1,4 @@
-"""What every checkpoint format shares: the error, and atomic writing."""
+"""What every checkpoint format shares: the error for a damaged file, and atomic writing."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def damaged(path: Path, evidence: str) -> CheckpointError:
 
 @contextlib.contextmanager
 def naming_damage(path: Path) -> Iterator[None]:
-    """Turns the many ways in which reading a file can fail into one error."""
+    """Turns the many errors that reading a damaged file can raise into one `CheckpointError`."""
     try:
         yield
     except (CheckpointError, FileNotFoundError, PermissionError):
@@ -44,7 +44,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
     Readers therefore find the old file or the whole new one, whenever the process dies.
     """
-    # A folder, so that it also holds any temporary file that a library makes beside the new one.
+    # The new file gets a folder, which also catches any temporary file that a library puts by it.
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     partial = scratch / path.name
     try:

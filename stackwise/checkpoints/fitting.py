@@ -9,7 +9,7 @@ from stackwise.errors import CheckpointError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import trees
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.types import Tree
+from stackwise.fastmath.types import Array, Tree
 
 
 def leaf_shapes(tree: Tree) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
@@ -19,13 +19,13 @@ def leaf_shapes(tree: Tree) -> dict[tuple[Any, ...], tuple[int, ...] | None]:
 
 
 def nested_like(template: Tree, saved: Tree, cast: bool = False) -> Tree:
-    """Returns saved arrays on the backend, in the containers of `template`.
+    """Returns the saved arrays on the backend, nested and placed like those of `template`.
 
-    With `cast`, floats also take the precision of the template's. Nothing else is ever converted:
-    state that starts as the integer 0 may well have become a fraction.
+    With `cast`, floats also take the precision of the template's floats. No other dtype is ever
+    converted, because state that starts as the integer 0 may have become a fraction.
     """
 
-    def converted(like: Any, array: Any) -> Any:
+    def converted(like: Array, array: Array) -> Array:
         dtype = np.asarray(like).dtype
         are_floats = "float" in str(dtype) and "float" in str(array.dtype)
         return active().placed_like(like, array, dtype if cast and are_floats else None)
@@ -36,7 +36,7 @@ def nested_like(template: Tree, saved: Tree, cast: bool = False) -> Tree:
 
 
 def misfit(path: Path, reason: str) -> CheckpointError:
-    """Returns the error for a checkpoint of another model."""
+    """Returns the error for a checkpoint that does not fit the model."""
     config = path.with_name("config.gin")
     source = f"; the settings of that run are in {config}" if config.is_file() else ""
     return CheckpointError(
@@ -45,7 +45,7 @@ def misfit(path: Path, reason: str) -> CheckpointError:
 
 
 def cannot_resume(path: Path, reason: str) -> CheckpointError:
-    """Returns the error for a checkpoint whose model fits, but whose run does not."""
+    """Returns the error for a checkpoint that fits the model, but not the rest of the run."""
     return CheckpointError(
         f"Cannot resume from {path}: {reason}. Use another output folder; to start there from "
         "these weights, call `model.init_from_file` or set `train.init_checkpoint`."

@@ -8,28 +8,33 @@ from stackwise.checkpoints.trax_arrays import FlatCheckpoint
 
 OWN_SUFFIX = ".safetensors"
 SUFFIXES = (OWN_SUFFIX, trax_format.SUFFIX)
-_GZIP_MARK = b"\x1f\x8b"  # No safetensors file starts so: its first byte is a multiple of 8.
+# No safetensors file starts with these bytes, because its first byte is a multiple of 8.
+_GZIP_MAGIC = b"\x1f\x8b"
 
-# The format of a checkpoint whose name does not tell. `compat.install` makes it Trax's.
+# Decides the format if a file's name does not. `compat.install` sets it to Trax's suffix.
 default_suffix = OWN_SUFFIX
 
 
 def write_checkpoint(path: Path, record: Record) -> None:
-    """Writes atomically, in the format that the name tells, or else in the default one."""
+    """Writes atomically, in the format of the name's suffix, or else in the default format."""
     is_named_for_trax = path.suffix in (".gz", ".pkl")
-    if is_named_for_trax or OWN_SUFFIX not in (path.suffix, default_suffix):
+    defaults_to_trax = path.suffix != OWN_SUFFIX and default_suffix != OWN_SUFFIX
+    if is_named_for_trax or defaults_to_trax:
         trax_format.write_trax_checkpoint(path, record)
     else:
         write_record(path, record)
 
 
 def file_name(basename: str, record: Record | None = None) -> str:
-    """Adds the default suffix; but only Stackwise's format holds arrays spread over processes."""
+    """Adds the default suffix, or `.safetensors` if `record` is sharded across processes.
+
+    Trax's format cannot hold such arrays.
+    """
     return basename + (OWN_SUFFIX if record and is_scattered(record) else default_suffix)
 
 
 def checkpoint_meant_by(path: Path) -> Path:
-    """Resolves a run folder to its checkpoint, and a missing `.pkl.gz` to its namesake."""
+    """Resolves a run folder to its checkpoint, and a missing `x.pkl.gz` to `x.safetensors`."""
     if path.is_dir():
         return find_checkpoint(path) or path / f"model{OWN_SUFFIX}"
     if path.name.endswith(trax_format.SUFFIX) and not path.exists():
@@ -44,7 +49,7 @@ def read_checkpoint(path: Path, like: Record | None = None) -> Record | FlatChec
         advice = f" Did you mean {other}?" if other else ""
         raise FileNotFoundError(f"There is no checkpoint file at {path}.{advice}")
     with path.open("rb") as file:
-        is_gzip = file.read(2) == _GZIP_MARK
+        is_gzip = file.read(2) == _GZIP_MAGIC
     return trax_format.read_trax_checkpoint(path) if is_gzip else read_record(path, like)
 
 

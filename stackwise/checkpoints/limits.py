@@ -1,4 +1,4 @@
-"""Limits on what a file may unpack to, so that a small one cannot exhaust memory or patience."""
+"""Limits on what a file may unpack to, so that a small file cannot exhaust memory or time."""
 
 import gzip
 import os
@@ -6,12 +6,15 @@ from pathlib import Path
 
 from stackwise.errors import CheckpointError
 
-_FACTOR = "STACKWISE_CHECKPOINT_LIMIT_FACTOR"
+_FACTOR_VARIABLE = "STACKWISE_CHECKPOINT_LIMIT_FACTOR"
 
 
 def refuse_a_bomb(path: Path) -> None:
-    """Refuses a gzip file that unpacks to more than the limit, and holds little of it meanwhile."""
-    # Slots that are mostly zeros compress a thousandfold, so a ratio alone would not do.
+    """Refuses a decompression bomb: a gzip file that unpacks to more than the limit.
+
+    The file is read a megabyte at a time, so the check itself needs little memory.
+    """
+    # An optimizer's slots may be mostly zeros and compress a thousandfold, hence the fixed floor.
     limit = max(2**30, 100 * path.stat().st_size) * _factor()
     with gzip.open(path) as file:
         while file.read(2**20):
@@ -28,12 +31,12 @@ def over_the_limit(path: Path, amount: str) -> CheckpointError:
     """Returns the error for a file that unpacks to more than `amount`."""
     return CheckpointError(
         f"{path} unpacks to more than {amount}, the limit for a file of its size. If you trust "
-        f"it, multiply the limit by setting {_FACTOR}, to 10 for instance."
+        f"it, multiply the limit by setting {_FACTOR_VARIABLE}, to 10 for instance."
     )
 
 
 def _factor() -> int:
-    text = os.environ.get(_FACTOR, "1")
+    text = os.environ.get(_FACTOR_VARIABLE, "1")
     if not text.isdecimal() or int(text) < 1:
-        raise CheckpointError(f"{_FACTOR} must be a positive integer; got {text!r}.")
+        raise CheckpointError(f"{_FACTOR_VARIABLE} must be a positive integer; got {text!r}.")
     return int(text)

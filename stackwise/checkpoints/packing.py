@@ -1,6 +1,7 @@
-"""Plain data with many small arrays, such as a shuffle's queue, as one string of bytes.
+"""Serialises plain data with many small arrays, such as a shuffle's queue, as one byte string.
 
-That is a line of JSON, followed by the bytes of each array in the order of their mention.
+The string is a line of JSON that outlines the data, followed by the bytes of each array, in the
+order in which the outline lists them.
 """
 
 import io
@@ -34,7 +35,8 @@ def pack(value: Any) -> bytes:
         if array.dtype == object:
             return {"objects": [array.shape, outline(array.ravel().tolist())]}
         chunks.append(array.tobytes())
-        return {"scalar" if isinstance(x, np.generic) else "array": [array.shape, str(array.dtype)]}
+        kind = "scalar" if isinstance(x, np.generic) else "array"
+        return {kind: [array.shape, str(array.dtype)]}
 
     return b"".join([json.dumps(outline(value)).encode(), b"\n", *chunks])
 
@@ -43,21 +45,24 @@ def unpack(content: bytes) -> Any:
     """Undoes `pack`. It runs no code, and makes nothing much larger than `content`."""
     file = io.BytesIO(content)
 
-    def filled(node: Any) -> Any:
+    def restore(node: Any) -> Any:
         if isinstance(node, list):
-            return [filled(item) for item in node]
+            return [restore(item) for item in node]
         if not isinstance(node, dict):
             return node
         ((kind, details),) = node.items()
-        if kind in ("tuple", "dict"):
-            return (tuple if kind == "tuple" else dict)(filled(details))
+        if kind == "tuple":
+            return tuple(restore(details))
+        if kind == "dict":
+            return dict(restore(details))
         if kind == "bytes":
             return file.read(details)
-        shape, rest = details
         if kind == "objects":
-            return np.fromiter(filled(rest), object).reshape(shape)
-        dtype = np.dtype(rest)
+            shape, items = details
+            return np.fromiter(restore(items), object).reshape(shape)
+        shape, dtype_name = details
+        dtype = np.dtype(dtype_name)
         array = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
         return array[()] if kind == "scalar" else array.copy()
 
-    return filled(json.loads(file.readline()))
+    return restore(json.loads(file.readline()))

@@ -25,7 +25,7 @@ def _numpy_array_from_jax(reconstruct: Any, args: Any, state: Any, _abstract_val
     return array
 
 
-# The real constructors would copy, or allocate, as much as a file asks for.
+# Stand-ins for constructors, since the real ones would allocate as much as a file asks for.
 
 
 def _empty_array(*_: Any) -> np.ndarray:
@@ -47,6 +47,7 @@ _ALLOWED_GLOBALS = {
     "jax._src.device_array.reconstruct_device_array": _numpy_array_from_jax,
     "ml_dtypes.bfloat16": ml_dtypes.bfloat16,
     "numpy.core.multiarray._reconstruct": _empty_array,
+    # NumPy's private functions come from `__reduce__`, because their module differs by release.
     "numpy.core.multiarray.scalar": np.float32().__reduce__()[0],
     "numpy.core.numeric._frombuffer": np.empty(1).__reduce_ex__(5)[0],
     "numpy.dtype": np.dtype,
@@ -63,8 +64,9 @@ def load_pickle(content: bytes, path: Path) -> Any:
     """Unpickles the content of the file `path`, and refuses any global that data does not need."""
     limit = max_objects(path.stat().st_size)
     for i, (instruction, argument, _) in enumerate(pickletools.genops(content)):
-        # The unpickler makes room for as many objects as a PUT numbers.
-        if max(i, int(argument or 0) if instruction.name.endswith("PUT") else 0) > limit:
+        # A PUT makes the unpickler grow its memo table up to the index that the PUT gives.
+        memo_index = int(argument or 0) if instruction.name.endswith("PUT") else 0
+        if max(i, memo_index) > limit:
             raise over_the_limit(path, f"{limit:,} objects")
     value = _Unpickler(io.BytesIO(content), path).load()
     if _n_objects(value, {}) > limit:
@@ -73,7 +75,10 @@ def load_pickle(content: bytes, path: Path) -> Any:
 
 
 def _n_objects(value: Any, known: dict[int, int]) -> int:
-    """Counts a container as often as it occurs, since whoever walks the tree will meet it so."""
+    """Counts the objects in a tree. A shared container counts each time, as a walk would visit it.
+
+    `known` caches the count of each container, by its id.
+    """
     value = vars(value) if isinstance(value, PickledHistory) else value
     if isinstance(value, (list, tuple, dict)) and id(value) not in known:
         items = value.values() if isinstance(value, dict) else value
@@ -106,7 +111,7 @@ class _Pickler(pickle._Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return NotImplemented
-        # NumPy's own recipe names a private module, which moved in NumPy 2.
+        # NumPy's own `__reduce__` names a private module, which moved in NumPy 2.
         return np.ndarray, ((0,),), value.__reduce__()[2]
 
     def save_global(self, value: Any, name: str | None = None) -> None:

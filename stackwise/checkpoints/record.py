@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass
 class Record:
-    """What a checkpoint holds: trees of arrays by name, and whatever JSON can express.
+    """What a checkpoint holds: trees of arrays by name, and a header of JSON data.
 
     `labels` says what error messages call some of the trees. It is not saved.
     """
@@ -47,7 +47,7 @@ class Record:
         return self.header.get("step")
 
     def named_like(self, template: "Record") -> "Record":
-        """Returns itself. A format that stores no names takes them from `template`."""
+        """Returns this record, which has its names already; compare `FlatCheckpoint.named_like`."""
         return self
 
 
@@ -63,9 +63,11 @@ def write_record(path: Path, record: Record) -> None:
     """Writes `record` atomically. If it `is_scattered`, every process must call this."""
     arrays, metadata = encode(record)
     index = None
-    if scattered := {name: arrays.pop(name) for name in list(arrays) if _has_parts(arrays[name])}:
+    scattered = {name: array for name, array in arrays.items() if _spans_processes(array)}
+    if scattered:
         from stackwise.checkpoints.shards import write_shards
 
+        arrays = {name: array for name, array in arrays.items() if name not in scattered}
         index = write_shards(path, scattered)
         metadata["shards"] = json.dumps(index)
         if fastmath.process_index() != 0:
@@ -76,6 +78,7 @@ def write_record(path: Path, record: Record) -> None:
             safetensors.numpy.save_file(arrays, partial, metadata)
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"Cannot write {path}, which is unchanged: {error}") from error
+    # Removes the shards of the checkpoints that this one replaces.
     for folder in path.parent.glob(f"{glob.escape(path.name)}.*.shards"):
         if index is None or folder.name != index["folder"]:
             shutil.rmtree(folder, ignore_errors=True)
@@ -84,7 +87,8 @@ def write_record(path: Path, record: Record) -> None:
 def read_record(path: Path, like: Record | None = None) -> Record:
     """Reads a file that `write_record` wrote. Nothing in the file is run.
 
-    Arrays that were scattered come sharded like their namesakes in `like`, if it has them.
+    An array that was sharded across processes is sharded like the array of the same name in `like`,
+    if there is one.
     """
     with naming_damage(path), safetensors.safe_open(path, framework="np") as file:
         metadata, names = file.metadata() or {}, file.keys()
@@ -96,20 +100,20 @@ def read_record(path: Path, like: Record | None = None) -> Record:
 
 
 def is_scattered(record: Record) -> bool:
-    """Tells whether this process lacks parts of some array."""
-    return any(map(_has_parts, fastmath.tree_leaves(record.trees)))
+    """Tells whether some array is sharded across processes, so that this one lacks parts of it."""
+    return any(map(_spans_processes, fastmath.tree_leaves(record.trees)))
 
 
-def _has_parts(x: Array) -> bool:
+def _spans_processes(x: Array) -> bool:
     return not getattr(x, "is_fully_addressable", True) and not x.is_fully_replicated
 
 
 def encode(record: Record) -> tuple[dict[str, Array], dict[str, str]]:
-    """Returns the record's arrays by name, and the metadata that tells the rest."""
+    """Returns the record's arrays by name, and metadata with their nesting and the header."""
     arrays, nesting = _by_name(record)
     for name, array in arrays.items():
         # safetensors copies raw memory, so it would scramble a transposed or sliced array.
-        arrays[name] = array if _has_parts(array) else np.asarray(array, order="C")
+        arrays[name] = array if _spans_processes(array) else np.asarray(array, order="C")
         if arrays[name].dtype.kind in "OSU":
             raise CheckpointError(
                 f"Cannot save '{name}', a {type(array).__name__}. Weights and state may hold only "
@@ -123,6 +127,7 @@ def encode(record: Record) -> tuple[dict[str, Array], dict[str, str]]:
 
 
 def _by_name(record: Record) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Returns the record's arrays by name, and each tree as JSON with names in place of arrays."""
     arrays: dict[str, Array] = {}
 
     def store(array: Array, name: str) -> str:
@@ -140,9 +145,8 @@ def decode(
     if "shards" in metadata:
         from stackwise.checkpoints.shards import read_shards
 
-        arrays |= read_shards(
-            path, json.loads(metadata["shards"]), _by_name(like)[0] if like else {}
-        )
+        like_arrays = _by_name(like)[0] if like else {}
+        arrays |= read_shards(path, json.loads(metadata["shards"]), like_arrays)
     nesting = json.loads(metadata["nesting"])
     trees = {name: from_json(node, arrays.__getitem__) for name, node in nesting.items()}
     return Record(trees, dict(json.loads(metadata["header"])))
@@ -151,8 +155,8 @@ def decode(
 def checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:
     """Returns the SHA-256 of all that a file holds, apart from the checksum itself."""
     entries = sorted(entry for entry in metadata.items() if entry[0] != "checksum")
-    forms = [[name, arrays[name].dtype.name, arrays[name].shape] for name in sorted(arrays)]
-    digest = hashlib.sha256(json.dumps([entries, forms]).encode())
+    array_specs = [[name, arrays[name].dtype.name, arrays[name].shape] for name in sorted(arrays)]
+    digest = hashlib.sha256(json.dumps([entries, array_specs]).encode())
     for name in sorted(arrays):
         digest.update(np.ravel(arrays[name]).view(np.uint8).data)
     return digest.hexdigest()
@@ -202,5 +206,6 @@ def signature_to_json(signature: shapes.Signature) -> Any:
 
 
 def _parsed_shape(text: str) -> shapes.ShapeDtype:
+    """Parses a text such as 'float32[2,3]', which `shapes.describe` writes."""
     dtype, bracket, sizes = text.partition("[")
     return shapes.ShapeDtype(json.loads(bracket + sizes), np.dtype(dtype))

@@ -1,6 +1,7 @@
-"""Arrays that no single process holds, in an Orbax folder that the checkpoint's file names.
+"""Arrays that are sharded across processes, in an Orbax folder that the checkpoint's file names.
 
-Each save makes a new folder, which counts only once that file is replaced. So the two are atomic.
+Each save writes a new folder, which is used only once the file that names it has been replaced. So
+the file and the folder change together, atomically.
 """
 
 import uuid
@@ -38,7 +39,7 @@ def write_shards(path: Path, arrays: Mapping[str, Array]) -> dict[str, Any]:
 def read_shards(
     path: Path, index: Mapping[str, Any], like: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Returns the arrays by name: sharded as their namesakes in `like`, or else on the host."""
+    """Returns the arrays by name, each sharded like `like[name]` if it can be, or on the host."""
     require_orbax()
     import orbax.checkpoint as ocp
 
@@ -58,7 +59,7 @@ def read_shards(
     try:
         restored = ocp.PyTreeCheckpointer().restore(folder, restore_args=destinations)
         arrays = {name: restored[str(i)] for i, name in enumerate(entries)}
-    except Exception as error:  # TensorStore's come as the base class.
+    except Exception as error:  # TensorStore raises plain `Exception`s.
         raise damaged(folder, str(error).partition("\n")[0][:200]) from error
     for name, x in arrays.items():
         if [list(x.shape), str(x.dtype), _checksum(x)] != entries[name]:
@@ -67,7 +68,7 @@ def read_shards(
 
 
 def _checksum(x: Array) -> int:
-    """Is the same however `x` is sharded, and each device works only on its own part."""
+    """Returns a checksum that does not depend on the sharding, and needs no gathering of `x`."""
     if isinstance(x, np.ndarray):
         return int(_weighted_bits(np, x))
     return int(jax.jit(_weighted_bits, static_argnums=0)(jnp, x))
@@ -75,8 +76,9 @@ def _checksum(x: Array) -> int:
 
 def _weighted_bits(xp: Any, x: Array) -> Array:
     """Sums the elements' bits, times `2 * (axis + 1) * index + 1` for each axis, modulo 2**32."""
-    is_bool = x.dtype == np.bool_
-    bits = (x if is_bool else x.view(f"uint{8 * min(x.dtype.itemsize, 4)}")).astype(np.uint32)
+    if x.dtype != np.bool_:
+        x = x.view(f"uint{8 * min(x.dtype.itemsize, 4)}")
+    bits = x.astype(np.uint32)
     for axis, size in enumerate(bits.shape):
         factors = xp.arange(size, dtype=np.uint32) * (2 * (axis + 1)) + 1
         bits = bits * factors.reshape((size,) + (1,) * (bits.ndim - axis - 1))

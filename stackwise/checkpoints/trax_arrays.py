@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from stackwise import shapes
 from stackwise.checkpoints.fitting import cannot_resume, misfit
 from stackwise.checkpoints.record import Record
 from stackwise.fastmath.trees import tree_flatten, tree_leaves, tree_unflatten
-from stackwise.fastmath.types import Tree
+from stackwise.fastmath.types import Array, Tree
 
 
 @dataclasses.dataclass
@@ -24,24 +24,27 @@ class FlatCheckpoint:
     input_signature: shapes.Signature
     step: int | None
     history: dict[str, Any]
-    # Returns each task's slots. Their side files are needed only to go on training.
+    # Returns each task's optimizer slots. They are read on demand, since only resuming needs them.
     read_slots: Callable[[], list[list[np.ndarray]]]
 
     def named_like(self, template: Record) -> Record:
-        """Deals the arrays out to the trees of `template`, in order.
+        """Returns a record with these arrays, in order, in the trees of `template`.
 
-        If both are of a run, the result is too. What Trax does not save, such as the seed, is then
-        the template's.
+        If both this file and the template come from training runs, the record also has the slots,
+        the step and the history. What Trax does not save, such as the seed, is the template's.
         """
         has_state = self.state is not None and template.header["has_state"]
         record = Record(self._named("weights", self.weights, template), {"has_state": has_state})
         if self.state is not None and has_state:
             record.trees |= self._named("state", self.state, template)
         if self.step is not None and template.step is not None:
-            self._add_the_run(record, template)
+            self._add_training_state(record, template)
         return record
 
-    def _named(self, kind: str, leaves: list[Any], template: Record) -> dict[str, Tree]:
+    def _named(
+        self, kind: Literal["weights", "state"], leaves: list[np.ndarray], template: Record
+    ) -> dict[str, Tree]:
+        """Nests `leaves` like the template's trees of that kind, and refuses a mismatch."""
         trees = _trees_under(f"{kind}/", template)
         wanted = [(template.labels[name], x) for name in trees for x in tree_flatten(trees[name])]
         leaves = _in_current_layout(leaves, [like for _, like in wanted])
@@ -54,7 +57,7 @@ class FlatCheckpoint:
             raise misfit(self.path, difference)
         return dict(tree_unflatten(leaves, trees)[0])
 
-    def _add_the_run(self, record: Record, template: Record) -> None:
+    def _add_training_state(self, record: Record, template: Record) -> None:
         slots_per_task = self.read_slots()
         pairs = zip(slots_per_task, template.header["tasks"], strict=False)
         for i, (leaves, task) in enumerate(pairs):
@@ -80,7 +83,7 @@ class FlatCheckpoint:
             seed=template.header["seed"],
             history={"_values": history},
             tasks=[{"optimizer": None, "tally": {}}] * len(slots_per_task),
-            data_counters=None,  # They are in a file of their own.
+            data_counters=None,  # Trax keeps them in a separate file.
             config=None,
         )
 
@@ -89,15 +92,16 @@ def _trees_under(prefix: str, record: Record) -> dict[str, Tree]:
     return {name: tree for name, tree in record.trees.items() if name.startswith(prefix)}
 
 
-def _in_current_layout(leaves: list[Any], templates: list[Any]) -> list[Any]:
-    """Drops the first axis of what Trax, before 1.4, kept as `[1, max_len, depth]`."""
+def _in_current_layout(leaves: list[Array], templates: list[Array]) -> list[Array]:
+    """Drops the first axis of position tables, which Trax before 1.4 kept as `[1, max_len, d]`."""
     return [
         leaf[0] if np.ndim(like) and np.shape(leaf) == (1, *np.shape(like)) else leaf
         for leaf, like in zip(leaves, templates, strict=False)
     ] + leaves[len(templates) :]
 
 
-def _first_difference(leaves: list[Any], wanted: list[tuple[str, Any]]) -> str | None:
+def _first_difference(leaves: list[Array], wanted: list[tuple[str, Array]]) -> str | None:
+    """Describes the first array whose shape is not that of its `(label, array)` in `wanted`."""
     for i, (label, like) in enumerate(wanted):
         if i == len(leaves) or np.shape(leaves[i]) != np.shape(like):
             found = "nothing" if i == len(leaves) else shapes.describe(leaves[i])

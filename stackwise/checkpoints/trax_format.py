@@ -1,12 +1,14 @@
 """Trax's `.pkl.gz` checkpoints, read and written with no Trax installed.
 
-Trax stores leaves in depth-first order, with no names and no nesting. What Stackwise writes has one
+Trax stores leaves in depth-first order, with no names and no nesting. Weights and optimizer slots
+may be in side files, `.npy.gz` files beside the checkpoint. A file that Stackwise writes has one
 more entry, which Trax ignores, with the rest of the `Record`.
 """
 
 import collections
 import gzip
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from stackwise.checkpoints.record import (
 from stackwise.checkpoints.trax_arrays import FlatCheckpoint
 from stackwise.errors import CheckpointError
 from stackwise.fastmath.trees import tree_flatten, tree_leaves
+from stackwise.fastmath.types import Tree
 
 SUFFIX = ".pkl.gz"
 _OWN_ENTRY = "stackwise"
@@ -67,11 +70,14 @@ def write_trax_checkpoint(path: Path, record: Record) -> None:
     arrays, metadata = encode(record)
     nesting = json.loads(metadata["nesting"])
 
-    def trees(prefix: str, leaf: Any) -> tuple[Any, ...]:
-        return tuple(from_json(v, leaf) for name, v in nesting.items() if name.startswith(prefix))
+    def trees(prefix: str, leaf_for_name: Callable[[str], Any]) -> tuple[Tree, ...]:
+        nodes = [node for name, node in nesting.items() if name.startswith(prefix)]
+        return tuple(from_json(node, leaf_for_name) for node in nodes)
 
     names = {kind: tree_flatten(trees(f"{kind}/", str)) for kind in ("weights", "state")}
-    content: dict[str, Any] = {f"flat_{k}": [arrays.get(name) for name in names[k]] for k in names}
+    content: dict[str, Any] = {
+        f"flat_{kind}": [arrays.get(name) for name in names[kind]] for kind in names
+    }
     content["input_signature"] = record.input_signature
     if "step" in record.header:
         tasks, history = range(len(record.header["tasks"])), record.header["history"]["_values"]
@@ -88,13 +94,14 @@ def write_trax_checkpoint(path: Path, record: Record) -> None:
 
     with writing_gzip(path, level=0) as file:  # Trained weights hardly compress.
         dump_pickle(content, file)
-    # The side files of the checkpoint that was just replaced would pass for this one's.
+    # The side files of the checkpoint that was just replaced would be taken for this one's.
     n_tasks = len(content.get("slots_per_task", ()))
     for part in ["weights", *(f"opt_slots{i}" for i in range(n_tasks))]:
         _side_file(path, part).unlink(missing_ok=True)
 
 
 def _read_slots(path: Path, slots_per_task: int | list[Any]) -> list[list[np.ndarray]]:
+    """Returns each task's slots as a flat list. A number says that they are in side files."""
     if not isinstance(slots_per_task, int):
         return [tree_leaves(slots) for slots in slots_per_task]
     slots = [_read_side_file(path, "opt_slots0")]
