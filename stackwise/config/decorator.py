@@ -25,9 +25,9 @@ def configurable(module: str, *, denylist: Sequence[str] = ()) -> Callable[[Targ
         if "sublayers" not in (function.__kwdefaults__ or ()):
             return register(target)
         if not is_class:
-            return _unpacked(register(_packed(function, 0)), function, 0)
-        target.__init__ = _packed(function, 1)
-        target.__init__ = _unpacked(register(target).__init__, function, 1)
+            return _unpacked(register(_packed(function, n_self=0)), function, n_self=0)
+        target.__init__ = _packed(function, n_self=1)
+        target.__init__ = _unpacked(register(target).__init__, function, n_self=1)
         return target
 
     return cast("Callable[[Target], Target]", decorate)
@@ -44,7 +44,7 @@ def configurable(module: str, *, denylist: Sequence[str] = ()) -> Callable[[Targ
 def _packed(function: Function, n_self: int) -> Function:
     @functools.wraps(function)
     def packed(*args: Any, **kwargs: Any) -> Any:
-        layers = args[n_self] if args[n_self:] else kwargs.pop("sublayers", ())
+        layers = args[n_self] if len(args) > n_self else kwargs.pop("sublayers", ())
         return function(*args[:n_self], sublayers=_as_list(layers), **kwargs)
 
     declared = inspect.signature(function).parameters
@@ -63,7 +63,9 @@ def _unpacked(registered: Function, function: Function, n_self: int) -> Function
             if layers:
                 raise TypeError("Give the layers as arguments or as `sublayers=`, but not both.")
             return registered(*args, kwargs.pop("sublayers"), **kwargs)
-        return registered(*args[:n_self], *([layers] if layers else []), **kwargs)
+        if layers:
+            return registered(*args[:n_self], layers, **kwargs)
+        return registered(*args, **kwargs)  # Leaves `sublayers` to gin.
 
     return unpacked
 

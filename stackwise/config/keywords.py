@@ -20,13 +20,15 @@ def old_keywords(**translations: Translation) -> Callable[[Function], Function]:
         def translating(*args: Any, **kwargs: Any) -> Any:
             for old in translations.keys() & kwargs.keys():
                 new, value = translations[old], kwargs.pop(old)
-                for name, item in ({new: value} if isinstance(new, str) else new(value)).items():
+                translated = {new: value} if isinstance(new, str) else new(value)
+                for name, item in translated.items():
                     if kwargs.setdefault(name, item) != item:
                         problem = f"{owner} got both {name} and its old form {old}. Keep {name}."
                         raise TypeError(problem)
             return function(*args, **kwargs)
 
-        # Gin binds only what the innermost function's signature has.
+        # Gin follows `__wrapped__`, and binds only the parameters of the function that it ends at.
+        # So the wrapper drops that link, and lists the old keywords in a signature of its own.
         signature, kind = inspect.signature(function), inspect.Parameter.KEYWORD_ONLY
         added = [inspect.Parameter(name, kind, default=...) for name in translations]
         parameters = [*signature.parameters.values(), *added]

@@ -50,7 +50,9 @@ def load_config(
         except LookupError as error:
             raise ConfigError(str(error)) from error
         statements += read_file(path)
-    for binding in [bindings] if isinstance(bindings, str) else bindings:
+    if isinstance(bindings, str):
+        bindings = [bindings]
+    for binding in bindings:
         statements += read_text(binding, f"<{binding}>", Path())
 
     registry.register_built_ins()  # So that a config needs no `import` for them.
@@ -102,6 +104,7 @@ def _import(statement: Import, allow_imports: bool) -> None:
 
 
 def _key_of(assignment: Assignment) -> BindingKey:
+    """Returns the gin key that an assignment binds, or raises a `ConfigError` with its line."""
     scope, name = assignment.scope, assignment.name
     if not assignment.parameter:
         return BindingKey(f"{scope}/{name}" if scope else name, registry.MACRO, "value")

@@ -19,7 +19,7 @@ _calls: ContextVar[tuple[tuple["LocatedReference", str], ...]] = ContextVar("cal
 
 
 class LocatedReference(gin.config.ConfigurableReference):  # type: ignore[misc]
-    """An `@name` that knows its line, and tells it to the layers that it builds."""
+    """An `@name` that knows its `file:line`, so that the layers that it builds can record it."""
 
     def __init__(self, scoped_selector: str, evaluate: bool, line: str) -> None:
         super().__init__(scoped_selector, evaluate)

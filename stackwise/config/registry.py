@@ -36,7 +36,7 @@ def register_built_ins() -> None:
 
 
 def resolve_names_in_plain_gin() -> None:
-    """Makes gin's own parser choose as `full_selector` does.
+    """Makes gin's own parser resolve an ambiguous name as `full_selector` does.
 
     Stackwise registers more than Trax did, which would make names in old configs ambiguous.
     """
@@ -82,14 +82,18 @@ def full_selector(name: str) -> str:
 
 
 def _best_matches(name: str) -> list[str]:
+    """Returns the selectors that `name` could mean and that have the lowest `_rank`."""
     selector = "trax" + name.removeprefix("stackwise") if name.startswith("stackwise.") else name
     matches: list[str] = gin.config._REGISTRY.matching_selectors(selector)
     return [match for match in matches if _rank(match) == min(map(_rank, matches))]
 
 
 def _rank(selector: str) -> int:
-    prefixes = ("trax.data.", "trax.", "gin.")
-    return next((i + 1 for i, prefix in enumerate(prefixes) if selector.startswith(prefix)), 0)
+    """Returns a selector's place in the order of preference, in which the user's own are 0."""
+    for rank, prefix in enumerate(("trax.data.", "trax.", "gin."), start=1):
+        if selector.startswith(prefix):
+            return rank
+    return 0
 
 
 def short_name(selector: str) -> str:
@@ -132,7 +136,7 @@ def has_bindings(selector: str) -> bool:
 
 
 def gets_its_arguments_from_gin(function: Callable[..., object]) -> bool:
-    """Tells whether a function is a stock configurable, or has bindings in any scope."""
+    """Tells whether a function is one of Stackwise's configurables, or has any bindings."""
     original = inspect.unwrap(function)
     selectors = {
         selector

@@ -1,4 +1,4 @@
-"""What became of a configuration: which bindings went unused, or caused an error."""
+"""Reports on a configuration: which bindings went unused, and which one caused an error."""
 
 import contextlib
 import re
@@ -44,12 +44,13 @@ class SeparateBindings:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Makes gin use these, and only these, inside a `with` block."""
+        """Makes gin use only these bindings inside a `with` block."""
         with registry.using_tables(self._tables):
             try:
                 yield
             except Exception as error:
-                vars(error)[_EXPLANATION] = explain(error)  # Later, the bindings are gone.
+                # `explain` needs these bindings, which are gone by the time the error is caught.
+                vars(error)[_EXPLANATION] = explain(error)
                 raise
 
 
@@ -64,16 +65,18 @@ def explain(error: Exception) -> tuple[str | None, str]:
     calls = [(scope, name) for name, scope in _GIN_TRAILER.findall(text)]
     message = _GIN_TRAILER.sub("", text)
     if missing := _GIN_MISSING.search(message):
-        calls.insert(0, (calls[0][0] if calls else "", missing[1].rpartition(".")[2]))
-        message = _ask_for(missing[1], missing[2])
+        selector, parameters = missing.groups()
+        scope = calls[0][0] if calls else ""
+        calls.insert(0, (scope, selector.rpartition(".")[2]))
+        message = _ask_for(selector, parameters)
     elif calls and (unsupplied := _GIN_UNSUPPLIED.search(message)):
         scope, name = calls[0]
         message = _ask_for(f"{scope}/{name}" if scope else name, unsupplied[1])
     if isinstance(error, LayerError) and error.made_at:
         return error.made_at, message.replace(f"\n  made at: {error.made_at}", "")
-    if named := re.match(r"(\w+)\.\w+ ", message):  # It starts with the binding at fault.
+    if named := re.match(r"(\w+)\.\w+ ", message):  # As in "train.steps must be...".
         calls.insert(0, ("", named[1]))
-    lines = (line for scope, name in calls for line in _suspects(scope, name, message))
+    lines = (line for scope, name in calls for line in _suspect_lines(scope, name, message))
     return next(lines, None), message
 
 
@@ -83,8 +86,11 @@ def _ask_for(name: str, quoted_parameters: str) -> str:
     return f"{name} needs a value for {', '.join(parameters)}. Add `{example}` to the config."
 
 
-def _suspects(scope: str, name: str, message: str) -> Iterator[str]:
-    """Yields the lines of a failed call's bindings that the message names, then its references."""
+def _suspect_lines(scope: str, name: str, message: str) -> Iterator[str]:
+    """Yields the `file:line`s that may have made a call of `name` fail, the likeliest first.
+
+    First come the call's bindings whose parameters `message` mentions, and then the `@name`s.
+    """
     named = []
     for key, value in registry.bindings():
         if key.selector.endswith(f".{name}") and registry.is_within(scope, key.scope):

@@ -108,7 +108,7 @@ def _read_include(
 
 
 class _Parser:
-    """Runs gin's parser, and as its delegate leaves references and macros unresolved."""
+    """Runs gin's parser, with itself as the delegate, so references and macros stay unresolved."""
 
     def __init__(self, text: str, source: str) -> None:
         self._lines = text.split("\n")
@@ -131,12 +131,14 @@ class _Parser:
         return Macro(name, self._line_with("%" + name))
 
     def _line_with(self, word: str) -> str:
+        """Returns the `file:line` of a word that the parser has just read."""
         # The parser has looked ahead by now, perhaps past the end of the word's line.
         numbers = range(min(self._parser.current_token.start[0], len(self._lines)), 0, -1)
         number = next((n for n in numbers if word in self._lines[n - 1]), numbers[0])
         return f"{self._source}:{number}"
 
     def _explain(self, error: Exception, parsed: list[Any]) -> str:
+        """Returns the message for a syntax error, which came after the statements in `parsed`."""
         problem = str(error.args[0]).split("\n")[0].strip().rstrip(".")
         if isinstance(error, SyntaxError) and error.lineno:
             number = error.lineno
