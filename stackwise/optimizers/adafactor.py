@@ -69,8 +69,11 @@ class Adafactor(Optimizer):
 
     def init(self, weights: Array) -> Tree:
         shape = weights.shape
-        shapes = [shape[:-1], shape[:-2] + shape[-1:]] if self._is_factored(weights) else [shape]
-        slots = [np.zeros(shape, weights.dtype) for shape in shapes]
+        if self._is_factored(weights):
+            rows_shape, columns_shape = shape[:-1], shape[:-2] + shape[-1:]
+            slots = [np.zeros(rows_shape, weights.dtype), np.zeros(columns_shape, weights.dtype)]
+        else:
+            slots = [np.zeros(shape, weights.dtype)]
         if self._do_momentum:
             dtype = ml_dtypes.bfloat16 if self._momentum_in_bfloat16 else weights.dtype
             slots.append(np.zeros(shape, dtype))
@@ -93,7 +96,7 @@ class Adafactor(Optimizer):
         return (1 - _weight_decay(step, opt_params)) * weights - update, new_slots
 
     def _normalise(self, g: Array, slots: Tree, step: Array, params: Params) -> tuple[Array, Tree]:
-        """Divides `g` by its running size; returns that and the new second moments."""
+        """Returns `g / sqrt(v + epsilon1)`, and the new slots that hold the second moment `v`."""
         decay, epsilon = 1 - (step + 1) ** -params["decay_rate"], params["epsilon1"]
         if not self._is_factored(g):
             v = decay * slots[0] + (1 - decay) * g**2
@@ -113,6 +116,7 @@ def _rms(x: Array) -> Array:
 
 
 def _weight_decay(step: Array, params: Params) -> Array:
+    """Returns the step's decay: `weight_decay_rate`, fading to 0 over `weight_decay_n_steps`."""
     n_steps = np.asarray(params["weight_decay_n_steps"]).astype(np.float32)
     remaining = np.maximum(n_steps - step, 0.0) / np.maximum(n_steps, 1.0)
     return params["weight_decay_rate"] * np.where(n_steps < 1, 1.0, remaining)

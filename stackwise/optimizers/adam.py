@@ -1,4 +1,4 @@
-"""Adam as Trax has it, and AdamW as it is usual today."""
+"""Adam with Trax's weight decay, and AdamW with the usual one."""
 
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -10,7 +10,7 @@ __all__ = ["Adam", "AdamW"]
 
 @configurable("trax.optimizers")
 class Adam(Optimizer):
-    """Steps by the ratio of the gradient's running mean to its running size.
+    """Steps by the gradient's running mean, divided by its running root mean square.
 
     With `t = step + 1`, which is 2 on the first step of a `Loop`:
 
@@ -90,7 +90,9 @@ class AdamW(Optimizer):
 
 
 def _adam_direction(g: Array, moments: Tree, t: Array, params: Params) -> tuple[Array, Tree]:
-    (m, v), b1, b2 = moments, params["b1"], params["b2"]
+    """Returns the `u` of `Adam`'s formula, and the new moments `(m, v)`."""
+    m, v = moments
+    b1, b2 = params["b1"], params["b2"]
     t = np.asarray(t).astype(np.float32)
     m = b1 * m + (1 - b1) * g
     v = b2 * v + (1 - b2) * g**2

@@ -10,7 +10,7 @@ __all__ = ["RMSProp"]
 
 @configurable("trax.optimizers")
 class RMSProp(Optimizer):
-    """Divides each gradient by its recent size.
+    """Divides each gradient by its running root mean square.
 
     It keeps `v = gamma * v + (1 - gamma) * g**2`, which starts at 1, and steps by
     `w -= learning_rate * g / (sqrt(v) + eps)`.

@@ -57,7 +57,8 @@ class SM3(Optimizer):
         self._momentum_type = MomentumType(momentum_type)
 
     def init(self, weights: Array) -> Tree:
-        accumulators = tuple(np.zeros(size, weights.dtype) for size in weights.shape or (1,))
+        shape = weights.shape or (1,)  # A scalar counts as a vector of one element.
+        accumulators = tuple(np.zeros(size, weights.dtype) for size in shape)
         momentum = np.zeros_like(weights) if self._has_momentum else ()
         return momentum, accumulators, accumulators if self._is_averaged else ()
 
@@ -66,8 +67,8 @@ class SM3(Optimizer):
     ) -> tuple[Array, Tree]:
         momentum, for_direction, for_length = slots
         if self._is_averaged:
-            kept = opt_params["second_moment_averaging"]
-            update, for_direction = _precondition(grads, for_direction, kept, 1 - kept)
+            decay = opt_params["second_moment_averaging"]
+            update, for_direction = _precondition(grads, for_direction, decay, 1 - decay)
             plain_update, for_length = _precondition(grads, for_length, 1.0, 1.0)
             update = update * l2_norm(plain_update) / (l2_norm(update) + 1e-16)
         else:
@@ -76,18 +77,25 @@ class SM3(Optimizer):
 
         if self._has_momentum:
             beta, kind = opt_params["momentum"], self._momentum_type
-            momentum = beta * momentum + (1 - beta if kind is MomentumType.EMA else 1) * update
+            update_weight = 1 - beta if kind is MomentumType.EMA else 1
+            momentum = beta * momentum + update_weight * update
             update = beta * momentum + update if kind is MomentumType.NESTEROV else momentum
         new_slots = (momentum, for_direction, for_length)
         return weights - opt_params["learning_rate"] * update, new_slots
 
 
-def _precondition(grads: Array, accumulators: Tree, old: Array, new: Array) -> tuple[Array, Tree]:
-    """Returns `g / sqrt(v)` for `v = old * least accumulator + new * g**2`, and accumulators."""
+def _precondition(
+    grads: Array, accumulators: Tree, old_weight: Array, new_weight: Array
+) -> tuple[Array, Tree]:
+    """Returns `g / sqrt(v)`, which is 0 where `v` is, and the new accumulators.
+
+    For each element, `v = old_weight * (the least of its accumulators) + new_weight * g**2`.
+    """
     g = np.atleast_1d(grads)
     axes = range(len(g.shape))
-    others = [tuple(other for other in axes if other != axis) for axis in axes]
-    spread = (np.expand_dims(a, rest) for a, rest in zip(accumulators, others, strict=True))
-    v = old * functools.reduce(np.minimum, spread) + new * g**2
+    other_axes = [tuple(other for other in axes if other != axis) for axis in axes]
+    pairs = zip(accumulators, other_axes, strict=True)
+    broadcastable = (np.expand_dims(accumulator, rest) for accumulator, rest in pairs)
+    v = old_weight * functools.reduce(np.minimum, broadcastable) + new_weight * g**2
     update = g / np.sqrt(np.where(v > 0, v, np.inf))
-    return np.reshape(update, grads.shape), tuple(np.max(v, axis=rest) for rest in others)
+    return np.reshape(update, grads.shape), tuple(np.max(v, axis=rest) for rest in other_axes)

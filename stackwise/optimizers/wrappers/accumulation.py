@@ -11,16 +11,16 @@ from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.layers.metrics.weighting import as_part_of_a_batch, noting_denominators
 from stackwise.optimizers.base import OptimizerTraits, in_full_precision
-from stackwise.optimizers.wrappers.base import AnyOptimizer, Update, Wrapper
+from stackwise.optimizers.wrappers.base import AnyOptimizer, Update, Wrapper, inner_update
 
 
 @configurable("trax.optimizers")
 class Accumulate(Wrapper):
     """Splits each step's batch into `n` parts, and runs them in turn, to save memory.
 
-    The step is that of the whole batch, whatever the loss weights are. A loss of your own must be
-    a mean over the rows. What spans the batch, as `BatchNorm` does, sees one part at a time, and
-    state changes `n` times in a step. Part `i` has the rows `i, i + n, i + 2n...`.
+    The update equals that of the whole batch, whatever the loss weights are. A loss of your own
+    must be a mean over the rows. A layer that spans the batch, such as `BatchNorm`, sees one part
+    at a time, and state changes `n` times in a step. Part `i` has the rows `i, i + n, i + 2n...`.
     """
 
     def __init__(self, optimizer: AnyOptimizer, n: int) -> None:
@@ -42,7 +42,7 @@ class Accumulate(Wrapper):
         if self.traits.is_per_array:
             return self._inner.update_arrays(*arguments)
         step, grads, weights, slots, params = arguments[:5]
-        return self._inner.tree_update(step, grads, weights, slots, params, False)
+        return inner_update(self._inner, step, grads, weights, slots, params)
 
     def compute_gradients(
         self, objective: Function, weights: Tree, state: Tree, batch: Tree, key: Key
@@ -55,33 +55,37 @@ class Accumulate(Wrapper):
             )
 
         def part(i: Array) -> tuple[Tree, Key]:
-            # Dealt out in turn, so that each part has some of every device's rows.
+            # Every n-th row, so that each part has some of every device's rows.
             rows = map_rows(lambda x: np.reshape(x, (size // n, n, *x.shape[1:]))[:, i], batch)
             return rows, fastmath.random.fold_in(key, i)
 
         def denominators(i: Array) -> list[Array]:
-            """Runs the model for them; the compiler drops that unless they depend on it."""
+            """Returns the total weight of each mean that the objective takes on part `i`.
+
+            This runs the model, but the compiler drops that work unless the totals depend on it.
+            """
             with noting_denominators() as noted:
                 objective(weights, state, *part(i))
             return [np.asarray(x, np.float32) for x in noted]
 
-        means = [np.mean(x) for x in fastmath.map(denominators, np.arange(n))]
+        # Every part divides by the mean denominator, so a part counts as much as its loss weights.
+        mean_denominators = [np.mean(x) for x in fastmath.map(denominators, np.arange(n))]
 
-        def of_one_part(*arguments: Tree) -> Tree:
-            with as_part_of_a_batch(n, means):
+        def part_objective(*arguments: Tree) -> Tree:
+            with as_part_of_a_batch(n, mean_denominators):
                 return objective(*arguments)
 
         def step(carry: Tree, i: Array) -> Tree:
-            total, before = carry
-            (loss, (after, metrics)), grads = self._inner.compute_gradients(
-                of_one_part, weights, before, *part(i)
+            grad_sum, old_state = carry
+            (loss, (new_state, metrics)), grads = self._inner.compute_gradients(
+                part_objective, weights, old_state, *part(i)
             )
-            total = fastmath.nested_map_multiarg(
-                lambda a, b: a + in_full_precision(b), total, grads
+            grad_sum = fastmath.nested_map_multiarg(
+                lambda a, b: a + in_full_precision(b), grad_sum, grads
             )
-            return (total, ordered_like(before, after)), (loss, metrics)
+            return (grad_sum, ordered_like(old_state, new_state)), (loss, metrics)
 
         zeros = fastmath.nested_map(lambda w: np.zeros_like(in_full_precision(w)), weights)
-        (total, state), results = fastmath.scan(step, (zeros, state), np.arange(n))
+        (grad_sum, state), results = fastmath.scan(step, (zeros, state), np.arange(n))
         loss, metrics = fastmath.nested_map(np.mean, results)
-        return (loss, (state, metrics)), fastmath.nested_map(lambda g: g / n, total)
+        return (loss, (state, metrics)), fastmath.nested_map(lambda g: g / n, grad_sum)

@@ -7,12 +7,12 @@ from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.optimizers.base import OptimizerTraits, Params
-from stackwise.optimizers.wrappers.base import AnyOptimizer, Update, Wrapper
+from stackwise.optimizers.wrappers.base import AnyOptimizer, Update, Wrapper, inner_update
 
 
 @configurable("trax.optimizers")
 class MovingAverage(Wrapper):
-    """Keeps an average of the weights, in which those of `k` steps ago count as `decay**k`.
+    """Keeps an exponential moving average of the weights: those of `k` steps ago weigh `decay**k`.
 
     Training is not changed. `Loop` evaluates the average, and so do `loop.eval_model` and the
     commands that use a run. `init_from_file(..., averaged=True)` loads it. State is not averaged.
@@ -36,13 +36,11 @@ class MovingAverage(Wrapper):
         self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
     ) -> Update:
         inner = [each["inner"] for each in slots]
-        weights, inner, metrics = self._inner.tree_update(
-            step, grads, weights, inner, params, False
-        )
+        weights, inner, metrics = inner_update(self._inner, step, grads, weights, inner, params)
 
-        def moved(old: Tree, w: Array, inner: Tree) -> Tree:
-            total = self._decay * old["total"] + 1  # The sum of the steps' weights in the average.
+        def new_slots(old: Tree, w: Array, inner: Tree) -> Tree:
+            total = self._decay * old["total"] + 1  # The sum of `decay**k` over the steps so far.
             average = old[AVERAGE] + (w - old[AVERAGE]) / total
             return {AVERAGE: average, "inner": inner, "total": total}
 
-        return weights, list(map(moved, slots, weights, inner)), metrics
+        return weights, list(map(new_slots, slots, weights, inner)), metrics

@@ -30,14 +30,20 @@ def is_optax(value: object) -> TypeGuard[OptaxTransformation]:
 
 
 class OnAllWeights(Optimizer):
-    """Subclasses write `_init` and `_update`, for flat lists of float32 weights."""
+    """An optimizer that updates all the weights at once, instead of array by array.
+
+    Subclasses write `_init` and `_update`, which get flat lists of arrays. 16-bit floats come as
+    float32, and are rounded back afterwards.
+    """
 
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
+        """Returns the first slots of each array of weights."""
         raise NotImplementedError
 
     def _update(
         self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
     ) -> Update:
+        """Returns the new weights, the new slots and the step's metrics."""
         raise NotImplementedError
 
     def tree_init(self, weight_tree: Tree) -> tuple[Tree, Params]:
@@ -62,7 +68,7 @@ class OnAllWeights(Optimizer):
 
 
 class Wrapper(OnAllWeights):
-    """Adds something to one optimizer, and leaves it the rest."""
+    """An optimizer around an inner one, to which it passes every hook that it does not override."""
 
     def __init__(self, optimizer: AnyOptimizer) -> None:
         super().__init__()
@@ -90,7 +96,7 @@ class Wrapper(OnAllWeights):
 
 
 def as_optimizer(optimizer: AnyOptimizer) -> Optimizer:
-    """Returns an optimizer as it is, and an optax transformation as one."""
+    """Returns an optimizer as it is, and wraps an optax transformation in `FromOptax`."""
     from stackwise.optimizers.wrappers.from_optax import FromOptax  # It imports this file.
 
     if is_optax(optimizer):
@@ -103,12 +109,20 @@ def as_optimizer(optimizer: AnyOptimizer) -> Optimizer:
     return optimizer
 
 
+def inner_update(
+    optimizer: Optimizer, step: Array, grads: Tree, weights: Tree, slots: Tree, params: Params
+) -> tuple[Tree, Tree, dict[str, Array]]:
+    """Takes a step of an inner optimizer, without storing its slots: the outer one holds them."""
+    store_slots = False  # Passed by position, since a user's `tree_update` may take only `*args`.
+    return optimizer.tree_update(step, grads, weights, slots, params, store_slots)
+
+
 def prefixed(prefix: str, params: Params) -> Params:
-    """Returns an inner optimizer's numbers, named apart from those of others."""
+    """Returns `params` with `<prefix>/` before each name, to keep inner optimizers' names apart."""
     return {f"{prefix}/{name}": value for name, value in params.items()}
 
 
 def unprefixed(prefix: str, params: Params) -> Params:
-    """Undoes `prefixed`."""
+    """Returns the entries that `prefixed` gave this prefix, under their original names."""
     start = f"{prefix}/"
     return {name.removeprefix(start): x for name, x in params.items() if name.startswith(start)}

@@ -13,13 +13,14 @@ from stackwise.optimizers.wrappers.base import OnAllWeights, OptaxTransformation
 
 @configurable("trax.optimizers")
 class FromOptax(OnAllWeights):
-    """Runs an optax transformation. Whatever takes an optimizer does this to one by itself.
+    """Runs an optax transformation. Whatever takes an optimizer wraps one in this automatically.
 
-    It sees the weights as a flat list. It has its own learning rate, and a task's schedule, if
-    there is one, multiplies its updates.
+    The transformation sees the weights as a flat list. It has its own learning rate, and a task's
+    schedule, if there is one, multiplies its updates.
 
     Args:
-        transformation: It, or for gin the name of optax's function that makes it, such as 'lion'.
+        transformation: The transformation, or for gin the name of the optax function that makes
+            it, such as 'lion'.
         options: That function's arguments.
     """
 
@@ -31,7 +32,7 @@ class FromOptax(OnAllWeights):
         super().__init__(learning_rate=1.0)
         if isinstance(transformation, str):
             make = getattr(import_extra("optax", "optax"), transformation)
-            transformation = make(**options or {})
+            transformation = make(**(options or {}))
         if not is_optax(transformation):
             raise TypeError(f"Expected something like optax.adam(0.001); got {transformation!r}.")
         self._transformation = transformation
@@ -43,10 +44,10 @@ class FromOptax(OnAllWeights):
         self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
     ) -> Update:
         template = jax.eval_shape(self._transformation.init, weights)
-        own = [iter(x) for x in slots]
+        unread = [iter(arrays) for arrays in slots]  # Undoes `_as_slots`, in the same order.
 
         def restored(path: Any, like: Any) -> Array:
-            x = next(own[_owner(path, like, weights)])
+            x = next(unread[_owner(path, like, weights)])
             return jax.random.wrap_key_data(x) if _is_key(like) else x
 
         state = jax.tree.map_with_path(restored, template)
@@ -57,7 +58,7 @@ class FromOptax(OnAllWeights):
 
 
 def _as_slots(state: Any, weights: list[Array]) -> list[list[Array]]:
-    """Gives each array of the state to its weight, so that it is sharded and saved with it."""
+    """Files each array of optax's state under its weight, with which it is sharded and saved."""
     slots: list[list[Array]] = [[] for _ in weights]
     for path, x in jax.tree.leaves_with_path(state):
         slots[_owner(path, x, weights)].append(jax.random.key_data(x) if _is_key(x) else x)
@@ -65,7 +66,10 @@ def _as_slots(state: Any, weights: list[Array]) -> list[list[Array]]:
 
 
 def _owner(path: Any, x: Any, weights: list[Array]) -> int:
-    """Returns the index of the weight that `x` is for; the first keeps what is for all."""
+    """Returns the index of the weight that the state's array `x` belongs to.
+
+    Arrays that belong to no single weight, such as the step count, go to weight 0.
+    """
     i = getattr(path[-1], "idx", 0) if path else 0
     return i if i < len(weights) and getattr(x, "shape", ()) == weights[i].shape else 0
 

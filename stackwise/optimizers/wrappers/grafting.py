@@ -13,6 +13,7 @@ from stackwise.optimizers.wrappers.base import (
     Update,
     Wrapper,
     as_optimizer,
+    inner_update,
     prefixed,
     unprefixed,
 )
@@ -22,9 +23,9 @@ from stackwise.optimizers.wrappers.base import (
 class Graft(Wrapper):
     """Steps by `d * |m| / |d|`, where `m` is the step of `magnitude`, and `d` that of `direction`.
 
-    Where `d` is zero, so is the step. A schedule sets the rate of `magnitude`. The norms are those
-    of each array, or with `globally`, those of all together. `d` is measured on the weights, so
-    give `direction` a usual rate: a tiny one would be lost to rounding.
+    Where `d` is zero, so is the step. A schedule sets the learning rate of `magnitude`. The norms
+    are those of each array, or with `globally`, those of all arrays together. `d` is the difference
+    of new and old weights, so give `direction` a usual rate: a tiny one would be lost to rounding.
     """
 
     def __init__(
@@ -48,9 +49,9 @@ class Graft(Wrapper):
         return super().nested_optimizers() + self._direction.nested_optimizers()
 
     def trained_arrays(self, arrays: WeightArrays) -> list[bool]:
-        return list(
-            map(min, self._inner.trained_arrays(arrays), self._direction.trained_arrays(arrays))
-        )
+        by_magnitude = self._inner.trained_arrays(arrays)
+        by_direction = self._direction.trained_arrays(arrays)
+        return [m and d for m, d in zip(by_magnitude, by_direction, strict=True)]
 
     def bound_to(self, arrays: WeightArrays) -> Self:
         bound = super().bound_to(arrays)
@@ -58,26 +59,32 @@ class Graft(Wrapper):
         return bound
 
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
-        each = (optimizer.tree_init(weights)[0] for optimizer in (self._inner, self._direction))
-        return list(zip(*each, strict=True))
+        m_slots, _ = self._inner.tree_init(weights)
+        d_slots, _ = self._direction.tree_init(weights)
+        return list(zip(m_slots, d_slots, strict=True))
 
     def _update(
         self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
     ) -> Update:
-        own = unprefixed("magnitude", params) | {"learning_rate": params["learning_rate"]}
-        by_magnitude, m_slots, metrics = self._inner.tree_update(
-            step, grads, weights, [x for x, _ in slots], own, False
+        m_params = unprefixed("magnitude", params) | {"learning_rate": params["learning_rate"]}
+        d_params = unprefixed("direction", params)
+        by_magnitude, m_slots, metrics = inner_update(
+            self._inner, step, grads, weights, [m for m, _ in slots], m_params
         )
-        by_direction, d_slots, _ = self._direction.tree_update(
-            step, grads, weights, [x for _, x in slots], unprefixed("direction", params), False
+        by_direction, d_slots, _ = inner_update(
+            self._direction, step, grads, weights, [d for _, d in slots], d_params
         )
-        ms = [new - w for new, w in zip(by_magnitude, weights, strict=True)]
-        ds = [new - w for new, w in zip(by_direction, weights, strict=True)]
-        factors = [_ratio(ms, ds)] * len(ds) if self._globally else list(map(_ratio, ms, ds))
-        new = [w + factor * d for w, factor, d in zip(weights, factors, ds, strict=True)]
+        m_steps = [new - w for new, w in zip(by_magnitude, weights, strict=True)]
+        d_steps = [new - w for new, w in zip(by_direction, weights, strict=True)]
+        if self._globally:
+            factors = [_norm_ratio(m_steps, d_steps)] * len(weights)
+        else:
+            factors = [_norm_ratio(m, d) for m, d in zip(m_steps, d_steps, strict=True)]
+        new = [w + factor * d for w, factor, d in zip(weights, factors, d_steps, strict=True)]
         return new, list(zip(m_slots, d_slots, strict=True)), metrics
 
 
-def _ratio(magnitude: Tree, direction: Tree) -> Array:
+def _norm_ratio(magnitude: Tree, direction: Tree) -> Array:
+    """Computes `|magnitude| / |direction|`, or 0 if the direction is zero."""
     length = l2_norm(direction)
     return l2_norm(magnitude) / np.where(length == 0, np.inf, length)

@@ -14,6 +14,7 @@ from stackwise.optimizers.wrappers.base import (
     OnAllWeights,
     Update,
     as_optimizer,
+    inner_update,
     is_optax,
     prefixed,
     unprefixed,
@@ -27,12 +28,12 @@ class Partition(OnAllWeights):
     """Gives each part of a model its own optimizer, as in `{'*Embedding*': SGD(), '*': Adam()}`.
 
     Weights belong to the first selector that picks a layer around them; see `layers.find_layers`.
-    Those that none picks are left to other tasks, and get no gradients or slots in this one. Each
-    part's metrics are reported, such as `train/part0/gradients_l2`.
+    Weights that no selector picks are left to other tasks, and get no gradients or slots in this
+    one. Each part's metrics are reported, such as `train/part0/gradients_l2`.
 
     Args:
-        parts: For each selector, an optimizer or a pair `(optimizer, schedule)`. One without a
-            schedule follows the task's if there is one, and else keeps its own rate.
+        parts: For each selector, an optimizer or a pair `(optimizer, schedule)`. A part without a
+            schedule follows the task's schedule if there is one, and else keeps its own rate.
     """
 
     traits = OptimizerTraits(has_own_rates=True)
@@ -52,7 +53,7 @@ class Partition(OnAllWeights):
         self._schedules: list[Schedule | None] = [schedule for _, schedule in pairs]
         if any(each.traits.splits_batches for each in self.nested_optimizers()):
             raise ValueError("All parts share each batch. Put `Accumulate` around the `Partition`.")
-        self._members: list[list[int]] | None = None
+        self._members: list[list[int]] | None = None  # Each part's arrays, set by `bound_to`.
         self._opt_params = {
             "learning_rate": tuple(x.opt_params["learning_rate"] for x in self._optimizers)
         }
@@ -62,7 +63,7 @@ class Partition(OnAllWeights):
     def nested_optimizers(self) -> list[Optimizer]:
         return [self, *(each for part in self._optimizers for each in part.nested_optimizers())]
 
-    def _divide(self, arrays: WeightArrays) -> list[list[int]]:
+    def _indices_by_part(self, arrays: WeightArrays) -> list[list[int]]:
         """Returns the indices of each part's arrays."""
         owners = arrays.first_to_pick(self._selectors)
         return [
@@ -70,23 +71,23 @@ class Partition(OnAllWeights):
         ]
 
     def trained_arrays(self, arrays: WeightArrays) -> list[bool]:
-        flags: dict[int, bool] = {}
-        for selector, optimizer, own in zip(
-            self._selectors, self._optimizers, self._divide(arrays), strict=True
-        ):
-            if not own and selector != "*":
+        is_trained: dict[int, bool] = {}
+        parts = zip(self._selectors, self._optimizers, self._indices_by_part(arrays), strict=True)
+        for selector, optimizer, indices in parts:
+            if not indices and selector != "*":
                 raise ValueError(
                     f"The part {selector!r} has no weights that an earlier one has not taken. Put "
                     "the narrower selectors first."
                 )
-            flags.update(zip(own, optimizer.trained_arrays(arrays.at(own)), strict=True))
-        return [flags.get(i, False) for i in range(len(arrays))]
+            flags = optimizer.trained_arrays(arrays.at(indices))
+            is_trained.update(zip(indices, flags, strict=True))
+        return [is_trained.get(i, False) for i in range(len(arrays))]
 
     def bound_to(self, arrays: WeightArrays) -> Self:
         bound = copy.copy(self)
-        bound._members = self._divide(arrays)
+        bound._members = self._indices_by_part(arrays)
         pairs = zip(self._optimizers, bound._members, strict=True)
-        bound._optimizers = [optimizer.bound_to(arrays.at(own)) for optimizer, own in pairs]
+        bound._optimizers = [optimizer.bound_to(arrays.at(indices)) for optimizer, indices in pairs]
         return bound
 
     def learning_rate_at(self, step: int, given: Tree) -> Tree:
@@ -94,20 +95,26 @@ class Partition(OnAllWeights):
             found = optimizer.learning_rate_at(step, schedule(step) if schedule else given)
             return optimizer.opt_params["learning_rate"] if found is None else found
 
-        each = given if isinstance(given, tuple) else [given] * len(self._optimizers)
-        return tuple(map(rate, self._optimizers, self._schedules, each))
+        given_by_part = given if isinstance(given, tuple) else [given] * len(self._optimizers)
+        return tuple(map(rate, self._optimizers, self._schedules, given_by_part))
 
     def _parts(self) -> list[tuple[int, Optimizer, list[int]]]:
+        """Returns the number, the optimizer and the array indices of each part that has weights."""
         if self._members is None:
             raise ValueError(
                 "Partition needs the model's paths. Use it in a `Loop` or a `Trainer`."
             )
-        return [(i, self._optimizers[i], own) for i, own in enumerate(self._members) if own]
+        return [
+            (part, self._optimizers[part], indices)
+            for part, indices in enumerate(self._members)
+            if indices
+        ]
 
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
         slots: dict[int, Tree] = {}
-        for _, optimizer, own in self._parts():
-            slots.update(zip(own, optimizer.tree_init([weights[i] for i in own])[0], strict=True))
+        for _, optimizer, indices in self._parts():
+            part_slots, _ = optimizer.tree_init([weights[i] for i in indices])
+            slots.update(zip(indices, part_slots, strict=True))
         return [slots[i] for i in range(len(weights))]
 
     def _update(
@@ -115,14 +122,19 @@ class Partition(OnAllWeights):
     ) -> Update:
         metrics = {"gradients_l2": l2_norm(grads), "weights_l2": l2_norm(weights)}
         new_weights, new_slots = list(weights), list(slots)
-        for part, optimizer, own in self._parts():
-            rate = {"learning_rate": params["learning_rate"][part]}
-            g, w, s = ([each[i] for i in own] for each in (grads, weights, slots))
-            *results, found = optimizer.tree_update(
-                step, g, w, s, unprefixed(f"part{part}", params) | rate, False
+        for part, optimizer, indices in self._parts():
+            prefix, rate = f"part{part}", params["learning_rate"][part]
+            part_weights, part_slots, part_metrics = inner_update(
+                optimizer,
+                step,
+                [grads[i] for i in indices],
+                [weights[i] for i in indices],
+                [slots[i] for i in indices],
+                unprefixed(prefix, params) | {"learning_rate": rate},
             )
-            for i, *new in zip(own, *results, strict=True):
-                new_weights[i], new_slots[i] = new
-            is_one_rate = not isinstance(rate["learning_rate"], tuple)
-            metrics |= prefixed(f"part{part}", (found | rate) if is_one_rate else found)
+            for i, w, s in zip(indices, part_weights, part_slots, strict=True):
+                new_weights[i], new_slots[i] = w, s
+            if not isinstance(rate, tuple):  # A nested `Partition` reports its rates itself.
+                part_metrics = part_metrics | {"learning_rate": rate}
+            metrics |= prefixed(prefix, part_metrics)
         return new_weights, new_slots, metrics
