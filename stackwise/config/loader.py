@@ -92,14 +92,15 @@ def _import(statement: Import, allow_imports: bool) -> None:
             "--allow-imports (in Python, `allow_imports=True`)."
         )
     folders = [str(statement.folder.resolve()), str(Path.cwd())]
-    sys.path += folders
+    added = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path += added
     try:
         importlib.import_module(module)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
         raise ConfigError(f"{line}: cannot import '{statement.module}': {problem}") from error
     finally:
-        for folder in folders:
+        for folder in added:
             sys.path.remove(folder)
 
 

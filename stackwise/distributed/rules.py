@@ -99,7 +99,7 @@ class TensorParallel(Rule):
     def splitters(self, model: tl.Layer) -> Iterator[tuple[tl.Layer, Splitter]]:
         (axis,) = self.mesh_axes
         layers = [place.layer for place in walk(model)]
-        blocks = [list(find_layers(x, tl.Dense).values()) for x in layers if _is_residual(x)]
+        blocks = [list(find_layers(x, tl.Dense).values()) for x in layers if x.traits.is_residual]
         last_in_a_block = {id(denses[-1]) for denses in blocks if len(denses) > 1}
         for layer in layers:
             if isinstance(layer, tl.Embedding) or id(layer) in last_in_a_block:
@@ -108,10 +108,6 @@ class TensorParallel(Rule):
                 yield layer, _last_axes_splitter((None, axis), must_divide=False)
             elif isinstance(layer, (tl.SelfAttention, tl.LSHSelfAttention, tl.EncDecAttention)):
                 yield layer, _last_axes_splitter((axis, None, None), must_divide=False)
-
-
-def _is_residual(layer: tl.Layer) -> bool:
-    return layer.traits.is_residual or isinstance(layer, tl.ReversibleHalfResidual)
 
 
 def _last_axes_splitter(axes: Spec, must_divide: bool) -> Splitter:

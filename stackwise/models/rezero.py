@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
+from stackwise.base.traits import portable
 from stackwise.combinators.serial import Layers, flatten_layers
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -30,6 +31,7 @@ def ResidualZero(*layers: Layers, shortcut: Layers = None) -> tl.Serial:
     return tl.Residual(branch, tl.Weights(_zeros), tl.Multiply(), shortcut=shortcut)
 
 
+@portable
 def _zeros(shape: Sequence[int], rng: Key) -> Array:
     return np.zeros(shape, np.float32)
 

@@ -25,3 +25,11 @@ def test_the_neural_gpu_drops_out_only_in_training():
 
     assert_array_equal(*outputs("eval"))
     assert not np.allclose(*outputs("train"))
+
+
+def test_a_fault_in_a_users_attention_is_not_hidden_by_the_second_way_to_call_it():
+    def attention(*, n_heads, d_qk, **options):
+        raise TypeError("the real fault")
+
+    with pytest.raises(TypeError, match="Called like SelfAttention: the real fault"):
+        models.ConfigurableTransformerLM(5, n_layers=1, attention_type=attention)

@@ -149,7 +149,7 @@ class ReversibleHalfResidual(ReversibleLayer):
     `ReversibleSwap`, so that `a` and `b` update each other.
     """
 
-    traits = STOCK
+    traits = STOCK.replace(is_residual=True)
 
     def __init__(
         self,
