@@ -25,6 +25,7 @@ from stackwise.distributed.layout import Layout
 from stackwise.errors import ConfigError
 from stackwise.inspection import Summary
 from stackwise.runs import saved_config
+from stackwise.runs.folder import refuse_to_replace_a_runs_file
 from stackwise.supervised import building, from_gin
 from stackwise.supervised.training.evaluation import Evaluator
 from stackwise.supervised.training.tasks import EvalTask
@@ -48,14 +49,15 @@ def load(folder: FilePath, *, allow_imports: bool = False) -> "TrainedRun":
 class TrainedRun:
     """What `load` returns. The commands `eval`, `predict`, `generate` and `export` call it.
 
-    The run's gin bindings hold only while one of its methods works, and then in all threads.
+    The run's gin bindings hold only while one of its methods works. Gin has one set of
+    bindings for all threads, so such methods take turns, and meanwhile other threads see the run's.
 
     Attributes:
         folder: The run folder.
     """
 
     def __init__(self, folder: FilePath, *, allow_imports: bool = False) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = Path(folder).expanduser().absolute()
         if self.folder.is_file():
             raise NotADirectoryError(f"{self.folder} is a file. Give the run's folder.")
         self._config, self._allow_imports = self.folder / saved_config.FILE_NAME, allow_imports
@@ -77,15 +79,18 @@ class TrainedRun:
                     "Build it there, and load it with `init_from_file`."
                 )
         self._files = run_files.RunFiles.saved_in(self.folder)
+        self._model: Layer | None = None
 
-    @functools.cached_property
+    @property
     def model(self) -> Layer:
         """The trained model in eval mode, with its weights' `MovingAverage` if there is one."""
         with self._bindings.in_use():
-            with self._files.in_use():
-                model = building.build_model(from_gin.configured("model"), "eval")
-            model.init_from_file(self._checkpoint, averaged=True)
-        return model
+            if self._model is None:
+                with self._files.in_use():
+                    model = building.build_model(from_gin.configured("model"), "eval")
+                model.init_from_file(self._checkpoint, averaged=True)
+                self._model = model
+            return self._model
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -199,6 +204,7 @@ class TrainedRun:
 
     def export(self, path: FilePath) -> None:
         """Writes the model as StableHLO; see `interop.export`."""
+        refuse_to_replace_a_runs_file(Path(path).expanduser())
         with self._bindings.in_use():
             interop.export(self.model, path)
 
@@ -217,6 +223,8 @@ class TrainedRun:
         label_column: str | None,
     ) -> Iterator[Inputs]:
         """Yields data that is read with the run's tokenizer, labels and bindings."""
+        if source is not None and not isinstance(source, (str, os.PathLike)):
+            raise TypeError(f"The data must be the path of a file; got a {type(source).__name__}.")
         with self._read_config().in_use():
             from_gin.bind_data(str(self._config), source, input_columns, label_column)
             self._files.purpose = purpose
@@ -243,6 +251,6 @@ def _with_rows(inputs: Inputs) -> FileInputs:
 
 def _as_texts(prediction: Prediction) -> list[str]:
     return [
-        x if isinstance(x, str) else format(x, ".4f" if name == "probability" else ".7g")
+        format(x, ".4f" if name == "probability" else ".7g") if isinstance(x, float) else str(x)
         for name, x in prediction.items()
     ]

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import gin
 import numpy as np
@@ -55,3 +56,23 @@ def test_runs_and_the_program_keep_their_bindings_apart():
     assert gin.config_str() == before
     with pytest.raises(TypeError):
         tl.Dense()  # The first run binds `n_units`.
+
+
+def test_runs_in_several_threads_give_their_own_results():
+    names = ["image_classifier", "wrapped_optimizer"]
+    expected = [float(RECORDED[name]["printed"][0].split()[1]) for name in names]
+    runs = [stackwise.load(f"runs/{name}") for name in names]
+    with ThreadPoolExecutor(4) as pool:
+        losses = list(pool.map(lambda run: run.evaluate()["eval/loss"], runs * 2))
+    assert_allclose(losses, expected * 2, atol=1e-4)
+    assert gin.config_str() == ""
+
+
+def test_a_run_stays_open_in_another_folder_and_guards_its_files(monkeypatch):
+    run = stackwise.load("runs/wrapped_optimizer")
+    monkeypatch.chdir("runs")
+    assert len(run.predict("../table.csv")) == 16
+    with pytest.raises(ValueError, match="which a run needs"):
+        run.export("wrapped_optimizer/model.safetensors")
+    with pytest.raises(TypeError, match="must be the path of a file; got a list"):
+        run.predict([{"width": 1}])

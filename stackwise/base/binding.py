@@ -85,7 +85,7 @@ class Binding:
         cached = self.outer.cached_weights if self.outer else {}
         return {v: cached[v][1] for v in variables if v in cached and cached[v][0] == self.trace}
 
-    def take_state(self, changes: dict[Variable, Tree]) -> None:
+    def record_state(self, changes: dict[Variable, Tree]) -> None:
         """Overlays new state, and notes that it is new."""
         self.values.update(changes)
         self.changed_state.update(changes)
@@ -96,7 +96,7 @@ class Binding:
         """Hands the state that changed to the enclosing binding, or else to the layers."""
         changes = {variable: self.values[variable] for variable in self.changed_state}
         if self.outer is not None:
-            self.outer.take_state(changes)
+            self.outer.record_state(changes)
             return
         refuse_traced_state(list(changes.values()))
         for variable, value in changes.items():
@@ -132,7 +132,7 @@ def write_state(values: dict[Variable, Tree]) -> None:
     changes = {key: x for key, x in values.items() if not _is_same(x, read(key))}
     if binding.signatures is None:
         refuse_traced_state([x for key, x in changes.items() if not binding.holder_of(key)])
-    binding.take_state(changes)
+    binding.record_state(changes)
 
 
 def _is_same(tree: Tree, other: Tree) -> bool:

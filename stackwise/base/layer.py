@@ -95,6 +95,8 @@ class Layer:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if not isinstance(cls.traits, Traits):
+            raise TypeError(f"{cls.__name__}.traits must be like `Traits(is_pure=True)`.")
         if has_code_beyond_its_traits(cls):
             cls.traits = cls.traits.without_promises()
         if "__setstate__" in vars(cls):

@@ -45,7 +45,7 @@ def call(layer: Layer, x: Tree, weights: Tree, state: Tree, rng: Key | None) -> 
     """Implements `Layer.__call__`."""
     with Binding(layer, rng) as binding:
         _bind_weights(layer, x, weights, binding)
-        binding.take_state(_scattered(nesting.scatter_state, layer, x, state, []))
+        binding.record_state(_scattered(nesting.scatter_state, layer, x, state, []))
         outputs = run(layer, x, binding)
     try:
         binding.pass_state_outwards()
@@ -83,6 +83,7 @@ def pure_call(
 
 def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = False) -> Tree:
     """Calls `layer.forward` in the open `binding`, and turns any failure into a `LayerError`."""
+    # Inside a view from `with_mode`, a call of an original layer goes to the view's copy of it.
     outer_viewer = binding.viewer
     if outer_viewer is not None and layer._view is None:
         layer = outer_viewer.stand_in_for(layer)

@@ -23,7 +23,8 @@ class Traits:
 
     Set them as `traits` on a layer's class or on one layer, or pass them to `Fn`. The first five
     are promises about the layer's code: a subclass that adds or overrides a method other than
-    `__init__` loses them, unless it declares them again.
+    `__init__` loses them, unless it declares them again. Nothing checks a promise, and a false one
+    changes results; to test it, compare with `fastmath.set_optimizations(False)`.
 
     Attributes:
         is_pure: `forward` depends only on its inputs, on the layer's attributes, weights, state and
@@ -82,6 +83,12 @@ class Traits:
     is_in_paths: bool = True
     title: str | None = None
     origin: str | None = None
+
+    def __post_init__(self) -> None:
+        choices = {"cross_entropy_of": ("logits", "log_probs"), "state": ("cache", "fixed")}
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in (*allowed, None):
+                raise ValueError(f"{name} must be one of {allowed}, or None; got {value!r}.")
 
     def replace(self, **changes: Any) -> Self:
         """Returns these traits with some changed."""

@@ -10,7 +10,6 @@ from stackwise.config import load_config, registry
 from stackwise.errors import ConfigError
 
 A_RUN = "a run folder that `stackwise train` wrote"
-_SUFFIXES_IN_A_RUN = (".gin", ".gz", ".json", ".jsonl", ".safetensors")
 
 
 def add_run(parser: argparse.ArgumentParser, meaning: str = A_RUN) -> None:
@@ -84,14 +83,10 @@ def is_a_run(name: str) -> bool:
 
 def output_path(name: str | Path, data: str | None = None) -> Path:
     """Returns where a command may write, which is neither its data nor a file that a run needs."""
-    from stackwise.runs import saved_config
+    from stackwise.runs.folder import refuse_to_replace_a_runs_file
 
     path = Path(name).expanduser()
     if path.is_file() and data and path.samefile(Path(data).expanduser()):
         raise ValueError(f"The output would replace the data, {path}. Choose another file.")
-    is_in_a_run = path.with_name(saved_config.FILE_NAME).exists()
-    if path.is_file() and is_in_a_run and path.suffix in _SUFFIXES_IN_A_RUN:
-        raise ValueError(
-            f"The output would replace {path}, which a run needs. Choose another file."
-        )
+    refuse_to_replace_a_runs_file(path)
     return path

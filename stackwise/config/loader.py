@@ -98,6 +98,8 @@ def _import(statement: Import, allow_imports: bool) -> None:
         importlib.import_module(module)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
+            problem += ". Put it beside the config, in the current folder, or on PYTHONPATH."
         raise ConfigError(f"{line}: cannot import '{statement.module}': {problem}") from error
     finally:
         for folder in added:

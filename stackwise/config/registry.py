@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import importlib
 import inspect
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gin.selector_map import SelectorMap
 from stackwise.compat.hooks import unsupported_message
 
 MACRO = "gin.macro"
+_tables_lock = threading.RLock()
 
 
 class BindingKey(NamedTuple):
@@ -167,13 +169,17 @@ def empty_tables() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def using_tables(tables: dict[str, Any]) -> Iterator[None]:
-    """Makes gin use other tables of bindings, in all threads, inside a `with` block."""
-    outer = {name: getattr(gin.config, name) for name in tables}
-    vars(gin.config).update(tables)
-    try:
-        yield
-    finally:
-        vars(gin.config).update(outer)
+    """Makes gin use other tables of bindings inside a `with` block.
+
+    Gin has one set for all threads, so a thread waits here while another is inside such a block.
+    """
+    with _tables_lock:
+        outer = {name: getattr(gin.config, name) for name in tables}
+        vars(gin.config).update(tables)
+        try:
+            yield
+        finally:
+            vars(gin.config).update(outer)
 
 
 def was_used(key: BindingKey) -> bool:

@@ -43,6 +43,8 @@ def sample_text(
     top_p: float | None = None,
 ) -> Iterator[str]:
     """Returns the pieces of text, as they come, with which an eval model continues `prompt`."""
+    if n_tokens < 0:
+        raise ValueError(f"The number of tokens must be at least 0; got {n_tokens}.")
     options = _Options(temperature=temperature, top_k=top_k, top_p=top_p)
     if tokenizer is None:
         ids = list(prompt.encode(errors="surrogateescape"))

@@ -68,6 +68,9 @@ class Optimizer:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if not isinstance(cls.traits, (OptimizerTraits, property)):
+            example = "OptimizerTraits(is_per_array=True)"
+            raise TypeError(f"{cls.__name__}.traits must be like `{example}`.")
         if has_code_beyond_its_traits(cls) and isinstance(cls.traits, OptimizerTraits):
             cls.traits = dataclasses.replace(cls.traits, is_per_array=False, is_portable=False)
 
@@ -164,7 +167,10 @@ class Optimizer:
         opt_params: Params,
         are_stacked: Sequence[bool] | None = None,
     ) -> tuple[Tree, Tree, dict[str, Array]]:
-        """Like `tree_update`, but updates each slice of a stacked array of weights separately."""
+        """Clips the gradients, and calls `update` for each array; returns as `tree_update` does.
+
+        Each slice of an array that `are_stacked` marks is updated separately.
+        """
         grads, weights = flat_arrays(grad_tree, weight_tree, slots)
         norms = {"gradients_l2": l2_norm(grads), "weights_l2": l2_norm(weights)}
         if self._clip_grad_norm is not None:

@@ -64,16 +64,20 @@ class FusedLoss(Serial):
 
         weights = np.ones(np.shape(targets)) if weights is None else weights
         weights = np.asarray(weights).astype(np.float32)
-        chunks = (_chunked(array, len(x.shape) - 1) for array in (x, weights, targets))
+        # Rows that fill up the chunks have no weight. They are copies, since a layer may give NaN
+        # for zeros, and no weight would hide that from the gradient.
+        n_row_axes = len(x.shape) - 1
+        arrays = (x, "edge"), (weights, "constant"), (targets, "edge")
+        chunks = (_chunked(array, n_row_axes, padding) for array, padding in arrays)
         total = _summed_over_chunks(loss_of_chunk, self._head.weights, *chunks)
         return ratio(total, denominator(np.sum(weights)))
 
 
-def _chunked(array: Array, n_row_axes: int) -> Array:
-    """Returns `[n_chunks, rows per chunk, ...]`. Rows of zeros, with no weight, fill them up."""
+def _chunked(array: Array, n_row_axes: int, padding: str) -> Array:
+    """Returns `[n_chunks, rows per chunk, ...]`. `padding` is a mode of `np.pad`."""
     n_rows = math.prod(array.shape[:n_row_axes])
     rows = np.reshape(array, (n_rows, *array.shape[n_row_axes:]))
-    rows = np.pad(rows, [(0, -n_rows % _N_CHUNKS)] + [(0, 0)] * (len(rows.shape) - 1))
+    rows = np.pad(rows, [(0, -n_rows % _N_CHUNKS)] + [(0, 0)] * (len(rows.shape) - 1), padding)
     # Rows are dealt out in turn, so that each chunk has some of every device's.
     return np.swapaxes(np.reshape(rows, (-1, _N_CHUNKS, *rows.shape[1:])), 0, 1)
 

@@ -12,6 +12,8 @@ from stackwise.runs import saved_config
 from stackwise.runs.checkpoint import Resumable, save_run
 from stackwise.runs.lock import FolderLock
 
+_SUFFIXES_IN_A_RUN = (".gin", ".gz", ".json", ".jsonl", ".safetensors")
+
 
 class RunFolder:
     """The folder of one run. Of several processes, only the first locks it and writes logs.
@@ -59,3 +61,12 @@ class RunFolder:
             if processes.is_chief():
                 saved_config.write_config(self.path, config)
         processes.all_agree("saved")  # Makes the others wait until the file is there.
+
+
+def refuse_to_replace_a_runs_file(path: Path) -> None:
+    """Raises an error if writing an output to `path` could destroy a run."""
+    is_in_a_run = path.with_name(saved_config.FILE_NAME).exists()
+    if path.is_file() and is_in_a_run and path.suffix in _SUFFIXES_IN_A_RUN:
+        raise ValueError(
+            f"The output would replace {path}, which a run needs. Choose another file."
+        )

@@ -56,7 +56,7 @@ def bind_data(
         # An absolute path lets the saved config work from any folder.
         _bind_macro(config_name, "DATA", str(path.absolute()), "--data", "text_inputs.path")
         if not path.exists():
-            raise FileNotFoundError(f"--data: {path} does not exist.")
+            raise FileNotFoundError(f"{path} does not exist. Give the path of the data.")
     if input_columns is not None:
         example = "array_inputs.input_columns"
         _bind_macro(config_name, "INPUT_COLUMNS", input_columns, "--input-column", example)

@@ -1,6 +1,7 @@
 """`stackwise export`: writes a run's model in a form that runs without Stackwise."""
 
 import argparse
+from pathlib import Path
 
 import stackwise
 from stackwise.cli import options
@@ -20,13 +21,14 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise import interop
 
     run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    folder = Path(arguments.run_dir).expanduser()
     if arguments.transformers:
-        path = arguments.output or run.folder / "transformers"
+        path = arguments.output or folder / "transformers"
         interop.save_pretrained(run.model, path)
         print(f"Wrote {path}, which transformers' `from_pretrained` loads.")
         return
-    path = arguments.output or run.folder / "model.stablehlo"
-    run.export(options.output_path(path))
+    path = arguments.output or folder / "model.stablehlo"
+    run.export(path)
     print(
         f"Wrote {path}. With JAX and flatbuffers alone, run it as\n"
         f"  jax.export.deserialize(bytearray(open({str(path)!r}, 'rb').read())).call(*inputs)"

@@ -56,27 +56,28 @@ class CompiledStep:
     """The step for a rewritten model, or with `plainly` for the original.
 
     Attributes:
-        take_one: Compiled; maps `(train_state, inputs, opt_params, rng)` to the new state and
-            the metrics.
-        take_several: The same for queued steps, with their number after `inputs`.
+        run_one: `_step`, compiled. It maps `(train_state, inputs, opt_params, rng)` to the new
+            state and the metrics.
+        run_queue: `_queued_steps`, compiled, which also takes their number.
     """
 
     def __init__(self, options: StepOptions, *, plainly: bool = False) -> None:
         self.options = options
         may_scan = options.optimizer.traits.is_per_array
         self._model = Rewritten(options.model, plainly=plainly, may_scan=may_scan)
+        # For each array, its index among the original's; for a stacked one, a vector of those.
         self._origins = self._model.weight_origins()
         flags = options.trainable.flags
         self._trainable = TrainableMask([flags[origin.flat[0]] for origin in self._origins])
         self._placements: list[Placement] = []
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order: Tree = None
-        self.take_one = fastmath.jit(self._take_one)
-        self.take_several = fastmath.jit(self._take_several)
+        self.run_one = fastmath.jit(self._step)
+        self.run_queue = fastmath.jit(self._queued_steps)
 
     # The step itself
 
-    def _take_one(
+    def _step(
         self, old: TrainState, inputs: StepInputs, params: Params, rng: Key
     ) -> tuple[TrainState, Metrics]:
         options = self.options
@@ -118,7 +119,9 @@ class CompiledStep:
             are_stacked = trainable.select([origin.ndim > 0 for origin in self._origins])
             update = optimizer.update_arrays(step, grads, weights, slots, params, are_stacked)
         else:
-            update = optimizer.tree_update(step, grads, weights, slots, params, False)
+            update = optimizer.tree_update(
+                step, grads, weights, slots, params, False
+            )  # Stores nothing.
         weights, slots, metrics = update
         return trainable.with_frozen(weights, all_weights), trainable.expand(slots), metrics
 
@@ -133,7 +136,7 @@ class CompiledStep:
 
     # Several steps in one dispatch
 
-    def _take_several(
+    def _queued_steps(
         self, first: TrainState, queued: StepInputs, n_steps: Array, params: Params, rng: Key
     ) -> tuple[TrainState, Metrics]:
         """Takes the first `n_steps` steps. That number is traced, so one program serves for all."""
@@ -141,7 +144,7 @@ class CompiledStep:
         def take_step(i: Array, carry: Tree) -> Tree:
             old, rows = carry
             inputs = fastmath.nested_map(lambda x: x[i], queued)
-            new, metrics = self.take_one(old, inputs, params, rng)
+            new, metrics = self.run_one(old, inputs, params, rng)
             return ordered_like(old, new), {
                 k: fastmath.index_update(rows[k], i, metrics[k].astype(np.float32)) for k in rows
             }
@@ -153,8 +156,8 @@ class CompiledStep:
         return result
 
     def gains_from_a_queue(self, old: TrainState, *arguments: Tree) -> bool:
-        """Tells whether `take_several` would work and pay, given the arguments of `take_one`."""
-        (after, metrics), is_brief = active().trace_for_loop(self.take_one, old, *arguments)
+        """Tells whether `run_queue` would work and pay, given the arguments of `run_one`."""
+        (after, metrics), is_brief = active().trace_for_loop(self.run_one, old, *arguments)
         before = fastmath.abstract_eval(lambda x: x)(old)
         keeps_its_shapes = dict(leaves_with_positions(after)) == dict(leaves_with_positions(before))
         return is_brief and keeps_its_shapes and sorted(metrics) == list(_USUAL_METRICS)

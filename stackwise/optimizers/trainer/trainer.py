@@ -54,7 +54,8 @@ class Trainer:
     can be read or replaced between steps, and arrays that were read stay valid.
 
     Args:
-        model_with_loss: An initialised layer whose only output is a scalar.
+        model_with_loss: An initialised layer whose only output is a scalar. The loss can be fused
+            with the model's last layers only if this is `Serial(model, loss)`.
         optimizer: Its slots are used if it has any, and made otherwise. It may be optax's.
         n_devices: How many devices divide each batch; by default one. `Loop` has more options.
         adasum: Must be false.
@@ -105,7 +106,9 @@ class Trainer:
         self._queue: StepQueue | None = None
         self._gains_from_a_queue: dict[BatchShapes, bool] = {}
         self._uncollected: collections.deque[tuple[list[int], Metrics]] = collections.deque()
-        self._own_rate_on_host: tuple[Tree, Tree] = None, None
+        # The optimizer's own learning rate, and its copy on the host.
+        self._own_rate: Tree = None
+        self._own_rate_on_host: Tree = None
         self._last_traced_shapes: str | None = None
 
     # Taking steps
@@ -118,19 +121,20 @@ class Trainer:
         Args:
             batch: The inputs of `model_with_loss`.
             rng: A key, from which this step's key is derived by folding in `step`.
-            step: The step's number, for the optimizer.
+            step: The step's number, for the optimizer and the key; pass a new one each time.
             learning_rate: Replaces the optimizer's own for this step.
 
         Returns:
             The loss, and a dict with `loss`, `gradients_l2` and `weights_l2`.
         """
+        _require_key(rng)
         inputs = self._inputs(batch, step, self._learning_rate(learning_rate, step))
         self._follow_freezing()
         try:
             with self._resident.lock:
                 self.flush()
                 arguments = inputs, self._optimizer.opt_params, rng
-                metrics = self._run(lambda compiled, old: compiled.take_one(old, *arguments))
+                metrics = self._run(lambda program, old: program.run_one(old, *arguments))
         except LayerError as error:
             if not (self._chooses_its_layout and self.layout.lacks_per_device_mode(error)):
                 raise
@@ -143,8 +147,10 @@ class Trainer:
     def submit(self, batch: Tree, rng: Key, step: int, learning_rate: Tree = None) -> None:
         """Like `one_step`, but may queue the step, to dispatch it together with later ones.
 
-        The queue is flushed when it is full, and when anything reads or writes the model's weights
-        or state, or the slots. The step's metrics are kept until `collect` takes them.
+        Steps share a queue if the model is small and on one device, their batches are small tuples
+        of NumPy's arrays, and `rng` is the same object. The queue is flushed when it is full, and
+        when anything reads or writes the model's weights or state, or the slots. The step's metrics
+        are kept until `collect` takes them.
         """
         self._follow_freezing()
         rate, params = self._learning_rate(learning_rate, step), self._optimizer.opt_params
@@ -161,6 +167,7 @@ class Trainer:
                 self._uncollected.append(([step], metrics))
                 return
             if self._queue is None or not self._queue.accepts(batch_shapes, params, rng):
+                _require_key(rng)
                 self.flush()
                 self._resident.check_out(self._step)  # So that any use of the model flushes.
                 self._queue = StepQueue(batch_shapes, params, rng)
@@ -175,7 +182,7 @@ class Trainer:
             if (queue := self._queue) is not None:
                 self._queue = None
                 arguments = queue.inputs, numpy.int32(len(queue.steps)), queue.params, queue.rng
-                metrics = self._run(lambda compiled, old: compiled.take_several(old, *arguments))
+                metrics = self._run(lambda program, old: program.run_queue(old, *arguments))
                 self._uncollected.append((queue.steps, metrics))
 
     def collect(self, *, wait: bool = True) -> list[StepResults]:
@@ -206,6 +213,7 @@ class Trainer:
 
     def _would_gain(self, batch: Tree, rng: Key, rate: Tree) -> bool:
         """Traces the step, to tell whether batches like this one are worth a queue."""
+        _require_key(rng)
         self.flush()
         arguments = StepInputs(batch, numpy.int32(0), rate), self._optimizer.opt_params, rng
         try:
@@ -221,13 +229,13 @@ class Trainer:
         """Returns JAX's `Lowered` form of the step, which shows its program and its memory."""
         inputs = self._inputs(batch, 0, self._learning_rate(None, 1))
         arguments = inputs, self._optimizer.opt_params, fastmath.random.get_prng(0)
-        return self._step.take_one.lower(self._step.packed(self.slots), *arguments)  # type: ignore[attr-defined]
+        return self._step.run_one.lower(self._step.packed(self.slots), *arguments)  # type: ignore[attr-defined]
 
     def diagnose(self, batch: Tree, rng: Key, step: int) -> str:
         """Repeats a step that was skipped; says in which layer inf or NaN first arose."""
         plain, inputs = self._step.plain(), self._inputs(batch, step, self._learning_rate(None, 1))
         arguments = plain.packed(self.slots), inputs, self._optimizer.opt_params, rng
-        return first_culprit(self._model, lambda: plain.take_one(*arguments))
+        return first_culprit(self._model, lambda: plain.run_one(*arguments))
 
     @property
     def model_with_loss(self) -> Layer:
@@ -273,9 +281,9 @@ class Trainer:
         own = self._optimizer.opt_params["learning_rate"]
         rate = self._optimizer.learning_rate_at(step, None if given is own else given)
         if rate is None:
-            if self._own_rate_on_host[0] is not own:  # Reading it each time would be slow.
-                self._own_rate_on_host = own, fastmath.nested_map(_on_host, own)
-            return self._own_rate_on_host[1]
+            if self._own_rate is not own:  # Reading it each time would be slow.
+                self._own_rate, self._own_rate_on_host = own, fastmath.nested_map(_on_host, own)
+            return self._own_rate_on_host
         if isinstance(rate, (int, float)):
             return numpy.float32(rate)
         return fastmath.nested_map(
@@ -326,6 +334,11 @@ def _new_slots(options: StepOptions) -> Tree:
         return slots(weights)
     placements = layout.placements_of(weights)
     return fastmath.jit(lambda traced: layout.placed_like(placements, slots(traced)))(weights)
+
+
+def _require_key(rng: Key) -> None:
+    if not hasattr(rng, "dtype"):
+        raise TypeError(f"rng must be a key, such as `fastmath.random.get_prng(0)`; got {rng!r}.")
 
 
 def _as_list(values: Array) -> list[float]:

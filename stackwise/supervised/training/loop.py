@@ -174,7 +174,7 @@ class Loop:
         """Takes `n_steps` more steps, or fewer if `stop` is called.
 
         However it ends, also by Ctrl-C or an exception, the finished steps are saved. A loss that
-        is not finite raises a `FloatingPointError` at the next evaluation or checkpoint instead,
+        is not finite raises `errors.Diverged` at the next evaluation or checkpoint instead,
         and leaves the last checkpoint as it is; so does any exception in one of several processes.
         """
         self._is_stopping, may_save = False, True
@@ -235,17 +235,19 @@ class Loop:
             self._trainers[index],
             self._train_metrics[index],
         )
-        number = task.first_step_number + step - 1
-        rate = task.learning_rate(number)
+        optimizer_step = task.first_step_number + step - 1  # Trax's older `Trainer` counts from 0.
+        rate = task.learning_rate(optimizer_step)
         try:
             batch = task.next_batch()
         except OutOfData as error:
             error.args = (f"Step {step} (task {index}, with loss {task.loss_name}): {error}",)
             raise
-        trainer.submit(batch, self._training_key, number, rate)
+        trainer.submit(batch, self._training_key, optimizer_step, rate)
         metrics.learning_rate = rate
         if self._on_non_finite == "debug":
-            metrics.raise_if_diverged(lambda: trainer.diagnose(batch, self._training_key, number))
+            metrics.raise_if_diverged(
+                lambda: trainer.diagnose(batch, self._training_key, optimizer_step)
+            )
 
     def stop(self, reason: str | None = None) -> None:
         """Makes `run` return after the current step, and shows the reason if there is one."""
