@@ -35,6 +35,12 @@ def differentiating_backend(request):
 
 
 @pytest.fixture
+def on_numpy():
+    """Runs a test on the `numpy` backend, which compiles nothing."""
+    yield from _using("numpy")
+
+
+@pytest.fixture
 def on_tensorflow():
     """Runs a test on the `tensorflow-numpy` backend."""
     yield from _using("tensorflow-numpy")

@@ -1,11 +1,10 @@
 import importlib
 import pkgutil
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from helpers import run_python
 
 import stackwise
 
@@ -14,27 +13,23 @@ MODULES = [module.name for module in pkgutil.walk_packages(stackwise.__path__, "
 MODULES = [name for name in MODULES if ".backends.tensorflow." not in name]
 
 
-def python(code, *options):
-    command = [sys.executable, *options, "-c", code]
-    return subprocess.run(command, capture_output=True, text=True, check=True)
-
-
 def test_importing_layers_is_silent_and_touches_no_backend():
-    result = python(
+    result = run_python(
+        "-c",
         "import sys; from stackwise import layers as tl; tl.Serial(tl.Dense(2), tl.Relu())\n"
-        "assert not {'jax', 'tensorflow', 'rich', 'tensorboardX'} & set(sys.modules)"
+        "assert not {'jax', 'tensorflow', 'rich', 'tensorboardX'} & set(sys.modules)",
     )
     assert (result.stdout, result.stderr) == ("", "")
 
 
 def test_every_module_imports_without_a_warning():
-    result = python("\n".join(f"import {name}" for name in MODULES), "-W", "error")
+    result = run_python("-W", "error", "-c", "\n".join(f"import {name}" for name in MODULES))
     assert (result.stdout, result.stderr) == ("", "")
 
 
 def test_the_root_is_lazy():
     code = "import sys, stackwise; print('numpy' in sys.modules, stackwise.layers.Dense(2))"
-    assert python(code).stdout == "False Dense_2\n"
+    assert run_python("-c", code).stdout == "False Dense_2\n"
 
 
 @pytest.mark.parametrize(

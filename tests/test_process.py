@@ -1,19 +1,9 @@
 """Settings for a whole process, so each test starts one."""
 
-import os
 import platform
-import subprocess
-import sys
 
 import pytest
-
-
-def python(code, **environment):
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
+from helpers import run_python
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
@@ -27,7 +17,7 @@ def page_faults():
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 print(page_faults(), stackwise.tune_allocator(), page_faults())
 """
-    before, did_it, after = python(code)
+    before, did_it, after = run_python("-c", code).stdout.split()
     assert did_it == "True"
     assert int(after) < int(before) / 10
 
@@ -43,7 +33,9 @@ jax.monitoring.register_event_listener(lambda event, **details: print(event.rpar
 task = supervised.TrainTask([(np.ones((2, 3)),)], tl.Sum(), optimizers.Adam())
 supervised.Loop(tl.Serial(tl.Dense(2), tl.Dropout(0.1)), task).run(1)
 """
-    first, second = (python(code, XDG_CACHE_HOME=str(tmp_path)) for _ in range(2))
+    first, second = (
+        run_python("-c", code, XDG_CACHE_HOME=str(tmp_path)).stdout.split() for _ in range(2)
+    )
     assert any((tmp_path / "stackwise").iterdir())
     assert "cache_misses" in first
     assert "cache_hits" in second

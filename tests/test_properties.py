@@ -5,9 +5,10 @@ import pickle
 import jax
 import numpy as np
 import pytest
+from helpers import assert_trees_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
@@ -15,6 +16,7 @@ from stackwise import layers as tl
 WIDTH = 3
 X = np.random.default_rng(0).standard_normal((4, 2, WIDTH), np.float32)
 KEY = np.array([1, 2], np.uint32)
+TOLERANCES = {"rtol": 1e-4, "atol": 1e-5}
 
 # Each maps one array of X's shape to another, and is smooth, for the sake of finite differences.
 LEAVES = {
@@ -57,18 +59,15 @@ def build(recipe):
     return COMBINATORS[name](*map(build, parts))
 
 
-def assert_close(ours, theirs):
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        assert_allclose(a, b, rtol=1e-4, atol=1e-5)
-
-
 def check_tree(recipe, path):
     model = build(recipe)
     weights, state = model.init(shapes.signature(X), rng=KEY)
     eager = model.pure_fn(X, weights, state, KEY)
-    assert_close(jax.jit(model.pure_fn)(X, weights, state, KEY), eager)
+    assert_trees_close(jax.jit(model.pure_fn)(X, weights, state, KEY), eager, **TOLERANCES)
     with fastmath.use_backend("numpy"):
-        assert_close(model.pure_fn(X, *jax.device_get((weights, state)), KEY), eager)
+        assert_trees_close(
+            model.pure_fn(X, *jax.device_get((weights, state)), KEY), eager, **TOLERANCES
+        )
     assert model.output_signature(shapes.signature(X)) == shapes.signature(eager[0])
     check_gradient(model, weights, state)
 

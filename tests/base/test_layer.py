@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from helpers import initialised
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, models, shapes
@@ -64,8 +65,7 @@ class Noise(tl.Layer):
 
 
 def ready(layer, x=X):
-    layer.init(shapes.signature(x))
-    return layer
+    return initialised(layer, x)
 
 
 def gradient(model, x=X, transform=lambda f: f):

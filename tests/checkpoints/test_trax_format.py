@@ -12,6 +12,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
+from helpers import assert_trees_equal
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import layers as tl
@@ -147,8 +148,7 @@ def test_a_loop_takes_over_the_step_slots_and_history_of_trax(tmp_path, name):
     loop = loop_on(folder, model, optimizer, x)
     assert loop.step == json.loads((folder / "expected.json").read_text())["step"]
     slots = side_file(folder / "model.opt_slots0.npy.gz")
-    for ours, theirs in zip(jax.tree.leaves(optimizer.slots), slots, strict=True):
-        assert_array_equal(ours, theirs)
+    assert_trees_equal(optimizer.slots, slots)
     assert loop.history.get("train", "training/loss")[0][0] == 1
 
     loop.run(2)

@@ -1,4 +1,3 @@
-import json
 import os
 import re
 import subprocess
@@ -7,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import safetensors.numpy
+from helpers import logged
 from numpy.testing import assert_equal
 
 from stackwise import config
@@ -17,8 +17,7 @@ pytestmark = pytest.mark.filterwarnings("always::UserWarning")
 
 
 def eval_losses(folder):
-    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line)["eval/loss"] for line in lines]
+    return [line["eval/loss"] for line in logged(folder)]
 
 
 def arrays(folder):

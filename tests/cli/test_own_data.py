@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from helpers import logged
 from numpy.testing import assert_allclose
 
 pytestmark = pytest.mark.filterwarnings("always::UserWarning")
@@ -54,7 +55,7 @@ def test_from_a_table_to_predictions(stackwise, header, flags):
     train = ["train", "text_classifier", "--data", "reviews.csv", "--output-dir", "run", *flags]
     assert stackwise(*train, "--steps", "80")[::2] == (0, "")
     assert json.loads(Path("run/labels.json").read_text()) == ["Bad", "Good"]
-    last = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])
+    last = logged("run")[-1]
     assert stackwise("eval", "run")[1].split()[:2] == ["eval/loss", f"{last['eval/loss']:.4f}"]
 
     write_reviews("reviews.csv", header, 100, WORDS | {"Meh": ["so-so"]})

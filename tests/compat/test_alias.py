@@ -1,10 +1,9 @@
 """The alias changes the whole process, so each test has a process of its own."""
 
-import subprocess
-import sys
 import textwrap
 
 import pytest
+from helpers import run_python
 
 INSTALL = "import stackwise.compat; stackwise.compat.install()\n"
 
@@ -12,10 +11,8 @@ INSTALL = "import stackwise.compat; stackwise.compat.install()\n"
 @pytest.fixture
 def python(tmp_path):
     def run(*arguments, status=0):
-        command = [sys.executable, "-W", "error", *map(textwrap.dedent, arguments)]
-        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-        assert result.returncode == status, result.stderr
-        return result
+        arguments = map(textwrap.dedent, arguments)
+        return run_python("-W", "error", *arguments, status=status, cwd=tmp_path)
 
     return run
 

@@ -1,8 +1,8 @@
-import subprocess
 import sys
 
 import pytest
 from data.helpers import written
+from helpers import run_python
 
 from stackwise import data
 
@@ -10,7 +10,7 @@ from stackwise import data
 def test_importing_loads_no_heavy_library():
     heavy = {"jax", "tensorflow", "tensorflow_datasets", "sentencepiece"}
     code = f"import sys, stackwise.data; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert run_python("-c", code).stdout == "set()\n"
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):

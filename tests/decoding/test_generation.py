@@ -5,11 +5,12 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from decoding.helpers import running_sum
+from helpers import with_random_weights
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, models, shapes
 from stackwise import layers as tl
-from stackwise.decoding.text import sample_text
 from stackwise.fastmath import numpy as fnp
 from stackwise.supervised import decoding
 from stackwise.supervised.decoding import generate
@@ -55,18 +56,8 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def on_numpy():
-    with fastmath.use_backend("numpy"):  # Which compiles nothing.
-        yield
-
-
-def with_random_weights(model, seed=1, ids=PROMPT):
-    with fastmath.use_backend("numpy"):
-        weights, _ = model.init(shapes.signature((ids, ids) if model.n_in == 2 else ids))
-    rng = np.random.default_rng(seed)
-    model.weights = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32), weights)
-    return model
+def randomised(model):
+    return with_random_weights(model, (PROMPT, PROMPT) if model.n_in == 2 else PROMPT)
 
 
 def following(logits, *layers, init_on="numpy"):
@@ -81,10 +72,6 @@ def following(logits, *layers, init_on="numpy"):
 
 def counting(calls):
     return tl.Fn("Count", lambda x: calls.append(fastmath.backend_name()) or x)
-
-
-def running_sum():
-    return tl.Fn("RunningSum", lambda x: fnp.cumsum(x, axis=1))
 
 
 def check_greedy(model, prompt=PROMPT, n=5):
@@ -102,7 +89,7 @@ def check_greedy(model, prompt=PROMPT, n=5):
 @pytest.mark.parametrize("mode", ["train", "predict"])
 @pytest.mark.parametrize("name", MODELS)
 def test_greedy_ids_are_those_of_a_whole_forward_pass(name, mode, on_numpy):
-    check_greedy(with_random_weights(MODELS[name](mode=mode)))
+    check_greedy(randomised(MODELS[name](mode=mode)))
 
 
 @pytest.mark.parametrize(
@@ -114,21 +101,21 @@ def test_greedy_ids_are_those_of_a_whole_forward_pass(name, mode, on_numpy):
     ],
 )
 def test_so_are_compiled_ones(name):
-    check_greedy(with_random_weights(MODELS[name](mode="train")))
+    check_greedy(randomised(MODELS[name](mode="train")))
 
 
 @pytest.mark.slow
 def test_so_are_those_on_tensorflow(on_tensorflow):
-    check_greedy(with_random_weights(MODELS["TransformerLM"](mode="eval")))
+    check_greedy(randomised(MODELS["TransformerLM"](mode="eval")))
 
 
 @pytest.mark.parametrize(("length", "n"), [(0, 1), (0, 8), (1, 1)])
 def test_prompts_and_results_may_be_short(length, n, on_numpy):
-    check_greedy(with_random_weights(MODELS["TransformerLM"]()), PROMPT[:, :length], n)
+    check_greedy(randomised(MODELS["TransformerLM"]()), PROMPT[:, :length], n)
 
 
 def test_a_model_in_mid_sequence_starts_anew_and_stays_as_it_was(on_numpy):
-    model = with_random_weights(MODELS["Transformer"](mode="predict"))
+    model = randomised(MODELS["Transformer"](mode="predict"))
     model((PROMPT[::-1], PROMPT))
     before = jax.tree.leaves((model.weights, model.state))
     check_greedy(model)
@@ -153,7 +140,7 @@ def test_caches_fit_the_request_and_the_prompt_takes_one_pass(on_numpy):
 @pytest.mark.parametrize("memory", [6, 64], ids=["sliding", "roomy"])
 def test_hashing_attention_chooses_the_keys_of_its_own_memory(memory, on_numpy):
     lsh = partial(tl.LSHSelfAttention, chunk_len=2, predict_mem_len=memory, predict_drop_len=2)
-    model = with_random_weights(models.ReformerLM(**REFORMER | {"max_len": 32}, attention_type=lsh))
+    model = randomised(models.ReformerLM(**REFORMER | {"max_len": 32}, attention_type=lsh))
     view = model.with_mode("predict")
     expected = decoding.autoregressive_sample(view, PROMPT, 2, 0.0, eos_id=-1, max_length=24)
     assert_array_equal(generate(model, PROMPT, max_new_tokens=24, temperature=0), expected)
@@ -167,7 +154,7 @@ def test_the_encoder_runs_once_however_many_ids_follow(on_numpy):
 
     calls = []
     encoder = [tl.Embedding(7, 7), counting(calls), tl.Mean(axis=1, keepdims=True)]
-    model = with_random_weights(tl.Serial(tl.Parallel(encoder, tl.Embedding(7, 7)), tl.Add()))
+    model = randomised(tl.Serial(tl.Parallel(encoder, tl.Embedding(7, 7)), tl.Add()))
     assert n_encodings(3) == n_encodings(9)
     with fastmath.use_backend("jax"):
         n_encodings(3)
@@ -248,7 +235,7 @@ def test_traxs_sampling_compiles_again_only_for_a_changed_layer():
 
 @pytest.mark.parametrize("is_reversible", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_no_model_is_kept_alive(is_reversible):
-    model = with_random_weights(MODELS["ReformerLM"]()) if is_reversible else following(np.eye(7))
+    model = randomised(MODELS["ReformerLM"]()) if is_reversible else following(np.eye(7))
     generate(model, PROMPT, max_new_tokens=2)
     decoding.autoregressive_sample(model.with_mode("predict"), max_length=1)
     references = [weakref.ref(x) for x in (model, *jax.tree.leaves(model.weights))]
@@ -259,7 +246,7 @@ def test_no_model_is_kept_alive(is_reversible):
 
 
 def test_going_beyond_max_len_is_refused():
-    model = with_random_weights(models.TransformerLM(**ONE | {"max_len": 20}))
+    model = randomised(models.TransformerLM(**ONE | {"max_len": 20}))
     with pytest.raises(tl.LayerError, match=r"(?s)max_len=20.*21 positions.*max_new_tokens=18"):
         generate(model, PROMPT, max_new_tokens=18)
 
@@ -323,36 +310,6 @@ def test_a_model_must_be_initialised_and_give_logits(on_numpy):
         generate(models.TransformerLM(**ONE), PROMPT, max_new_tokens=1)
     with pytest.raises(ValueError, match="first output must be logits"):
         generate(following(np.eye(7), tl.Mean(axis=1)), PROMPT, max_new_tokens=1)
-
-
-def ascii_model(*layers):
-    only_letters = tl.Fn("Letters", lambda x: fnp.where(abs(np.arange(256) - 109) < 13, x, -1e9))
-    model = tl.Serial(tl.ShiftRight(), tl.Embedding(256, 8), layers, tl.Dense(256), only_letters)
-    return with_random_weights(model, ids=np.zeros((1, 8), np.int32)).with_mode("eval")
-
-
-def likeliest_after(model, text):
-    window = np.array([list(text.encode().ljust(8))], np.int32)
-    return chr(model(window)[0, len(text)].argmax())
-
-
-@pytest.mark.parametrize("prompt", ["", "ab", "a prompt that is too long"])
-def test_text_stays_within_the_positions_of_training(prompt, on_numpy):
-    model = ascii_model(tl.PositionalEncoding(max_len=99), tl.CausalAttention(8))
-    text = prompt + "".join(sample_text(model, prompt, 21, 0.0, seed=0))
-    start = 0 if len(prompt) < 8 else len(prompt) - 6
-    for i in range(len(prompt), len(prompt) + 21):
-        start = start if i - start < 8 else i - 6
-        assert text[i] == likeliest_after(model, text[start:i])
-    assert len(text) == len(prompt) + 21
-
-
-@pytest.mark.parametrize("mixer", [running_sum, tl.Rotate, partial(tl.LocallyConnected1d, 8, 1)])
-def test_text_from_a_model_that_cannot_predict_comes_from_whole_passes(mixer, on_numpy):
-    model, expected = ascii_model(mixer()), "ab"
-    for _ in range(12):
-        expected += likeliest_after(model, expected[-7:])
-    assert "ab" + "".join(sample_text(model, "ab", 12, 0.0, seed=0)) == expected
 
 
 @pytest.mark.parametrize("name", ["TransformerLM", pytest.param("RNNLM", marks=pytest.mark.slow)])

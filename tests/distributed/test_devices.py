@@ -6,13 +6,14 @@ import gin
 import jax
 import numpy as np
 import pytest
+from helpers import losses_of, make_loop
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import config, fastmath, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.distributed import FullyShard, Shard, TensorParallel
 from stackwise.fastmath import numpy as jnp
-from stackwise.supervised import EvalTask, Loop, TrainTask, decoding, from_gin, trainer_lib
+from stackwise.supervised import EvalTask, decoding, from_gin, trainer_lib
 
 pytestmark = pytest.mark.usefixtures("all_devices")
 
@@ -27,19 +28,14 @@ def transformer(n_layers=1):
     return models.TransformerLM(16, 8, 16, n_layers, n_heads=2, max_len=8, dropout=0.1)
 
 
-def make_loop(model, batches, optimizer=None, loss=None, **options):
-    loss = loss or tl.WeightedCategoryCrossEntropy()
-    task = TrainTask(batches, loss, optimizer or optimizers.Adam(0.01), sample_batch=batches[0])
-    return Loop(model, task, **{"random_seed": 0, **options})
-
-
-def losses(loop, n_steps=20):
-    return [loop.run(1) or loop.metrics["train/loss"] for _ in range(n_steps)]
+def text_loop(model, optimizer=None, **options):
+    optimizer = optimizer or optimizers.Adam(0.01)
+    return make_loop(model, TEXT, optimizer=optimizer, sample_batch=TEXT[0], **options)
 
 
 @functools.cache
 def losses_on_one_device():
-    return losses(make_loop(transformer(), TEXT, n_devices=1))
+    return losses_of(text_loop(transformer(), n_devices=1), 20)
 
 
 def bytes_per_device(arrays):
@@ -65,10 +61,10 @@ def bytes_per_device(arrays):
     ids=["data-2", "data-4", "full-2", "full-4", "tensor-2", "tensor-4", "both-4"],
 )
 def test_any_layout_gives_the_losses_of_one_device(options, caplog):
-    loop = make_loop(transformer(), TEXT, **options)
-    first, expected = losses(loop, 1), losses_on_one_device()
+    loop = text_loop(transformer(), **options)
+    first, expected = losses_of(loop, 1), losses_on_one_device()
     with jax.log_compiles():
-        assert_allclose(first + losses(loop, 19), expected, rtol=0, atol=1e-5)
+        assert_allclose(first + losses_of(loop, 19), expected, rtol=0, atol=1e-5)
     assert "_once" not in caplog.text
     assert {len(w.devices()) for w in jax.tree.leaves(loop.model.weights)} == {loop.n_devices}
 
@@ -78,9 +74,9 @@ def test_scanned_blocks_and_a_fused_loss_can_be_sharded(monkeypatch):
     monkeypatch.setattr("stackwise.rewriting.repeats.MIN_BLOCKS", 2)
     monkeypatch.setattr("stackwise.rewriting.fused_loss.MIN_LOGITS", 1)
     options = {"eval_tasks": EvalTask(TEXT, []), "optimizer": optimizers.Adafactor(0.01)}
-    sharded = make_loop(transformer(2), TEXT, sharding=FullyShard(), **options)
-    found = losses(sharded, 5)
-    assert_allclose(found, losses(make_loop(transformer(2), TEXT, n_devices=1, **options), 5), 1e-5)
+    sharded = text_loop(transformer(2), sharding=FullyShard(), **options)
+    found = losses_of(sharded, 5)
+    assert_allclose(found, losses_of(text_loop(transformer(2), n_devices=1, **options), 5), 1e-5)
     assert not any(w.is_fully_replicated for w in jax.tree.leaves(sharded.model.weights))
 
 
@@ -127,7 +123,7 @@ def test_full_sharding_holds_a_quarter_and_is_never_whole_on_a_device(tmp_path):
 
 
 def test_tensor_parallel_pairs_columns_with_rows():
-    loop = make_loop(transformer(), TEXT, mesh={"model": 2}, sharding=TensorParallel)
+    loop = text_loop(transformer(), mesh={"model": 2}, sharding=TensorParallel)
     denses = tl.find_layers(loop.model, tl.Dense).values()
     columns, rows = jax.P(None, "model"), jax.P("model")
     expected = [columns, columns, columns, rows, columns, rows, columns]
@@ -138,27 +134,27 @@ def test_tensor_parallel_pairs_columns_with_rows():
 def test_a_checkpoint_opens_on_any_other_mesh(tmp_path):
     def build(**options):
         model = tl.Serial(tl.Dense(8), tl.BatchNorm(axis=0), tl.Dropout(0.5), tl.Dense(2))
-        return make_loop(model, [BATCH], optimizers.Momentum(0.1), **options)
+        return make_loop(model, [BATCH], optimizer=optimizers.Momentum(0.1), **options)
 
-    straight = losses(build(n_devices=1), 6)
+    straight = losses_of(build(n_devices=1), 6)
     rule = Shard("*Dense_8", (None, "model"))
     layouts = [
         {"sharding": FullyShard()},
         {"n_devices": 1},
         {"mesh": {"model": 2}, "sharding": rule},
     ]
-    parts = [losses(build(output_dir=tmp_path, **options), 2) for options in layouts]
+    parts = [losses_of(build(output_dir=tmp_path, **options), 2) for options in layouts]
     assert_allclose(np.ravel(parts), straight, atol=1e-5)
 
 
 @pytest.mark.slow
 def test_a_sharded_model_can_be_called_and_moved_back_to_one_device():
-    model = make_loop(transformer(), TEXT, sharding=FullyShard()).eval_model
+    model = text_loop(transformer(), sharding=FullyShard()).eval_model
     logits, ids = (
         model(IDS[0, :1]),
         decoding.generate(model, IDS[0, :1, :2], max_new_tokens=3, seed=0),
     )
-    make_loop(model, TEXT, n_devices=1)
+    text_loop(model, n_devices=1)
     assert {len(w.devices()) for w in jax.tree.leaves(model.weights)} == {1}
     assert_allclose(model(IDS[0, :1]), logits, atol=1e-5)
     assert_array_equal(decoding.generate(model, IDS[0, :1, :2], max_new_tokens=3, seed=0), ids)
@@ -197,10 +193,14 @@ def test_a_batch_that_does_not_divide():
     with pytest.warns(UserWarning, match="batch of 6 does not divide among the 4 devices.* uses 3"):
         assert make_loop(tl.Dense(2), six).n_devices == 3
     with pytest.raises(ValueError, match="batch of 6 does not divide among 4 devices"):
-        make_loop(tl.Dense(2), [BATCH, *six], n_devices=4).run(2)
+        make_loop(tl.Dense(2), [BATCH, *six], sample_batch=BATCH, n_devices=4).run(2)
     with pytest.warns(UserWarning, match="partly idle"):
-        found = losses(make_loop(tl.Dense(2), [BATCH, *six]), 4)
-    assert_allclose(found, losses(make_loop(tl.Dense(2), [BATCH, *six], n_devices=1), 4), 1e-6)
+        found = losses_of(make_loop(tl.Dense(2), [BATCH, *six], sample_batch=BATCH), 4)
+    assert_allclose(
+        found,
+        losses_of(make_loop(tl.Dense(2), [BATCH, *six], sample_batch=BATCH, n_devices=1), 4),
+        1e-6,
+    )
 
 
 @pytest.mark.parametrize("options", [{"n_devices": 1}, {}, {"parallelism": "per_device"}])
@@ -243,13 +243,17 @@ def test_collectives_choose_per_device_and_give_the_right_gradients(n_devices, c
     def build(centre, **options):
         model = tl.Serial(tl.Dense(3), centre, tl.Tanh(), tl.Dense(2))
         return make_loop(
-            model, [BATCH], optimizers.SGD(0.5), eval_tasks=EvalTask([BATCH], []), **options
+            model,
+            [BATCH],
+            optimizer=optimizers.SGD(0.5),
+            eval_tasks=EvalTask([BATCH], []),
+            **options,
         )
 
     loop = build(centred_by_collective(), n_devices=n_devices)
     assert "'per_device', since Serial/1.Centre uses a collective" in capsys.readouterr().out
     reference = build(tl.Fn("Centre", lambda x: x - jnp.mean(x, 0)), n_devices=1)
-    assert_allclose(losses(loop, 5), losses(reference, 5), atol=1e-6)
+    assert_allclose(losses_of(loop, 5), losses_of(reference, 5), atol=1e-6)
     assert loop.run_evals() == pytest.approx(reference.run_evals(), abs=1e-6)
 
 

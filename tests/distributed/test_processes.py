@@ -1,6 +1,5 @@
 """Real processes on this machine, each with two CPU devices."""
 
-import json
 import os
 import re
 import signal
@@ -13,6 +12,7 @@ from unittest import mock
 
 import jax
 import pytest
+from helpers import logged, run_python, saved_step
 from numpy.testing import assert_allclose, assert_equal
 
 from stackwise import cli
@@ -95,14 +95,12 @@ def finish(processes, status=0):
 
 
 def losses(folder):
-    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [[line["step"], line["train/loss"], line["eval/loss"]] for line in lines]
+    return [[line["step"], line["train/loss"], line["eval/loss"]] for line in logged(folder)]
 
 
 def train_alone(config, folder, steps):
-    command = [sys.executable, "-m", "stackwise", "train", config, "--output-dir", folder]
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([*command, "--steps", str(steps)], env=env, check=True, capture_output=True)
+    command = ["-m", "stackwise", "train", config, "--output-dir", folder, "--steps", str(steps)]
+    run_python(*command, JAX_NUM_CPU_DEVICES="1", JAX_PLATFORMS="cpu")
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +146,7 @@ def test_a_signal_to_one_saves_all_and_shards_resume(train, config, on_one_devic
     finish(processes, 128 + signal.SIGTERM)
     found = losses(path.parent)
     assert_allclose(found[:22], on_one_device, rtol=0, atol=1e-5)
-    assert read_record(path).header["step"] == len(found)
+    assert saved_step(path.parent) == len(found)
 
     # Orbax's files also hold bytes that nothing reads.
     largest = max(path.parent.glob("*.shards/ocdbt*/d/*"), key=lambda file: file.stat().st_size)
@@ -172,7 +170,7 @@ def test_when_one_process_is_lost_the_other_fails(train, victim, how, tmp_path):
     wait_for("step      7", processes[0])
     processes[victim].send_signal(how)
     assert processes[1 - victim].wait(10 + 15) != 0
-    assert read_record(tmp_path / "run" / "model.safetensors").header["step"] == 5
+    assert saved_step(tmp_path / "run") == 5
 
 
 SCRIPT = """

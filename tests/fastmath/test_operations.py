@@ -1,11 +1,10 @@
-import subprocess
-import sys
 import threading
 
 import gin
 import jax
 import numpy as np
 import pytest
+from helpers import run_python
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stackwise.fastmath.numpy as fnp
@@ -128,7 +127,7 @@ def test_without_tensorflow_its_backend_names_the_extra():
         "import sys; sys.modules['tensorflow'] = None\n"
         "from stackwise import fastmath; fastmath.set_backend('tensorflow-numpy')"
     )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    result = run_python("-c", code, status=1)
     assert 'pip install ".[tensorflow]"' in result.stderr
 
 

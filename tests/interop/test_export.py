@@ -1,9 +1,7 @@
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
+from helpers import run_python
 from numpy.testing import assert_allclose
 
 from stackwise import interop, models, shapes
@@ -28,7 +26,7 @@ def test_a_process_without_stackwise_runs_a_model_of_two_inputs(tmp_path):
     model.init(shapes.signature((IDS[:2], IDS[:2])))
     interop.export(model, tmp_path / "model")
     np.save(tmp_path / "inputs", [IDS, IDS[::-1]])
-    subprocess.run([sys.executable, "-c", LOADER], cwd=tmp_path, check=True)
+    run_python("-c", LOADER, cwd=tmp_path)
     expected, _ = model.with_mode("eval")((IDS, IDS[::-1]))
     assert_allclose(np.load(tmp_path / "logits.npy"), expected, atol=1e-5)
 

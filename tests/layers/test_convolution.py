@@ -1,18 +1,14 @@
 import jax
 import numpy as np
 import pytest
+from helpers import initialised
 from numpy.testing import assert_allclose
 
-from stackwise import fastmath, shapes
+from stackwise import fastmath
 from stackwise import layers as tl
 
 X = np.random.default_rng(0).standard_normal((2, 5, 6, 3), np.float32)
 AXES = ("NHWC", "HWIO", "NHWC")
-
-
-def ready(layer, x=X):
-    layer.init(shapes.signature(x))
-    return layer
 
 
 @pytest.mark.parametrize("axes", [AXES, ("NCHW", "OIHW", "NCHW"), ("HWNC", "WHOI", "CNWH")])
@@ -29,18 +25,18 @@ def test_conv_matches_lax(axes, padding, backend):
     ("size", "strides"), [((1, 2), (2, 3)), ((3, 4), (2, 1)), ((2, 3), (2, 3))]
 )
 def test_conv_transpose_matches_lax(size, strides, padding, backend):
-    layer = ready(tl.ConvTranspose(2, size, strides, padding, rhs_dilation=(1, 2)))
+    layer = initialised(tl.ConvTranspose(2, size, strides, padding, rhs_dilation=(1, 2)), X)
     w, b = map(np.asarray, layer.weights)
     assert_allclose(layer(X), jax.lax.conv_transpose(X, w, strides, padding, (1, 2)) + b, atol=1e-5)
 
 
 def test_conv_keeps_the_variance_of_its_input():
     x = np.random.randn(4, 12, 12, 32).astype(np.float32)
-    assert_allclose(ready(tl.Conv(32, (5, 5)), x)(x).var(), 1, atol=0.1)
+    assert_allclose(initialised(tl.Conv(32, (5, 5)), x)(x).var(), 1, atol=0.1)
 
 
 def test_causal_conv_continues_a_sequence(backend):
-    layer = ready(tl.CausalConv(4), X[0])
+    layer = initialised(tl.CausalConv(4), X[0])
     view = layer.with_mode("predict")
     steps = [view(part) for part in np.split(X[0], [1, 2], axis=1)]
     assert_allclose(np.concatenate(steps, axis=1), layer(X[0]), atol=1e-5)
@@ -70,7 +66,7 @@ def test_padding_never_wins_a_max_pool_of_integers(backend):
 )
 def test_inputs_that_do_not_fit_are_explained(layer, x, reason):
     with pytest.raises(tl.LayerError, match=reason):
-        ready(layer, x)(x)
+        initialised(layer, x)(x)
 
 
 @pytest.mark.parametrize("make", [lambda: tl.Conv(2, 3), lambda: tl.MaxPool(2)])

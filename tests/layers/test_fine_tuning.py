@@ -1,26 +1,19 @@
 import jax
 import numpy as np
 import pytest
+from helpers import X, make_loop
 from numpy.testing import assert_allclose, assert_equal
 
 from stackwise import layers as tl
-from stackwise import models, optimizers, shapes
+from stackwise import models, shapes
 from stackwise.distributed import FullyShard
-from stackwise.supervised import Loop, TrainTask
-
-X = np.random.default_rng(0).standard_normal((8, 4), np.float32)
-BATCH = (X, (X[:, 0] > 0).astype(np.int32))
+from stackwise.optimizers import SGD, AdamW
 
 
 def make_model():
     model = tl.Serial(tl.Dense(4), [[tl.Dense(4), tl.Tanh()] for _ in range(4)], tl.Dense(2))
     model.init(shapes.signature(X), rng=jax.random.PRNGKey(0))
     return model
-
-
-def make_loop(model, optimizer=None, **options):
-    task = TrainTask([BATCH], tl.CategoryCrossEntropy(), optimizer or optimizers.AdamW(0.1))
-    return Loop(model, task, random_seed=0, **options)
 
 
 def changed(model, before):
@@ -31,15 +24,17 @@ def changed(model, before):
 @pytest.mark.parametrize("options", [{}, {"n_devices": 4, "sharding": FullyShard()}])
 def test_frozen_weights_keep_their_bits_and_have_no_slots(options, tmp_path, monkeypatch):
     monkeypatch.setattr("stackwise.rewriting.repeats.MIN_BLOCKS", 2)
-    straight, before = (
-        make_loop(tl.freeze(make_model(), ["0", "1", "3"]), **options),
-        make_model().weights,
-    )
+
+    def build(folder=None):
+        model = tl.freeze(make_model(), ["0", "1", "3"])
+        return make_loop(model, optimizer=AdamW(0.1), output_dir=folder, **options)
+
+    straight, before = build(), make_model().weights
     straight.run(4)
     assert changed(straight.model, before) == [5, 7, 9]
     assert [bool(slots) for slots in straight.tasks[0].optimizer.slots] == [False] * 6 + [True] * 6
     for _ in range(2):
-        loop = make_loop(tl.freeze(make_model(), ["0", "1", "3"]), output_dir=tmp_path, **options)
+        loop = build(tmp_path)
         loop.run(2)
     assert_equal(*jax.device_get((loop.model.weights, straight.model.weights)))
 
@@ -47,13 +42,13 @@ def test_frozen_weights_keep_their_bits_and_have_no_slots(options, tmp_path, mon
 def test_the_rest_gets_its_usual_gradient():
     frozen, plain = tl.freeze(make_model(), "3"), make_model()
     for model in (frozen, plain):
-        make_loop(model, optimizers.SGD(0.5)).run(1)
+        make_loop(model, optimizer=SGD(0.5)).run(1)
     assert_allclose(frozen.weights[0][0], plain.weights[0][0], atol=1e-7)
 
 
 def test_freezing_takes_effect_in_the_middle_of_a_run():
     model = tl.freeze(make_model(), "0")
-    loop = make_loop(model)
+    loop = make_loop(model, optimizer=AdamW(0.1))
     loop.run(3)
     before = model.weights
     tl.unfreeze(tl.freeze(model), "0")
@@ -66,7 +61,7 @@ def test_lora_starts_as_the_model_trains_only_itself_and_merges():
     adapted = tl.with_lora(model, ["0", "*Dense_2"], rank=2, alpha=6)
     assert_allclose(adapted(X), model(X), atol=1e-7)
     assert adapted.summary().n_trainable == (4 * 2 + 2 * 4) + (4 * 2 + 2 * 2)
-    make_loop(adapted).run(3)
+    make_loop(adapted, optimizer=AdamW(0.1)).run(3)
     (w, b), (down, up) = adapted.weights[0]
     assert_equal(jax.device_get((w, b)), jax.device_get(model.weights[0]))
     merged = tl.with_lora_merged(adapted)
@@ -80,9 +75,9 @@ def test_replacing_keeps_the_other_weights_and_the_original():
     model = make_model()
     before = model.weights
     new = tl.with_replaced(model, "*Dense_2", lambda: tl.Dense(3))
-    assert (new(X).shape, model(X).shape) == ((8, 3), (8, 2))
+    assert (new(X).shape, model(X).shape) == ((16, 3), (16, 2))
     assert_equal(*jax.device_get((new.weights[:-1], before[:-1])))
-    make_loop(new).run(1)
+    make_loop(new, optimizer=AdamW(0.1)).run(1)
     assert changed(model, before) == []
 
 
@@ -138,5 +133,5 @@ def test_ids_out_of_range_get_a_warning(i):
     ids[i][0, 0] = 7 + i
     model = models.Transformer(7, 8, 4, 4, 1, 1, n_heads=1)
     with pytest.warns(UserWarning, match="first batch has the") as caught:
-        Loop(model, TrainTask([tuple(ids)], tl.CategoryCrossEntropy(), optimizers.SGD()))
+        make_loop(model, [tuple(ids)], tl.CategoryCrossEntropy())
     assert f"id {7 + i}, but Embedding_{7 + i}_4" in str(caught[-1].message)

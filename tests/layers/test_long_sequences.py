@@ -5,6 +5,7 @@ import contextlib
 import jax
 import numpy as np
 import pytest
+from helpers import assert_trees_close, with_random_weights
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
@@ -17,18 +18,8 @@ KEY, OTHER_KEY = np.array([[0, 5], [0, 6]], np.uint32)
 QUERY, SOURCE = np.indices((11, 11))
 
 
-@pytest.fixture
-def on_numpy():
-    with fastmath.use_backend("numpy"):
-        yield
-
-
 def ready(layer, inputs=X):
-    with fastmath.use_backend("numpy"):  # Which compiles nothing.
-        weights, _ = layer.init(shapes.signature(inputs))
-    rng = np.random.default_rng(1)
-    layer.weights = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32) / 2, weights)
-    return layer
+    return with_random_weights(layer, inputs, scale=0.5)
 
 
 def reference(weights, x, times_seen, source=None):
@@ -225,8 +216,7 @@ def test_the_reverse_pass_has_the_buckets_and_the_dropout_of_the_forward_pass(mo
             yield
 
     monkeypatch.setattr(tl.reversible.blocks, "replaying", hashing_otherwise)
-    for got, expected in zip(gradients(), stored, strict=True):
-        assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
+    assert_trees_close(gradients(), stored, rtol=1e-3, atol=1e-3)
 
 
 def test_reversing_takes_the_buckets_from_the_new_state(on_numpy, monkeypatch):

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from helpers import assert_trees_close
 
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
@@ -45,15 +45,13 @@ def test_gradients_equal_those_of_stored_activations(monkeypatch):
 
     recomputed = gradients()
     monkeypatch.setattr(tl.ReversibleLayer, "has_backward", False)
-    for got, expected in zip(recomputed, gradients(), strict=True):
-        assert_allclose(got, expected, rtol=1e-3, atol=1e-3)
+    assert_trees_close(recomputed, gradients(), rtol=1e-3, atol=1e-3)
 
 
 def test_reverse_undoes_forward_and_leaves_the_state_alone(backend):
     model = with_everything()
     model.init(shapes.signature(INPUTS))
-    for got, expected in zip(model.reverse(model(INPUTS, rng=KEY), rng=KEY), INPUTS, strict=True):
-        assert_allclose(got, expected, atol=1e-4)
+    assert_trees_close(model.reverse(model(INPUTS, rng=KEY), rng=KEY), INPUTS, atol=1e-4)
     (norm,) = tl.find_layers(model, tl.BatchNorm).values()
     assert norm.state[2] == 1
 

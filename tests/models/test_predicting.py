@@ -5,9 +5,10 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from helpers import with_random_weights
 from numpy.testing import assert_allclose
 
-from stackwise import fastmath, models, shapes
+from stackwise import fastmath, models
 from stackwise import layers as tl
 
 SOURCE = np.array([[3, 1, 4, 1], [2, 6, 0, 0]], np.int32)
@@ -68,11 +69,7 @@ def inputs_for(model, ids):
 
 def ready(name, mode):
     model = MODELS[name](mode=mode)
-    with fastmath.use_backend("numpy"):  # Which compiles nothing.
-        weights, _ = model.init(shapes.signature(inputs_for(model, IDS)))
-    rng = np.random.default_rng(1)
-    model.weights = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32), weights)
-    return model
+    return with_random_weights(model, inputs_for(model, IDS))
 
 
 def outputs_of(model, pieces, transform=lambda f: f):

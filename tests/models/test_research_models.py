@@ -7,23 +7,16 @@ import gin
 import jax
 import numpy as np
 import pytest
+from helpers import make_loop, with_random_weights
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stackwise import fastmath, models, optimizers, shapes
+from stackwise import fastmath, models, shapes
 from stackwise import layers as tl
-from stackwise.supervised import training
 
 IDS = np.array([[3, 1, 4, 1, 5, 2], [2, 6, 5, 0, 0, 0]], np.int32)
 KEY = np.array([0, 5], np.uint32)
 SIZES = {"d_model": 4, "d_ff": 6, "n_heads": 2, "max_len": 16}
 LSH = partial(tl.LSHSelfAttention, chunk_len=4)
-
-
-def ready(model, inputs=IDS):
-    weights, _ = model.init(shapes.signature(inputs))
-    rng = np.random.default_rng(1)
-    model.weights = jax.tree.map(lambda w: rng.standard_normal(w.shape, np.float32), weights)
-    return model
 
 
 def blocks_run(make, mode, n_calls):
@@ -35,7 +28,8 @@ def blocks_run(make, mode, n_calls):
         return tl.Fn("Spy", lambda x: (ran.append(index), x)[1])
 
     with fastmath.use_backend("numpy"):
-        model = ready(make(7, n_layers=4, dropout=0.0, ff_activation=spy, **SIZES)).with_mode(mode)
+        model = make(7, n_layers=4, dropout=0.0, ff_activation=spy, **SIZES)
+        model = with_random_weights(model, IDS).with_mode(mode)
         calls = []
         for key in fastmath.random.split(KEY, n_calls):
             ran.clear()
@@ -85,8 +79,10 @@ def test_a_new_rezero_block_does_nothing(backend):
 def test_chunks_do_not_change_an_encoder(kind):
     make = partial(models.ConfigurableTransformerEncoder, 7, n_layers=2, mode="eval", **SIZES)
     with fastmath.use_backend("numpy"):
-        whole = ready(make(attention_type=kind))
-        chunked = ready(make(attention_type=kind, attention_chunk_size=1, ff_chunk_size=3))
+        whole = with_random_weights(make(attention_type=kind), IDS)
+        chunked = with_random_weights(
+            make(attention_type=kind, attention_chunk_size=1, ff_chunk_size=3), IDS
+        )
         assert_allclose(chunked(IDS), whole(IDS), atol=1e-5)
 
 
@@ -96,7 +92,7 @@ def test_an_exact_reformer_ignores_the_padding_of_a_source_of_another_length(by_
     gin.bind_parameter("EncDecAttention.exact", by_gin)
     model = models.Reformer(7, 9, n_encoder_layers=1, n_decoder_layers=1, **SIZES, **options)
     with fastmath.use_backend("numpy"):
-        model = ready(model, (IDS, IDS)).with_mode("eval")
+        model = with_random_weights(model, (IDS, IDS)).with_mode("eval")
         logits, _ = model((IDS[1:], IDS[:1]))
         assert_allclose(model((IDS[1:, :3], IDS[:1]))[0], logits, atol=1e-5)
         (attention,) = tl.find_layers(model, tl.EncDecAttention).values()
@@ -111,21 +107,22 @@ def test_loop_trains_and_resumes_an_lsh_reformer_on_changing_shapes(tmp_path):
     def activation():
         return tl.Fn("Spy", lambda x: (traced.append(x.shape[:2]), x)[1])
 
-    def make_loop():
+    def build():
         batches = [np.tile(np.arange(n, dtype=np.int32) % 4, (32 // n, 1)) for n in (8, 16)]
         data = itertools.cycle([(ids, ids) for ids in batches])
-        task = training.TrainTask(data, tl.CategoryCrossEntropy(), optimizers.Adam(0.05), None, 30)
         model = models.ReformerLM(
             4, 8, 8, 4, 4, 1, 2, 0.0, 16, attention_type=LSH, ff_activation=activation
         )
-        return training.Loop(model, task, output_dir=tmp_path, n_devices=1, random_seed=0)
+        return make_loop(
+            model, data, tl.CategoryCrossEntropy(), n_steps_per_checkpoint=30, output_dir=tmp_path
+        )
 
-    loop = make_loop()
+    loop = build()
     loop.run(2)
     traced.clear()
     loop.run(28)
     assert traced == []  # Each shape was compiled once.
-    resumed, ids = make_loop(), np.arange(12, dtype=np.int32)[None] % 4
+    resumed, ids = build(), np.arange(12, dtype=np.int32)[None] % 4
     model = resumed.model.with_mode("eval")
     logits, _ = jax.jit(model.pure_fn)(ids, model.weights, model.state, KEY)
     assert resumed.step == 30

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from helpers import assert_trees_close
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import layers as tl
@@ -41,8 +42,7 @@ def test_adamw_matches_optax(options, reference, first_step, backend):
         updates, state = reference.update(grads, state, expected)
         expected = optax.apply_updates(expected, updates)
     weights = descend(optimizers.AdamW(**options), WEIGHTS, GRADS, first_step)
-    for got, want in zip(weights, expected, strict=True):
-        assert_allclose(got, want, atol=1e-6)
+    assert_trees_close(weights, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(("n_steps", "left"), [(0, 0.9**4), (2, 0.9 * 0.95)])

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from helpers import assert_trees_close
 from numpy.testing import assert_allclose
 
 from stackwise import fastmath, optimizers, shapes
@@ -257,8 +258,7 @@ def test_remat_changes_nothing_but_what_is_stored():
 
     plain, recomputing = (trained(lambda w=wrap: make_model(w)) for wrap in (tl.Serial, tl.Remat))
     assert jax.tree.structure(plain) == jax.tree.structure(recomputing)
-    for a, b in zip(jax.tree.leaves(plain), jax.tree.leaves(recomputing), strict=True):
-        assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+    assert_trees_close(plain, recomputing, rtol=1e-4, atol=1e-5)
 
     def n_stored(wrap):
         layer = wrap([tl.Dense(64), tl.Tanh(), tl.Dense(4)])

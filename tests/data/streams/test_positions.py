@@ -5,12 +5,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from data.helpers import take
+from helpers import make_loop
 from numpy.testing import assert_equal
 
-from stackwise import data, optimizers
+from stackwise import data
 from stackwise import layers as tl
 from stackwise.checkpoints.packing import pack, unpack
-from stackwise.supervised import Loop, TrainTask
 
 TEXTS = [("ab" * (1 + i % 7) + str(i), str(i) * (1 + i % 3)) for i in range(40)]
 IDS = [np.arange(2, 5 + i % 9) + i for i in range(30)]
@@ -101,9 +101,8 @@ EXAMPLES = [(x, np.int32(x[0] > 0)) for x in X]
 BATCHES = list(data.batch(EXAMPLES, 4))
 
 
-def make_loop(batches, folder):
-    task = TrainTask(batches, tl.CategoryCrossEntropy(), optimizers.Adam(0.1))
-    return Loop(tl.Dense(2), task, output_dir=folder, random_seed=0)
+def loop_on(batches, folder):
+    return make_loop(tl.Dense(2), batches, tl.CategoryCrossEntropy(), output_dir=folder)
 
 
 def grain_batches():
@@ -118,10 +117,10 @@ def own_batches(queue_size=5):
 
 @pytest.mark.parametrize("batches", [lambda: BATCHES, own_batches, grain_batches])
 def test_a_loop_saves_the_position(batches, tmp_path, capsys):
-    straight = make_loop(batches(), None)
+    straight = loop_on(batches(), None)
     straight.run(12)
-    make_loop(batches(), tmp_path).run(8)
-    resumed = make_loop(batches(), tmp_path)
+    loop_on(batches(), tmp_path).run(8)
+    resumed = loop_on(batches(), tmp_path)
     resumed.run(4)
     assert_equal(jax.device_get(resumed.model.weights), jax.device_get(straight.model.weights))
     assert "cannot be restored" not in capsys.readouterr().out
@@ -135,6 +134,6 @@ def test_a_loop_saves_the_position(batches, tmp_path, capsys):
     ],
 )
 def test_a_loop_says_why_a_position_is_lost(batches, reason, tmp_path, capsys):
-    make_loop(own_batches(), tmp_path).run(1)
-    assert make_loop(batches(), tmp_path).step == 1
+    loop_on(own_batches(), tmp_path).run(1)
+    assert loop_on(batches(), tmp_path).step == 1
     assert f"position cannot be restored ({reason}" in capsys.readouterr().out

@@ -6,6 +6,7 @@ import itertools
 import gin
 import numpy as np
 import pytest
+from helpers import losses_of, make_loop
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, models, optimizers, shapes
@@ -69,18 +70,9 @@ def batches(make_model, start=0):
         yield x, y, np.ones(y.shape)
 
 
-def make_loop(make_model, model=None, start=0, optimizer=optimizers.Adam, **options):
-    loss = tl.WeightedCategoryCrossEntropy()
-    task = training.TrainTask(batches(make_model, start), loss, optimizer(0.01))
-    return training.Loop(model or make_model(), task, random_seed=3, **options)
-
-
-def losses_of(loop, n_steps):
-    losses = []
-    for _ in range(n_steps):
-        loop.run(1)
-        losses.append(loop.metrics["train/loss"])
-    return losses
+def loop_for(make_model, model=None, start=0, optimizer=optimizers.Adam, **options):
+    model, stream = model or make_model(), batches(make_model, start)
+    return make_loop(model, stream, optimizer=optimizer(0.01), random_seed=3, **options)
 
 
 def slow(*values):
@@ -105,7 +97,7 @@ def test_losses_match_those_of_jax(make_model, tmp_path):
             model = make_model()
             model.init_from_file(tmp_path)
             evaluation = training.EvalTask(batches(make_model, 99), [tl.WeightedCategoryAccuracy()])
-            loop = make_loop(make_model, model, eval_tasks=evaluation)
+            loop = loop_for(make_model, model, eval_tasks=evaluation)
             losses[name], evaluations[name] = losses_of(loop, 20), loop.run_evals()
     assert all(isinstance(w, tf.Tensor) for w in fastmath.tree_leaves(model.weights))
     assert np.mean(losses[TENSORFLOW][-5:]) < np.mean(losses[TENSORFLOW][:5])
@@ -132,10 +124,10 @@ def test_numpy_runs_what_jax_saved(make_model, tmp_path):
 @pytest.mark.parametrize("optimizer", [optimizers.Adam, *slow(optimizers.Adafactor)])
 def test_a_run_moves_between_backends_with_its_slots(optimizer, tmp_path):
     pytest.importorskip("tensorflow")
-    expected, losses = losses_of(make_loop(mlp, optimizer=optimizer), 9), []
+    expected, losses = losses_of(loop_for(mlp, optimizer=optimizer), 9), []
     for name in (TENSORFLOW, "jax", TENSORFLOW):
         with fastmath.use_backend(name):
-            loop = make_loop(mlp, start=len(losses), optimizer=optimizer, output_dir=tmp_path)
+            loop = loop_for(mlp, start=len(losses), optimizer=optimizer, output_dir=tmp_path)
             losses += losses_of(loop, 3)
     assert loop.step == 9
     assert_allclose(losses, expected, rtol=0, atol=1e-5)
@@ -160,7 +152,7 @@ def test_others_read_what_tensorflow_saved(reader, tmp_path, on_tensorflow):
 def test_gin_chooses_tensorflow():
     tf = pytest.importorskip("tensorflow")
     gin.parse_config("backend.name = 'tensorflow-numpy'")
-    loop = make_loop(mlp)
+    loop = loop_for(mlp)
     loop.run(2)
     assert fastmath.is_backend(fastmath.Backend.TFNP)
     assert isinstance(loop.eval_model(next(batches(mlp))[0]), tf.Tensor)

@@ -3,14 +3,13 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from helpers import BATCH, X
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import data, optimizers
 from stackwise import layers as tl
 from stackwise.supervised import Trainer, train
 
-X = np.random.default_rng(0).standard_normal((16, 4), np.float32)
-BATCH = (X, (X[:, 0] > 0).astype(np.int32), np.ones(16, np.float32))
 CONTRARY = (X, 1 - BATCH[1], BATCH[2])
 INPUTS = data.Inputs(lambda _: itertools.repeat(BATCH), lambda _: itertools.repeat(CONTRARY))
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from helpers import make_loop
 
 from stackwise import data, models, optimizers
 from stackwise import layers as tl
@@ -12,11 +13,6 @@ from stackwise.supervised import EvalTask, Loop, TrainTask
 
 IDS = np.array([[1, 2, 3, 4]] * 2, np.int32)
 BATCH = (IDS, IDS, np.ones((2, 4), np.float32))
-
-
-def make_loop(*last_layers, loss=tl.WeightedCategoryCrossEntropy, **options):
-    model = tl.Serial(tl.Embedding(5, 5), last_layers)
-    return Loop(model, TrainTask([BATCH], loss(), optimizers.SGD()), **options)
 
 
 def test_logits_where_log_probabilities_belong_get_a_warning():
@@ -27,13 +23,16 @@ def test_logits_where_log_probabilities_belong_get_a_warning():
 
 @pytest.mark.parametrize("last", [tl.LogSoftmax(), tl.Fn("Mine", lambda x: tl.log_softmax(x))])
 def test_log_probabilities_get_no_warning(last):
-    loop = make_loop(last, loss=tl.CrossEntropyLoss)
+    loop = make_loop(tl.Serial(tl.Embedding(5, 5), last), [BATCH], tl.CrossEntropyLoss())
     loop.run(1)
     assert loop.metrics["train/loss"] > 0
 
 
 def test_summaries_reach_the_history_and_a_given_writer():
-    loop, writer = make_loop(eval_tasks=EvalTask([BATCH], [])), mock.Mock()
+    loop, writer = (
+        make_loop(tl.Embedding(5, 5), [BATCH], eval_tasks=EvalTask([BATCH], [])),
+        mock.Mock(),
+    )
     loss = loop.run_evals([writer])["eval/loss"]
     loop.log_summary({"bleu": np.float32(0.5)}, writer, "metrics/", "eval")
     assert loop.history.get("eval", "metrics/bleu") == [(0, 0.5)]
@@ -44,7 +43,9 @@ def test_summaries_reach_the_history_and_a_given_writer():
 
 
 def test_a_checkpoint_is_loaded_by_its_name_with_or_without_the_suffix(tmp_path):
-    loop = make_loop(output_dir=tmp_path, permanent_checkpoint_at=lambda step: True)
+    loop = make_loop(
+        tl.Embedding(5, 5), [BATCH], output_dir=tmp_path, permanent_checkpoint_at=lambda step: True
+    )
     with pytest.warns(UserWarning, match="nothing was loaded"):
         loop.load_checkpoint()
     loop.run(3)
@@ -60,7 +61,7 @@ def test_counted_data_resumes_where_it_stopped(tmp_path, monkeypatch):
         monkeypatch.setattr(data.counting, "data_counters", {})  # As in a new process.
         stream = data.CountAndSkip("numbers")((np.float32([[i]]),) for i in itertools.count())
         model = tl.Serial(tl.SummaryScalar("number"), tl.Dense(1))
-        loop = Loop(model, TrainTask(stream, tl.Sum(), optimizers.SGD()), output_dir=tmp_path)
+        loop = make_loop(model, stream, tl.Sum(), optimizers.SGD(), output_dir=tmp_path)
         loop.run(n_steps)
         return loop.metrics["train/summary_number"]
 

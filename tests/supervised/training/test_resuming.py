@@ -1,0 +1,110 @@
+import functools
+
+import numpy as np
+import pytest
+from helpers import (
+    BATCH,
+    X,
+    assert_trees_equal,
+    evaluated_loop,
+    logged,
+    small_classifier,
+)
+from numpy.testing import assert_array_equal
+
+from stackwise import layers as tl
+from stackwise import optimizers
+from stackwise.checkpoints import CheckpointError, formats
+from stackwise.supervised import EvalTask, Loop, TrainTask
+
+
+def test_a_bare_layer_trains_and_its_checkpoint_loads(tmp_path):
+    loop, twin = evaluated_loop(tl.Dense(2), output_dir=tmp_path), tl.Dense(2)
+    loop.run(2)
+    twin.init_from_file(tmp_path / "model.safetensors", weights_only=True)
+    assert_array_equal(twin(X), loop.model(X))
+
+
+def test_a_run_of_no_steps_saves_replaced_weights(tmp_path):
+    loop = evaluated_loop(tl.Dense(2), output_dir=tmp_path)
+    loop.update_weights_and_state(weights=(np.zeros((4, 2)), np.ones(2)))
+    loop.run(0)
+    assert tl.Dense(2).init_from_file(tmp_path)[0][1].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "make_optimizer",
+    [
+        optimizers.SGD,
+        optimizers.AdamW,
+        pytest.param(optimizers.SM3, marks=pytest.mark.slow),
+        pytest.param(
+            functools.partial(optimizers.Adafactor, do_momentum=True, momentum_in_bfloat16=True),
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+@pytest.mark.parametrize("suffix", formats.SUFFIXES)
+def test_resuming_gives_the_same_bits_as_not_stopping(
+    tmp_path, monkeypatch, make_optimizer, suffix
+):
+    monkeypatch.setattr(formats, "default_suffix", suffix)
+
+    def run(folder, n_steps, seed):
+        options = {"optimizer": make_optimizer(), "n_steps_per_checkpoint": 4}
+        loop = evaluated_loop(output_dir=tmp_path / folder, random_seed=seed, **options)
+        loop.run(n_steps)
+        return loop
+
+    straight = run("straight", 8, 7)
+    run("resumed", 4, 7)
+    resumed = run("resumed", 4, None)
+    assert resumed.step == 8
+    for part in ("weights", "state"):
+        assert_trees_equal(getattr(resumed.model, part), getattr(straight.model, part))
+    assert_trees_equal(resumed.tasks[0].optimizer.slots, straight.tasks[0].optimizer.slots)
+    assert resumed.history.get("eval", "metrics/loss") == straight.history.get(
+        "eval", "metrics/loss"
+    )
+    assert [row["step"] for row in logged(tmp_path / "resumed")] == [1, 4, 8]
+
+
+def test_state_that_starts_as_an_integer_resumes_as_the_fraction_it_became(tmp_path):
+    class Average(tl.Layer):
+        def init_weights_and_state(self, input_signature):
+            self.state = 0
+
+        def forward(self, x):
+            self.state = (self.state + 1) / 2
+            return x
+
+    evaluated_loop(tl.Serial(tl.Dense(2), Average()), output_dir=tmp_path).run(3)
+    assert (
+        evaluated_loop(tl.Serial(tl.Dense(2), Average()), output_dir=tmp_path).model.state[1]
+        == 0.875
+    )
+
+
+@pytest.mark.parametrize(
+    ("width", "kinds", "reason"),
+    [
+        (9, [optimizers.Adam], r"Serial/0.Dense_9 .*\[4,8\].*\[4,9\].*config.gin"),
+        (8, [optimizers.Momentum], "with Adam, not Momentum"),
+        (8, [optimizers.Adam] * 2, r"1 task\(s\)"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, width, kinds, reason):
+    evaluated_loop(output_dir=tmp_path).run(1)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    tasks = [TrainTask([BATCH], tl.WeightedCategoryCrossEntropy(), kind()) for kind in kinds]
+    evaluation = EvalTask([BATCH], [tl.Accuracy()])
+    with pytest.raises(CheckpointError, match=reason):
+        Loop(small_classifier(width), tasks, eval_tasks=evaluation, output_dir=tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pkl.gz"])
+def test_a_checkpoint_that_cannot_be_resumed_is_no_fresh_start(tmp_path, name):
+    (tmp_path / name).write_bytes(b"unreadable")
+    with pytest.raises(CheckpointError):
+        evaluated_loop(output_dir=tmp_path)
