@@ -1,45 +1,49 @@
 """Installs the project in each supported way, and runs the quickstart from another folder."""
 
 import json
+import re
 import shutil
 import site
-import subprocess
-import sys
 import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from helpers import logged, run_command, run_python
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 
 
-def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
-    assert result.returncode == 0, result.stderr
-    return result
+pytestmark = pytest.mark.slow
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
-def test_the_quickstart_runs_after_installing(how, tmp_path):
-    source, programs = tmp_path / "source", tmp_path / "venv" / "bin"
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """A copy of the project for pip to build in, with the original off the import path."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
-    shutil.copytree(ROOT, source, ignore=unwanted)
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
+
+
+@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
+def test_the_quickstart_runs_after_installing(how, source, tmp_path):
+    """The code is the same each way, so only the wheel trains to the end."""
+    programs = tmp_path / "venv" / "bin"
     venv.create(programs.parent, with_pip=True)
     pip = (programs / "python", "-m", "pip")
 
     if how == "wheel":
-        run(*pip, "wheel", "--no-deps", ".", cwd=source)
+        run_command(*pip, "wheel", "--no-deps", ".", cwd=source)
         target = list(source.glob("*.whl"))
     elif how == "git":
         identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
         for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
-            run("git", *arguments, cwd=source)
+            run_command("git", *arguments, cwd=source)
         target = [f"git+{source.as_uri()}"]
     else:
         target = ["-e", source]
-    run(*pip, "install", "--no-deps", *target, cwd=tmp_path)
+    run_command(*pip, "install", "--no-deps", *target, cwd=tmp_path)
     if how != "editable":
         shutil.rmtree(source)
     # The dependencies are borrowed from this environment, after the new one's own packages.
@@ -49,33 +53,38 @@ def test_the_quickstart_runs_after_installing(how, tmp_path):
     where = (
         "import stackwise, pathlib; print(pathlib.Path(stackwise.__file__).with_name('py.typed'))"
     )
-    marker = Path(run(programs / "python", "-c", where, cwd=tmp_path).stdout.strip())
+    marker = Path(run_command(programs / "python", "-c", where, cwd=tmp_path).stdout.strip())
     assert marker.is_file()
     assert marker.resolve().is_relative_to(tmp_path.resolve())
 
-    result = run(programs / "stackwise", "train", "quickstart", cwd=tmp_path)
-    lines = (tmp_path / "runs" / "quickstart" / "metrics.jsonl").read_text().splitlines()
-    assert json.loads(lines[-1])["eval/loss"] < 2.5
+    flags = [] if how == "wheel" else ["--steps", "3"]
+    result = run_command(programs / "stackwise", "train", "quickstart", *flags, cwd=tmp_path)
+    last = logged(tmp_path / "runs" / "quickstart")[-1]
+    if how == "wheel":
+        assert last["eval/loss"] < 2.5
+    else:
+        assert last["step"] == 3
     assert len(result.stdout.partition("A sample from the model:")[2]) > 100
 
 
-@pytest.mark.slow
+def would_install(*arguments, cwd):
+    """Returns the names of all that pip would install in an empty environment."""
+    options = ["--dry-run", "--ignore-installed", "--report=report.json"]
+    run_python("-m", "pip", "install", *options, *arguments, cwd=cwd)
+    report = json.loads((cwd / "report.json").read_text(encoding="utf-8"))
+    return {item["metadata"]["name"].lower().replace("_", "-") for item in report["install"]}
+
+
+def test_the_extra_all_has_what_users_need_but_no_tensorflow(source):
+    names, extras = would_install(".[all]", cwd=source), PROJECT["optional-dependencies"]
+    for extra in extras.keys() - {"bench", "dev", "docs", "tensorflow", "tfds"}:
+        assert {re.match(r"[\w-]+", requirement)[0] for requirement in extras[extra]} <= names
+    assert [name for name in names if "tensorflow" in name] == []
+
+
 @pytest.mark.parametrize("platform", ["macosx_14_0_arm64", "win_amd64"])
 def test_the_dependencies_have_wheels_for_other_systems(platform, tmp_path):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    options = ["--dry-run", "--ignore-installed", "--only-binary=:all:", "--report=report.json"]
-    target = [f"--platform={platform}", "--target=unused"]
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        *options,
-        *target,
-        *project["dependencies"],
-        cwd=tmp_path,
-    )
-    report = json.loads((tmp_path / "report.json").read_text(encoding="utf-8"))
-    names = [item["metadata"]["name"].lower() for item in report["install"]]
+    options = ["--only-binary=:all:", f"--platform={platform}", "--target=unused"]
+    names = would_install(*options, *PROJECT["dependencies"], cwd=tmp_path)
     assert "jaxlib" in names
     assert [name for name in names if "tensorflow" in name] == []
