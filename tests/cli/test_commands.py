@@ -3,13 +3,15 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
-from helpers import logged
+from helpers import logged, saved_step
 from numpy.testing import assert_equal
 
-from stackwise import config
+from stackwise import config, process
+from stackwise.cli.commands import COMMANDS
 from stackwise.fastmath.settings import optimizations_are_on
 
 # Warnings are part of what the command prints.
@@ -213,3 +215,27 @@ def test_the_command_sets_up_its_process_unless_told_not_to(
     stackwise("train", "missing.gin", *flags)
     assert made == settings
     assert optimizations_are_on() == bool(settings)
+
+
+def test_a_cache_folder_that_cannot_be_made_gets_a_warning(stackwise, monkeypatch):
+    monkeypatch.setattr("stackwise.cache_compilations", process.cache_compilations)
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", "abc.txt")  # A file, so not even root can make it there.
+    status, _, errors = stackwise("train", "tiny.gin", "--steps", "1")
+    (warning,) = errors.splitlines()
+    assert re.match("warning: Compiled programs will not be kept: .*abc.txt", warning)
+    assert "--no-compilation-cache" in warning
+    assert (status, saved_step("runs/tiny")) == (0, 1)
+
+
+def test_a_new_command_needs_only_its_registration(stackwise, monkeypatch):
+    command = SimpleNamespace(
+        SUMMARY="halve a number",
+        COMPUTES=False,
+        add_arguments=lambda parser: parser.add_argument("number"),
+        main=lambda arguments: print(float(arguments.number) / 2),
+    )
+    monkeypatch.setitem(COMMANDS, "halve", command)
+    assert stackwise("halve", "3") == (0, "1.5\n", "")
+    assert re.search("halve +halve a number", stackwise("--help")[1])
+    assert stackwise("halve", "x") == (1, "", "error: could not convert string to float: 'x'\n")

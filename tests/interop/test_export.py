@@ -1,11 +1,14 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
-from helpers import run_python
+from helpers import initialised, run_python
 from numpy.testing import assert_allclose
 
 from stackwise import interop, models, shapes
 from stackwise import layers as tl
+from stackwise.fastmath.settings import optimizations_are_on
 
 pytest.importorskip("flatbuffers")
 
@@ -61,3 +64,18 @@ def test_stock_models_take_any_batch_size(build, x, tmp_path):
     expected = jax.jit(model.with_mode("eval"))(x)
     for n in (1, 5):
         assert_allclose(exported.call(x[:n]), expected[:n], atol=1e-4)
+
+
+def test_another_thread_keeps_its_optimizations_during_an_export(tmp_path):
+    def look(x):
+        seen.append((optimizations_are_on(), other_thread.submit(optimizations_are_on).result()))
+        return x
+
+    seen = []
+    with ThreadPoolExecutor(1) as other_thread:
+        model = initialised(tl.Serial(tl.Dense(2), tl.Fn("Look", look)), IMAGES)
+        assert set(seen) == {(True, True)}
+        seen.clear()
+        interop.export(model, tmp_path / "model")
+    assert set(seen) == {(False, True)}
+    assert optimizations_are_on()
