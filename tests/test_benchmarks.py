@@ -137,7 +137,7 @@ def test_a_disagreement_fails_the_command(tmp_path, capsys):
     "model",
     [
         MLP(n_features=8, d_hidden=4, n_classes=3),
-        pytest.param(GPT(1, d_model=8, n_heads=2, length=4, vocab_size=5), marks=pytest.mark.slow),
+        GPT(1, d_model=8, n_heads=2, length=4, vocab_size=5),
     ],
 )
 def test_stackwise_and_jax_agree_from_the_same_weights(model):

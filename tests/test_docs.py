@@ -21,12 +21,14 @@ def blocks(page, language):
     )
 
 
-def pages_with(language):
-    def is_slow(page):
-        return language == "sh" or page.name == "pretrained.md"
+def downloads(page, language):
+    return "distilgpt2" in "".join(blocks(page, language))
 
+
+def pages_with(language):
+    """Returns the pages that have such examples. Those that download a model are slow."""
     return [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow(page))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads(page, language))
         for page in PAGES
         if blocks(page, language)
     ]

@@ -105,7 +105,6 @@ def test_a_few_random_trees(tmp_path_factory, recipe):
     check_tree(recipe, tmp_path_factory.getbasetemp() / "tree.safetensors")
 
 
-@pytest.mark.slow
 @settings(max_examples=60)
 @given(recipe=recipes)
 def test_many_random_trees(tmp_path_factory, recipe):

@@ -26,7 +26,6 @@ def arrays(folder):
     return safetensors.numpy.load_file(Path(folder, "model.safetensors"))
 
 
-@pytest.mark.slow
 def test_train_then_generate_without_the_data(stackwise):
     status, output, errors = stackwise("train", "tiny.gin", "--data", "abc.txt")
     assert (status, errors) == (0, "")
@@ -38,7 +37,6 @@ def test_train_then_generate_without_the_data(stackwise):
     assert samples[0] == samples[1] != samples[2]
 
 
-@pytest.mark.slow
 def test_steps_is_a_total_and_the_saved_config_repeats_the_run(stackwise):
     stackwise("train", "tiny.gin", "--steps", "3", "--output-dir", "resumed")
     assert "Resuming from step 3" in stackwise(
@@ -144,7 +142,6 @@ def test_configs_lists_each_shipped_file(stackwise):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_a_terminal_shows_a_bar_with_loss_speed_and_time_left(stackwise):
     import pty

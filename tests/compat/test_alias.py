@@ -112,7 +112,6 @@ def test_run_takes_a_module_and_shows_its_errors_in_full(python, tmp_path):
     assert "does not exist" in python("-m", "stackwise", "run", "other.py", status=2).stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "checkpoint"),
     [(["train"], "model.safetensors"), (["run", "-m", "trax.trainer"], "model.pkl.gz")],

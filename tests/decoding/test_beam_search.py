@@ -22,7 +22,6 @@ def every_continuation(model, prompt, eos_id, max_length, length_penalty):
     return sorted(scores.items(), key=lambda item: -item[1] / len(item[0]) ** length_penalty)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("length_penalty", [0.0, 1.0, 2.0])
 @pytest.mark.parametrize("make_model", [language_model, lambda n: models.GRULM(n, 8, mode="eval")])
 def test_a_wide_beam_ranks_every_continuation_of_every_row(make_model, length_penalty):

@@ -94,11 +94,7 @@ def test_greedy_ids_are_those_of_a_whole_forward_pass(name, mode, on_numpy):
 
 @pytest.mark.parametrize(
     "name",
-    ["TransformerLM"]
-    + [
-        pytest.param(name, marks=pytest.mark.slow)
-        for name in ("Transformer", "RNNLM", "Reformer", "convolving", "sometimes attending")
-    ],
+    ["TransformerLM", "Transformer", "RNNLM", "Reformer", "convolving", "sometimes attending"],
 )
 def test_so_are_compiled_ones(name):
     check_greedy(randomised(MODELS[name](mode="train")))
@@ -233,7 +229,7 @@ def test_traxs_sampling_compiles_again_only_for_a_changed_layer():
     assert sample() == [[2, 4]]
 
 
-@pytest.mark.parametrize("is_reversible", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_reversible", [False, True])
 def test_no_model_is_kept_alive(is_reversible):
     model = randomised(MODELS["ReformerLM"]()) if is_reversible else following(np.eye(7))
     generate(model, PROMPT, max_new_tokens=2)
@@ -312,7 +308,7 @@ def test_a_model_must_be_initialised_and_give_logits(on_numpy):
         generate(following(np.eye(7), tl.Mean(axis=1)), PROMPT, max_new_tokens=1)
 
 
-@pytest.mark.parametrize("name", ["TransformerLM", pytest.param("RNNLM", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["TransformerLM", "RNNLM"])
 def test_unequal_prompts_are_continued_as_each_would_be_alone(name):
     model, prompts = MODELS[name](), [[3, 1, 4], [], [2]]
     model.init(shapes.signature(PROMPT))
@@ -343,7 +339,6 @@ def test_top_k_and_top_p_draw_among_the_likeliest(options, expected):
     assert_array_equal(shares == 0, np.equal(expected, 0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("prompt", [PROMPT, PROMPT[:, :0]])
 def test_a_stream_yields_what_generate_returns(prompt):
     model, options = MODELS["TransformerLM"](), {"max_new_tokens": 4, "seed": 1, "eos_id": 2}

@@ -48,14 +48,12 @@ def bytes_per_device(arrays):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"n_devices": 2}, marks=pytest.mark.slow),
+        {"n_devices": 2},
         {},
-        pytest.param({"n_devices": 2, "sharding": FullyShard()}, marks=pytest.mark.slow),
-        pytest.param({"sharding": FullyShard()}, marks=pytest.mark.slow),
-        pytest.param(
-            {"mesh": {"batch": 1, "model": 2}, "sharding": TensorParallel()}, marks=pytest.mark.slow
-        ),
-        pytest.param({"mesh": {"model": 4}, "sharding": TensorParallel()}, marks=pytest.mark.slow),
+        {"n_devices": 2, "sharding": FullyShard()},
+        {"sharding": FullyShard()},
+        {"mesh": {"batch": 1, "model": 2}, "sharding": TensorParallel()},
+        {"mesh": {"model": 4}, "sharding": TensorParallel()},
         {"mesh": {"model": 2}, "sharding": [TensorParallel(), FullyShard()]},
     ],
     ids=["data-2", "data-4", "full-2", "full-4", "tensor-2", "tensor-4", "both-4"],
@@ -69,7 +67,6 @@ def test_any_layout_gives_the_losses_of_one_device(options, caplog):
     assert {len(w.devices()) for w in jax.tree.leaves(loop.model.weights)} == {loop.n_devices}
 
 
-@pytest.mark.slow
 def test_scanned_blocks_and_a_fused_loss_can_be_sharded(monkeypatch):
     monkeypatch.setattr("stackwise.rewriting.repeats.MIN_BLOCKS", 2)
     monkeypatch.setattr("stackwise.rewriting.fused_loss.MIN_LOGITS", 1)
@@ -130,7 +127,6 @@ def test_tensor_parallel_pairs_columns_with_rows():
     assert [dense.weights[0].sharding.spec for dense in denses] == expected
 
 
-@pytest.mark.slow
 def test_a_checkpoint_opens_on_any_other_mesh(tmp_path):
     def build(**options):
         model = tl.Serial(tl.Dense(8), tl.BatchNorm(axis=0), tl.Dropout(0.5), tl.Dense(2))
@@ -147,7 +143,6 @@ def test_a_checkpoint_opens_on_any_other_mesh(tmp_path):
     assert_allclose(np.ravel(parts), straight, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_a_sharded_model_can_be_called_and_moved_back_to_one_device():
     model = text_loop(transformer(), sharding=FullyShard()).eval_model
     logits, ids = (

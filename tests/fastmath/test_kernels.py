@@ -137,10 +137,9 @@ def declared_cases():
             cases = [(name, None) for name in names]
             if "jax" in names:
                 cases += [("jax", x) for x in sorted(TRANSFORMATIONS - form.unsupported)]
-            marks = [pytest.mark.slow] if form.device == "gpu" else []
             for backend, transformation in cases:
                 name = f"{form.compute.__name__}-{backend}-{transformation}"
-                yield pytest.param(kernel, form, backend, transformation, id=name, marks=marks)
+                yield pytest.param(kernel, form, backend, transformation, id=name)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,6 @@ np.save("logits", model.call(*np.load("inputs.npy"))[0])
 """
 
 
-@pytest.mark.slow
 def test_a_process_without_stackwise_runs_a_model_of_two_inputs(tmp_path):
     model = models.Transformer(9, n_encoder_layers=1, n_decoder_layers=1, **SMALL)
     model.init(shapes.signature((IDS[:2], IDS[:2])))
@@ -34,7 +33,6 @@ def test_a_process_without_stackwise_runs_a_model_of_two_inputs(tmp_path):
     assert_allclose(np.load(tmp_path / "logits.npy"), expected, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "x"),
     [

@@ -106,7 +106,6 @@ def test_rotary_positions_are_complex_rotations(backend):
     )
 
 
-@pytest.mark.slow
 def test_llama_predicts_step_by_step_from_a_cache_of_shared_heads(backend):
     ids = np.random.default_rng(0).integers(0, 9, (2, 5), np.int32)
     model = models.Llama(9, d_model=16, d_ff=8, n_layers=1, n_heads=4, n_kv_heads=2, max_len=5)

@@ -192,7 +192,6 @@ def reversible_lsh():
     return tl.ReversibleSerial(half, tl.ReversibleSwap())
 
 
-@pytest.mark.slow
 def test_the_reverse_pass_has_the_buckets_and_the_dropout_of_the_forward_pass(monkeypatch):
     model = ready(tl.Serial(reversible_lsh()), (X[:1, :4], Y[:1, :4]))
 

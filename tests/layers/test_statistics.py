@@ -29,7 +29,6 @@ def test_running_statistics_are_those_of_all_the_data(any_layout, tmp_path):
     assert_equal(leaves(layer.state), leaves(state))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("n_groups", [1, 2, 8])
 def test_batch_statistics_are_shared_in_groups(n_groups, any_layout):
     rng = np.random.default_rng(0)

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 from helpers import make_loop
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -8,7 +7,6 @@ from stackwise.fastmath import numpy as jnp
 from stackwise.optimizers import SGD
 
 
-@pytest.mark.slow
 def test_weight_noise_is_gaussian_only_in_training_and_can_be_replayed(any_layout, tmp_path):
     def build(**options):
         model = tl.WeightNoise(

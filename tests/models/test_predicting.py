@@ -59,8 +59,6 @@ MODELS = {
     ),
     "Reformer": partial(models.Reformer, **PAIR, **AXIAL, exact_cross_attention=True),
 }
-# The default suite compiles the two that make caches inside `Cond` and a custom gradient.
-COMPILED = ["EveryOtherLayerDropTransformerLM", "ReformerLM"]
 
 
 def inputs_for(model, ids):
@@ -105,14 +103,8 @@ def test_steps_match_the_whole_sequence(name, by_view):
         check_predicting(name, by_view, lambda f: f)
 
 
-@pytest.mark.parametrize(
-    ("name", "by_view"),
-    [
-        pytest.param(name, by_view, marks=() if name in COMPILED and by_view else pytest.mark.slow)
-        for name in MODELS
-        for by_view in (True, False)
-    ],
-)
+@pytest.mark.parametrize("by_view", [True, False])
+@pytest.mark.parametrize("name", MODELS)
 def test_compiled_steps_match_the_whole_sequence(name, by_view):
     check_predicting(name, by_view, jax.jit)
 

@@ -100,7 +100,6 @@ def test_an_exact_reformer_ignores_the_padding_of_a_source_of_another_length(by_
         assert not np.allclose(model((IDS[1:], IDS[:1]))[0], logits, atol=1e-3)
 
 
-@pytest.mark.slow
 def test_loop_trains_and_resumes_an_lsh_reformer_on_changing_shapes(tmp_path):
     traced = []
 
@@ -129,7 +128,6 @@ def test_loop_trains_and_resumes_an_lsh_reformer_on_changing_shapes(tmp_path):
     assert_array_equal(np.argmax(logits, -1), ids)
 
 
-@pytest.mark.slow
 def test_a_deeper_reformer_needs_no_more_temporary_memory_for_gradients():
     def n_bytes(n_layers):
         ids, kinds = np.ones((2, 1024), np.int32), [tl.SelfAttention, tl.LSHSelfAttention]

@@ -5,7 +5,6 @@ from helpers import logged, make_loop, saved_step
 from runs.helpers import start, wait_for_step
 
 
-@pytest.mark.slow
 def test_a_second_run_is_refused_while_the_first_lives_and_after_it_has_moved_on(tmp_path):
     idle = make_loop(output_dir=tmp_path)
     with start(tmp_path, 10**6) as first:

@@ -6,7 +6,6 @@ from data.helpers import written
 from stackwise import data
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("read", [data.text_inputs, data.array_inputs])
 def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
     def peak(n_rows):

@@ -105,9 +105,7 @@ def test_losses_match_those_of_jax(make_model, tmp_path):
     assert evaluations[TENSORFLOW] == pytest.approx(evaluations["jax"], abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "make_model", [mlp, lstm, *slow(convolutional_net, transformer, skipping_stack)]
-)
+@pytest.mark.parametrize("make_model", [mlp, lstm, convolutional_net, transformer, skipping_stack])
 def test_numpy_runs_what_jax_saved(make_model, tmp_path):
     x, model = next(batches(make_model))[0], make_model()
     model.init(shapes.signature(x))

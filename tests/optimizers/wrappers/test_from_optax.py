@@ -11,7 +11,6 @@ from stackwise import layers as tl
 from stackwise.distributed import FullyShard
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "transformation",
     [

@@ -72,7 +72,6 @@ def root():
     return tl.Fn("Root", lambda x: jnp.sqrt(x * 0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layers", "batches", "message"),
     [

@@ -179,7 +179,6 @@ def test_a_step_that_prints_does_not_wait():
     small_loop(batches(look), tl.Fn("Note", note)).run(5)
 
 
-@pytest.mark.slow
 def test_training_works_with_jit_disabled(monkeypatch):
     compiled = small_loop()
     monkeypatch.setattr(fastmath.settings, "_jit_is_disabled", True)

@@ -37,11 +37,8 @@ def test_a_run_of_no_steps_saves_replaced_weights(tmp_path):
     [
         optimizers.SGD,
         optimizers.AdamW,
-        pytest.param(optimizers.SM3, marks=pytest.mark.slow),
-        pytest.param(
-            functools.partial(optimizers.Adafactor, do_momentum=True, momentum_in_bfloat16=True),
-            marks=pytest.mark.slow,
-        ),
+        optimizers.SM3,
+        functools.partial(optimizers.Adafactor, do_momentum=True, momentum_in_bfloat16=True),
     ],
 )
 @pytest.mark.parametrize("suffix", formats.SUFFIXES)
