@@ -1,13 +1,14 @@
-"""Makes every test, doctests included, start from the same global state."""
+"""Makes every test, doctests included, start from the same global state and compile quickly."""
 
 import random
 from unittest import mock
 
 import gin
+import jax
 import numpy as np
 import pytest
 
-from stackwise import fastmath
+from stackwise import fastmath, process
 
 collect_ignore = ["stackwise/fastmath/backends/tensorflow"]  # It needs an extra.
 
@@ -25,3 +26,28 @@ def _fresh_globals(monkeypatch, tmp_path_factory):
     yield
     gin.clear_config()
     fastmath.set_optimizations(True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compilation_cache(tmp_path_factory):
+    """Compiles equal programs once. Each worker has a folder, as JAX's writes are not atomic."""
+    process.cache_compilations(tmp_path_factory.mktemp("compiled"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_compilation(request, monkeypatch):
+    """Has XLA spend less on machine code: tiny models take far longer to compile than to run."""
+    is_quick = not any(map(request.node.get_closest_marker, ["full_compilation", "slow"]))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(is_quick))  # For child processes.
+    if is_quick and jax.__version_info__ < (0, 11):
+        # These releases still have an older code generator for CPUs, which takes half the time.
+        # `XLA_FLAGS` would choose it for all tests, and TensorFlow reads that variable too.
+        from jax._src import compiler
+
+        def get_compile_options(*args, get=compiler.get_compile_options, **options):
+            given = options.pop("env_options_overrides", None) or {}
+            overrides = {"xla_cpu_use_fusion_emitters": False, **given}
+            return get(*args, env_options_overrides=overrides, **options)
+
+        monkeypatch.setattr(compiler, "get_compile_options", get_compile_options)

@@ -142,6 +142,7 @@ def declared_cases():
                 yield pytest.param(kernel, form, backend, transformation, id=name)
 
 
+@pytest.mark.full_compilation
 @pytest.mark.parametrize(
     ("kernel", "form", "backend", "transformation"), list(declared_cases()), indirect=["backend"]
 )

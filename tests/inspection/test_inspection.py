@@ -93,6 +93,7 @@ def test_outputs_are_captured_also_inside_transformations():
     assert_allclose([y for y, _ in steps], outputs[0], atol=1e-6)
 
 
+@pytest.mark.full_compilation
 def test_the_compiled_step_names_each_layer_for_the_profiler():
     model = tl.Serial(tl.Residual(tl.Dense(3)), tl.Sum(None))
     model.init(shapes.signature(X))

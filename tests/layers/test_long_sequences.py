@@ -232,6 +232,7 @@ def test_each_use_of_a_shared_lsh_layer_is_reversed(on_numpy):
     assert_allclose(model.reverse(outputs, new_state=new_state, rng=KEY), (X, Y), atol=1e-4)
 
 
+@pytest.mark.full_compilation
 @pytest.mark.parametrize("kind", [tl.SelfAttention, tl.LSHSelfAttention])
 def test_gradients_need_far_less_memory_than_a_matrix_of_scores(kind):
     x = np.zeros((1, 2**14, 4), np.float32)

@@ -17,6 +17,7 @@ X, OTHER = np.random.default_rng(0).standard_normal((2, 8, 4), np.float32)
 SHARDED_TABLE = {"mesh": {"model": 4}, "sharding": ShardFirstAxis("*MemoryTable")}
 
 
+@pytest.mark.full_compilation
 @pytest.mark.parametrize("options", [{"n_devices": 1}, {"n_devices": 4}, SHARDED_TABLE])
 def test_memory_attention_equals_a_brute_force_search(options):
     rng = np.random.default_rng(0)

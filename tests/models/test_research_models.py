@@ -128,6 +128,7 @@ def test_loop_trains_and_resumes_an_lsh_reformer_on_changing_shapes(tmp_path):
     assert_array_equal(np.argmax(logits, -1), ids)
 
 
+@pytest.mark.full_compilation
 def test_a_deeper_reformer_needs_no_more_temporary_memory_for_gradients():
     def n_bytes(n_layers):
         ids, kinds = np.ones((2, 1024), np.int32), [tl.SelfAttention, tl.LSHSelfAttention]

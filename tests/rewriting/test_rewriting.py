@@ -241,6 +241,7 @@ def test_the_program_does_not_grow_with_the_depth():
     assert size(40) == size(4)
 
 
+@pytest.mark.full_compilation
 def test_fusing_the_loss_saves_most_of_the_memory_of_the_logits():
     def temporary_bytes():
         batch = (np.ones((2048, 4), np.float32), np.ones(2048, np.int32))
@@ -269,6 +270,7 @@ def test_remat_changes_nothing_but_what_is_stored():
     assert n_stored(tl.Remat) < 21 * 64 < n_stored(tl.Serial)
 
 
+@pytest.mark.full_compilation
 def test_equal_remat_blocks_need_little_temporary_memory(monkeypatch):
     def temporary_bytes(wrap):
         blocks = [wrap([tl.Dense(256), tl.Tanh(), tl.Dense(4)]) for _ in range(8)]

@@ -22,6 +22,7 @@ from stackwise.optimizers import (
 from stackwise.supervised import train
 
 
+@pytest.mark.full_compilation
 @pytest.mark.parametrize("prunes_last", [False, True])
 def test_all_together_across_a_resume(prunes_last, devices, tmp_path):
     def run(n_parts, n_steps, **options):

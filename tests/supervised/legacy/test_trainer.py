@@ -45,6 +45,7 @@ def test_epochs_learn_and_are_measured_on_both_streams(tmp_path):
     assert saved == {"model", "model_2", "highest_accuracy"}
 
 
+@pytest.mark.full_compilation
 def test_a_run_goes_on_exactly_and_reset_starts_another(tmp_path):
     straight = make_trainer()
     straight.train_epoch(4, 1)

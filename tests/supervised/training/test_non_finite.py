@@ -45,6 +45,7 @@ def test_infinite_weights_never_replace_a_checkpoint(tmp_path):
     assert saved_step(tmp_path) == 2
 
 
+@pytest.mark.full_compilation
 @pytest.mark.parametrize("n_devices", [1, 2])
 def test_skipped_steps_change_nothing_and_are_counted(n_devices, capsys):
     options = {"on_non_finite": "skip", "n_devices": n_devices}

@@ -92,6 +92,7 @@ def test_callbacks_data_and_evaluations_see_what_they_would_one_step_at_a_time()
     assert len(seen) == 6
 
 
+@pytest.mark.full_compilation
 def test_the_bits_do_not_depend_on_how_steps_are_grouped():
     together, singly = small_loop(layers=tl.Dropout(0.3)), small_loop(layers=tl.Dropout(0.3))
     together.run(40)
@@ -100,6 +101,7 @@ def test_the_bits_do_not_depend_on_how_steps_are_grouped():
     assert_array_equal(together.model.weights[0], singly.model.weights[0])
 
 
+@pytest.mark.full_compilation
 def test_queued_steps_are_kept_when_the_data_is_interrupted():
     def interrupt(step):
         if step == 7 and not has_raised:

@@ -32,6 +32,7 @@ def test_a_run_of_no_steps_saves_replaced_weights(tmp_path):
     assert tl.Dense(2).init_from_file(tmp_path)[0][1].tolist() == [1, 1]
 
 
+@pytest.mark.full_compilation
 @pytest.mark.parametrize(
     "make_optimizer",
     [
