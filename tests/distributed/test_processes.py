@@ -135,6 +135,10 @@ def test_two_processes_give_the_losses_of_one(options, train, config, on_one_dev
 
 
 @pytest.mark.slow
+# Orbax closes its event loop at the first damaged array, while other reads may still report to it.
+@pytest.mark.filterwarnings(
+    "ignore:(?s).*Event loop is closed:pytest.PytestUnraisableExceptionWarning"
+)
 def test_a_signal_to_one_saves_all_and_shards_resume(train, config, on_one_device, tmp_path):
     pytest.importorskip("orbax.checkpoint")
     path = tmp_path / "run" / "model.safetensors"
