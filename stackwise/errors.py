@@ -15,6 +15,7 @@ __all__ = [
     "OptimizationWarning",
     "OutOfData",
     "TracedStateError",
+    "TrainingWarning",
     "UnsupportedModuleError",
 ]
 
@@ -28,13 +29,17 @@ class ConfigError(ValueError):
 
 
 class Diverged(FloatingPointError):
-    """Training has produced numbers that are not finite."""
+    """Training has produced numbers that are not finite.
+
+    Its arguments are what happened and, if that was looked for, in which layer.
+    """
 
     def __str__(self) -> str:
+        debug = "" if self.args[1:] else "'debug' it names the layer, and with "
         return (
-            f"{self.args[0]} No checkpoint was replaced since. Lower the learning rate, or check "
-            "the data; a new run in the same folder goes on from the last checkpoint. With "
-            "on_non_finite='debug' it names the layer, and with 'skip' it leaves out such steps."
+            f"{' '.join(self.args)} No checkpoint was replaced since. Lower the learning rate, or "
+            "check the data; a new run in the same folder goes on from the last checkpoint. With "
+            f"on_non_finite={debug}'skip' it leaves out such steps."
         )
 
 
@@ -118,6 +123,10 @@ class OutOfData(RuntimeError):
 
 class TracedStateError(RuntimeError):
     """State that was computed inside a transformation was about to be stored on a layer."""
+
+
+class TrainingWarning(UserWarning):
+    """Training or evaluation goes on, but learns less than it seems to, or gives a wrong figure."""
 
 
 class UnsupportedModuleError(ImportError, NotImplementedError):

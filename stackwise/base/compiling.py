@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from stackwise import fastmath
+from stackwise.base.attributes import Snapshot
 from stackwise.base.layer import Layer
-from stackwise.base.paths import walk
 from stackwise.base.variables import Variable
 from stackwise.fastmath.settings import current_precision, optimizations_are_on
 from stackwise.fastmath.types import Function, Key, Tree
@@ -67,11 +67,5 @@ def _jit(function: Function, options: dict[str, Hashable]) -> Function:
 
 def _key(function: Function, model: Layer, options: dict[str, Hashable]) -> Hashable:
     """Returns all that compiled code fixes, such as the layers' modes and rates."""
-    attributes = [
-        (name, value)
-        for place in walk(model)
-        for name, value in vars(place.layer).items()
-        if isinstance(value, (str, int, float))
-    ]
     settings = fastmath.backend_name(), optimizations_are_on(), current_precision()
-    return function, *options.items(), *settings, *attributes
+    return function, *options.items(), *settings, Snapshot(model).key

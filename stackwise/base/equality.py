@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from stackwise.base.attributes import settings_of
 from stackwise.base.binding import read
 from stackwise.base.copying import is_layer
 from stackwise.base.traits import Traits, portable_functions
@@ -20,16 +21,7 @@ from stackwise.fastmath.trees import leaves_with_positions
 if TYPE_CHECKING:
     from stackwise.base.layer import Layer
 
-# Attributes that say where a layer came from, or that hold its values.
-_NOT_SETTINGS = frozenset([
-    "_made_at", "_rng", "_rng_seed", "_sublayers_to_print", "_view", "init_signature", "own_state",
-    "own_weights",
-])  # fmt: skip
 _COMPARED_BY_VALUE = (type(None), bool, int, float, str, np.number, np.dtype, Traits)
-
-
-def _settings(layer: Layer) -> dict[str, Any]:
-    return {name: value for name, value in vars(layer).items() if name not in _NOT_SETTINGS}
 
 
 class StructureIds:
@@ -43,7 +35,7 @@ class StructureIds:
         """Returns the layer's number, or None if it cannot be compared with any other."""
         if id(layer) not in self._known:
             self._known[id(layer)] = layer, None  # Also the answer if the layer refers to itself.
-            settings = self._key(_settings(layer)) if layer.traits.is_pure else None
+            settings = self._key(settings_of(layer)) if layer.traits.is_pure else None
             if settings is not None:
                 key = type(layer), settings, _shapes(layer.own_weights), _shapes(layer.own_state)
                 self._known[id(layer)] = layer, self._ids.setdefault(key, len(self._ids))
@@ -97,7 +89,7 @@ class SignatureMemo:
 def runs_on_any_backend(layer: Layer) -> bool:
     """Tells whether a layer is portable, with the layers and the initializers that it holds."""
     return layer.traits.is_portable and all(
-        _is_portable(value, layer._has_init()) for value in _settings(layer).values()
+        _is_portable(value, layer._has_init()) for value in settings_of(layer).values()
     )
 
 

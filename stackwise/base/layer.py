@@ -335,6 +335,7 @@ class Layer:
         copy.own_weights = Variable(read(self.own_weights), self.own_weights.is_initialised)
         copy.own_state = Variable(read(self.own_state), self.own_state.is_initialised)
         copy.own_weights.is_frozen = self.own_weights.is_frozen
+        copy.own_state.is_frozen = self.own_state.is_frozen
         return copy
 
     @_upgrading

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from stackwise import fastmath, shapes
-from stackwise.base import nesting
+from stackwise.base import nesting, problems
 from stackwise.base.backward import with_custom_backward
 from stackwise.base.binding import Binding, read, write_state
 from stackwise.base.errors import layer_error, passing_through
@@ -111,6 +111,8 @@ def run(layer: Layer, inputs: Tree, binding: Binding, *, plain_forward: bool = F
                 outputs = _forward_on_a_copy_of_the_state(layer, inputs, binding)
         if binding.stranded_state and binding.trace == active().current_trace():
             _refuse_stranded_state(layer, binding)
+        if layer.traits.cross_entropy_of and layer.n_in > 1 and problems.are_counted():
+            problems.count_wrong_targets(layer, np.shape(inputs[0]), *inputs[1:])
         if note_outputs:
             note_outputs(outputs)
     except Exception as cause:

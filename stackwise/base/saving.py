@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -45,11 +46,40 @@ def model_record(model: Layer, weights_only: bool = False, prefix: str = "") -> 
     """Returns what a checkpoint holds of `model`."""
     signature = signature_to_json(model.init_signature)
     record = Record({}, {"has_state": not weights_only, "input_signature": signature})
+    if assumptions := _assumptions(model):
+        record.header["weights_assume"] = {at: text for at, (_, text) in assumptions.items()}
     for kind in _kinds(has_state=not weights_only):
         for name, (place, variable) in named_variables(model, kind, prefix).items():
             if not trees.is_empty(value := read(variable)):
                 record.trees[name], record.labels[name] = value, place.path
     return record
+
+
+def _assumptions(model: Layer) -> dict[str, tuple[str, str]]:
+    """Returns, by the indices of each layer that has any, its path and its `weights_assume`."""
+    return {
+        ".".join(map(str, indices)): (path, text)
+        for layer, indices, path in walk(model)
+        if (text := layer.traits.weights_assume)
+    }
+
+
+def warn_about_changed_assumptions(model: Layer, record: Record, path: Path) -> None:
+    """Names a setting, such as LoRA's scale, under which the saved weights mean something else."""
+    saved = record.header.get("weights_assume", {})
+    changed = [
+        (layer_path, saved[at], text)
+        for at, (layer_path, text) in _assumptions(model).items()
+        if saved.get(at, text) != text
+    ]
+    if changed:
+        layer_path, old, new = changed[0]
+        more = f", and {len(changed) - 1} more layer(s) differ" if changed[1:] else ""
+        warnings.warn(
+            f"The weights in {path} are for {old}, but {layer_path} has {new}{more}. So the model "
+            "gives other outputs than it did. Unless you mean that, build it as it was when saved.",
+            stacklevel=4,
+        )
 
 
 def _kinds(has_state: bool) -> list[Kind]:
@@ -87,6 +117,7 @@ def load(
             if averaged:
                 record = with_averaged_weights(record)
             write(fitted_values(model, record, path, weights_only))
+        warn_about_changed_assumptions(model, record, path)
     if signature is not None:
         model.init_signature = shapes.signature(signature)
     elif model.init_signature is None and saved_signature is not None:

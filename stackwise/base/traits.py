@@ -38,8 +38,8 @@ class Traits:
         loss_per_position: For a loss that is the mean, or with a third input the weighted mean, of
             `f(scores, target_ids)`, that function from `[..., n]` and `[...]` to `[...]`. The loss
             can then run in chunks, so that the scores never exist all at once.
-        cross_entropy_of: For a cross-entropy over categories, what its first input must be. `Loop`
-            then checks the first batch against it.
+        cross_entropy_of: For a cross-entropy over categories, what its first input must be; or
+            'binary' for one against targets from 0 to 1. Training then checks its inputs.
         shifts_input: It moves a sequence later, so that a position sees only earlier tokens.
         predicts_next_token: It is a language model whose logits at a position are for the next one.
         is_residual: It adds a block's output to a shortcut, as `Residual` does.
@@ -52,6 +52,10 @@ class Traits:
         has_sized_cache: It has a method `fit_cache_to(n_positions)`, with which `generate` makes
             its next cache just large enough. That must change none of its results.
         state_copies_sublayers: Replacing a layer inside it outdates its state.
+        has_running_statistics: In train mode it updates statistics in its state, unless
+            `own_state.is_frozen`.
+        weights_assume: Settings that decide what the model's weights mean but not their shapes, as
+            in 'n_heads=4'. Checkpoints keep the text, and loading one warns if it has changed.
         starts_frozen: Its weights are frozen until `unfreeze` is called.
         n_ensemble_axes: How many of the first axes of its weights count members of ensembles.
         is_transparent: Its weights, state and paths are those of its one sublayer.
@@ -66,7 +70,7 @@ class Traits:
     gives_log_probs: bool = False
     loss_per_position: Function | None = None
 
-    cross_entropy_of: Literal["logits", "log_probs"] | None = None
+    cross_entropy_of: Literal["logits", "log_probs", "binary"] | None = None
     shifts_input: bool = False
     predicts_next_token: bool = False
     is_residual: bool = False
@@ -76,6 +80,8 @@ class Traits:
     state: Literal["cache", "fixed"] | None = None
     has_sized_cache: bool = False
     state_copies_sublayers: bool = False
+    has_running_statistics: bool = False
+    weights_assume: str | None = None
     starts_frozen: bool = False
     n_ensemble_axes: int = 0
 
@@ -85,7 +91,10 @@ class Traits:
     origin: str | None = None
 
     def __post_init__(self) -> None:
-        choices = {"cross_entropy_of": ("logits", "log_probs"), "state": ("cache", "fixed")}
+        choices = {
+            "cross_entropy_of": ("logits", "log_probs", "binary"),
+            "state": ("cache", "fixed"),
+        }
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in (*allowed, None):
                 raise ValueError(f"{name} must be one of {allowed}, or None; got {value!r}.")

@@ -33,7 +33,7 @@ class Variable:
         self._value = value
 
     def set_frozen(self, is_frozen: bool) -> None:
-        """Tells trainers whether to leave the value as it is, from their next step on."""
+        """Says whether training leaves the value as it is, from its next step on."""
         self.sync()
         self.is_frozen = is_frozen
         Variable.n_freezes += 1

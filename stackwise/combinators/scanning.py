@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, PureLayer
+from stackwise.base import Layer, PureLayer, problems
 from stackwise.base.binding import read, write_state
 from stackwise.base.carrying import StateCarrier
 from stackwise.base.initialising import init_sublayer
@@ -62,21 +62,23 @@ class Scan(Wrapper):
         if self.mode == "predict" and not is_empty(read(self.own_state)):
             carry = tuple(read(self.own_state))
         carrier, rng = StateCarrier(self.sublayer), self.rng
+        call = problems.counted(carrier.call)
 
         def step(carried: Tree, current: Tree) -> Tree:
             carry, states = carried
             index, slices = current
             key = fastmath.random.fold_in(rng, index)
-            outputs, states = carrier.call(self.sublayer, as_stack(slices + carry), states, key)
+            (outputs, states), counts = call(self.sublayer, as_stack(slices + carry), states, key)
             ys, carry = self._split_off_carry(outputs)
-            return (carry, states), ys
+            return (carry, states), (ys, counts)
 
         xs = self._swap_axes(xs)
         indices = np.arange(fastmath.tree_leaves(xs)[0].shape[0], dtype=np.int32)
-        (carry, states), ys = fastmath.scan(
+        (carry, states), (ys, counts) = fastmath.scan(
             fastmath.remat(step) if self._remat else step, (carry, carrier.read()), (indices, xs)
         )
         carrier.write(states)
+        problems.add(counts)
         if self.mode == "predict":
             write_state({self.own_state: carry})
         return as_stack(self._swap_axes(ys) + carry)

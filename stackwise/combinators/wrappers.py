@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.base.binding import current_binding, read, write_state
 from stackwise.base.carrying import StateCarrier
 from stackwise.base.initialising import init_sublayer
@@ -72,8 +72,9 @@ class Remat(Wrapper):
     def forward(self, inputs: Tree) -> Tree:
         carrier = StateCarrier(self.sublayer)
         _uncount_this_call()
-        run = fastmath.remat(lambda x, states: carrier.call(self.sublayer, x, states, None))
-        outputs, states = run(inputs, carrier.read())
+        run = problems.counted(lambda x, states: carrier.call(self.sublayer, x, states, None))
+        (outputs, states), counts = fastmath.remat(run)(inputs, carrier.read())
+        problems.add(counts)
         carrier.write(states)
         return outputs
 

@@ -10,6 +10,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
+from stackwise.base.attributes import Snapshot
 from stackwise.base.compiling import cache_of, compiled, compiled_call
 from stackwise.base.equality import runs_on_any_backend
 from stackwise.decoding.incremental import IncrementalModel
@@ -26,7 +27,7 @@ _FLOAT32_ROUNDING = 1e-3
 def require_incremental(model: Layer, source: Array, batch_size: int, n_positions: int) -> None:
     """Refuses a model that would silently give wrong ids. Each set of weights is tried once."""
     ids = _trial_ids(batch_size, n_positions)
-    key = require_incremental, ids.shape, numpy.shape(source)
+    key = require_incremental, ids.shape, numpy.shape(source), Snapshot(model).key
     weights = tuple(map(id, fastmath.tree_leaves(model.weights)))
     if ids.shape[1] < 2 or cache_of(model).get(key) == weights:
         return

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy
 
 from stackwise import fastmath
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.base.compiling import compiled
 from stackwise.base.paths import predicts_next_token
 from stackwise.decoding import loop
@@ -65,6 +65,7 @@ def generate(
     with _checking(model, request):
         decode = compiled(loop.decode, view, top_k=top_k)
         end = _on_host(decode((view.weights, view.state, model.rng), request))
+    problems.warn(end.counts, set())
     columns = request.n_given[:, None] + numpy.arange(max_new_tokens)
     ids = numpy.take_along_axis(end.later_ids, columns, axis=1)
     is_eos = ids == request.eos_id
@@ -99,9 +100,11 @@ def generate_stream(
     def columns() -> Iterator[numpy.ndarray]:
         with _checking(model, request):
             now = start(arrays, request)
+        warned: set[str] = set()
         for i in range(max_new_tokens):
             now = now if now.n_steps > i else step(arrays, request, now)
-            yield (on_host := _on_host(now)).later_ids[:, i]
+            problems.warn((on_host := _on_host(now)).counts, warned)
+            yield on_host.later_ids[:, i]
             if on_host.has_ended.all():
                 return
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy
 
 from stackwise import fastmath
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.decoding.incremental import IncrementalModel
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.sampling import draw_ids
@@ -40,6 +40,7 @@ class Progress(NamedTuple):
     n_steps: Array
     has_ended: Array  # [batch]
     has_failed: Array
+    counts: problems.Counts  # Of ids that the model does not have.
 
 
 def decode(view: Layer, arrays: Tree, request: Request, *, top_k: int | None) -> Progress:
@@ -81,16 +82,18 @@ class _Decoder:
             n_steps=np.zeros((), np.int32),
             has_ended=np.zeros(ids.shape[0], bool),
             has_failed=np.zeros((), bool),
+            counts={},
         )
         # Some layers make their caches on their first call, so that one comes before the loop.
         if ids.shape[1] == 1:
             return self.step(now)
         # No logits of this pass are read, so the compiler leaves them all out.
-        return now._replace(state=self._model.feed(ids[:, :-1], state)[1])
+        (_, state), counts = problems.counted(self._model.feed)(ids[:, :-1], state)
+        return now._replace(state=state, counts=counts)
 
     def step(self, now: Progress) -> Progress:
         request, i = self._request, now.n_steps
-        logits, state = self._model.feed(now.last_ids, now.state)
+        (logits, state), counts = problems.counted(self._model.feed)(now.last_ids, now.state)
         is_drawn = (i >= request.n_given) & ~now.has_ended
         given = fastmath.dynamic_slice_in_dim(now.later_ids, i, 1, 1)[:, 0]
         ids = np.where(is_drawn, self._draw(logits, i), given).astype(np.int32)
@@ -103,6 +106,7 @@ class _Decoder:
             i + 1,
             now.has_ended | (is_drawn & is_last),
             np.any(is_drawn & ~is_valid),
+            now.counts | {key: now.counts.get(key, 0.0) + n for key, n in counts.items()},
         )
 
     def _draw(self, logits: Array, i: Array) -> Array:

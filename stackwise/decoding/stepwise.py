@@ -1,12 +1,13 @@
 """Trax's functions for sampling, which call the model once for each position."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator
 
 import numpy as np
 
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.base.compiling import compiled
 from stackwise.base.modes import mode_of, state_is_a_cache
 from stackwise.base.paths import walk
@@ -111,7 +112,8 @@ class StepwiseModel:
         has_prompt = inputs is not None and self._source is None
         self.prompt = np.asarray(inputs if has_prompt else np.zeros((batch_size, 0)), np.int32)
         self._model, self._weights, self._rng = model, model.weights, model.rng
-        self._forward = compiled(type(model).pure_fn, model) if accelerate else model.pure_fn
+        self._forward = compiled(_call, model) if accelerate else functools.partial(_call, model)
+        self._warned: set[str] = set()
 
     def first_ids(self, start_id: int) -> np.ndarray:
         """Returns what a model in predict mode gets first: `start_id`, and then the prompt."""
@@ -120,10 +122,15 @@ class StepwiseModel:
     def logits(self, ids: np.ndarray, state: Tree, position: int = -1) -> tuple[np.ndarray, Tree]:
         """Returns the outputs `[batch, n_ids]` at one position, and the new state."""
         inputs = ids if self._source is None else (self._source, ids)
-        outputs, new_state = self._forward(inputs, self._weights, state, self._rng)
+        (outputs, new_state), counts = self._forward(inputs, self._weights, state, self._rng)
+        problems.warn(counts, self._warned)
         logits = np.asarray(as_items(outputs)[0])[:, position]
         if np.isnan(logits).any():
             # Uncompiled, a layer can say what is wrong.
             self._model.pure_fn(inputs, self._weights, state, self._rng)
             raise ValueError("The model gives NaN, so there is nothing to decode.")
         return logits, new_state
+
+
+def _call(model: Layer, *arguments: Tree) -> tuple[Tree, problems.Counts]:
+    return problems.counted(model.pure_fn)(*arguments)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from stackwise import fastmath, shapes
-from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base import Fn, Layer, PureLayer, problems
 from stackwise.base.binding import read
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import walk
@@ -44,8 +44,10 @@ class Ensemble(Layer):
         declare(self, n_ensemble_axes=1 + n_inner_axes)
 
     def forward(self, inputs: Tree) -> Tree:
-        run = fastmath.vmap(functools.partial(self._member.pure_fn, inputs))
-        outputs, state = run(self.weights, self.state, fastmath.random.split(self.rng, self._n))
+        run = fastmath.vmap(problems.counted(functools.partial(self._member.pure_fn, inputs)))
+        keys = fastmath.random.split(self.rng, self._n)
+        (outputs, state), counts = run(self.weights, self.state, keys)
+        problems.add(counts)
         self.state = with_new_losses_scaled(
             self.state, ordered_like(self.state, state), 1 / self._n
         )

@@ -21,7 +21,8 @@ class BatchNorm(Layer):
     """Computes `(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics over `axis`.
 
     Training uses the batch's statistics, and moves running ones by `1 - momentum` towards them.
-    Other modes use the running ones. The weights are `(bias, scale)`, each `()` if `center` or
+    Other modes use the running ones, as does training after `freeze(..., statistics=True)`.
+    The weights are `(bias, scale)`, each `()` if `center` or
     `scale` turns it off. The state is `(running mean, running variance, number of batches)`.
 
     By default the statistics cover the whole batch, or with `parallelism='per_device'` each
@@ -30,7 +31,7 @@ class BatchNorm(Layer):
     within each half of the devices.
     """
 
-    traits = STOCK.replace(state="fixed")
+    traits = STOCK.replace(state="fixed", has_running_statistics=True)
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class BatchNorm(Layer):
     def forward(self, x: Array) -> Array:
         bias, scale = self.weights
         running_mean, running_variance, n_batches = self.state
-        if self.mode == "train":
+        if self.mode == "train" and not self.own_state.is_frozen:
             mean, variance = self._statistics(x)
             self.state = (
                 self._updated_average(running_mean, mean),

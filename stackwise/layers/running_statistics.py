@@ -22,14 +22,14 @@ class RunningNormalize(Layer):
     `(counts, means, variances)`, each nested like the inputs.
     """
 
-    traits = STOCK.replace(state="fixed")
+    traits = STOCK.replace(state="fixed", has_running_statistics=True)
 
     def __init__(self, n_in: int = 1, *, epsilon: float = 1e-6, mode: Mode = "train") -> None:
         super().__init__(n_in, n_in)
         self._epsilon, self.mode = epsilon, checked_mode(mode)
 
     def forward(self, inputs: Tree) -> Tree:
-        if self.mode == "train":
+        if self.mode == "train" and not self.own_state.is_frozen:
             self._update_statistics(inputs)
         _, means, variances = self.state
 

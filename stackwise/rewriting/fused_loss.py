@@ -4,12 +4,12 @@ import functools
 import math
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.base.stack import as_items
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import apply_on_stack, runs_in_order
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.fastmath.types import Array, Function, Shape, Tree
 from stackwise.layers.metrics.weighting import denominator, ratio, weighted_sum
 
 MIN_LOGITS = 2**23  # Fewer take too little memory to matter.
@@ -43,17 +43,20 @@ class FusedLoss(Serial):
     def forward(self, xs: Tree) -> Tree:
         loss = self.sublayers[1]
         stack = apply_on_stack(self._body, xs, self._body, "forward")
-        if len(as_items(stack)) == loss.n_in and self._gains_from_chunks(*stack):
+        if len(as_items(stack)) == loss.n_in and (logits := self._large_logits(*stack)):
+            if loss.traits.cross_entropy_of:
+                problems.count_wrong_targets(loss, logits, *stack[1:])
             return self._in_chunks(*stack)
         for layer in (self._head, loss):
             stack = apply_on_stack(layer, stack, layer, "forward")
         return stack
 
-    def _gains_from_chunks(self, x: Array, *targets_and_weights: Array) -> bool:
+    def _large_logits(self, x: Array, *targets_and_weights: Array) -> Shape | None:
+        """Returns the shape of the logits, if chunks suit the inputs and would save memory."""
         if any(np.shape(each) != x.shape[:-1] for each in targets_and_weights):
-            return False
+            return None
         logits = self._head.output_signature(shapes.signature(x))
-        return math.prod(logits.shape) >= MIN_LOGITS
+        return logits.shape if math.prod(logits.shape) >= MIN_LOGITS else None
 
     def _in_chunks(self, x: Array, targets: Array, weights: Array = None) -> Array:
         loss_per_position = self.sublayers[1].traits.loss_per_position

@@ -41,7 +41,7 @@ def test_a_subclass_keeps_the_facts_that_are_no_promises():
         def forward(self, x):
             return super().forward(x)
 
-    assert Mine.traits == tl.Traits(state="fixed")
+    assert Mine.traits == tl.Traits(state="fixed", has_running_statistics=True)
 
 
 def test_a_users_initializer_runs_on_the_backend_in_use():
@@ -63,15 +63,15 @@ def test_a_layer_shifts_its_input_if_it_says_so_whatever_its_name():
     assert not shifted_by(tl.Fn("ShiftRightMargin", lambda x: x))
 
 
-def test_the_first_batch_is_checked_by_what_the_loss_declares():
+def test_batches_are_checked_by_what_the_loss_declares():
     def loop_with(name, traits, *last):
         loss = tl.Fn(name, lambda x, y: x.mean(), traits=traits)
-        return Loop(tl.Serial(tl.Dense(2), last), TrainTask([(X, Y)], loss, optimizers.SGD()))
+        Loop(tl.Serial(tl.Dense(2), last), TrainTask([(X, Y)], loss, optimizers.SGD())).run(1)
 
     loop_with("CrossEntropyLoss", None)
-    with pytest.warns(UserWarning, match="has the target 5"):
+    with pytest.warns(UserWarning, match="Mine got targets other than"):
         loop_with("Mine", tl.Traits(cross_entropy_of="logits"))
-    with pytest.warns(UserWarning, match="has the target 5|not log-probabilities") as caught:
+    with pytest.warns(UserWarning, match="Mine got targets|not log-probabilities") as caught:
         loop_with("Mine", tl.Traits(cross_entropy_of="log_probs"), tl.Fn("LogSoftmax", abs))
     assert len(caught) == 2
 
@@ -107,3 +107,12 @@ def test_generate_sizes_the_cache_of_a_users_layer():
     model.init(shapes.ShapeDtype((1, 4), np.int32))
     decoding.generate(model, [[1, 2]], max_new_tokens=20)
     assert sizes[-1] == 22
+
+
+def test_traits_that_cannot_be_right_are_refused():
+    with pytest.raises(ValueError, match="state must be one of"):
+        tl.Traits(state="cached")
+    with pytest.raises(TypeError, match="must be like `Traits"):
+        type("Mine", (tl.Layer,), {"traits": {"is_pure": True}})
+    with pytest.raises(TypeError, match="must be like `OptimizerTraits"):
+        type("Mine", (optimizers.SGD,), {"traits": tl.Traits()})

@@ -131,6 +131,8 @@ def test_ids_out_of_range_get_a_warning(i):
     ids = [np.ones((2, 4), np.int32) for _ in range(2)]
     ids[i][0, 0] = 7 + i
     model = models.Transformer(7, 8, 4, 4, 1, 1, n_heads=1)
-    with pytest.warns(UserWarning, match="first batch has the") as caught:
-        make_loop(model, [tuple(ids)], tl.CategoryCrossEntropy())
-    assert f"id {7 + i}, but Embedding_{7 + i}_4" in str(caught[-1].message)
+    with pytest.warns(UserWarning, match="In step 1: ") as caught:
+        make_loop(model, [tuple(ids)], tl.CategoryCrossEntropy()).run(1)
+    found = [str(warning.message) for warning in caught if "Embedding" in str(warning.message)]
+    assert len(found) == 1
+    assert f"Embedding_{7 + i}_4 got ids outside 0 to {6 + i}" in found[0]

@@ -87,6 +87,16 @@ def test_a_fused_loss_has_the_same_value_and_gradients(monkeypatch, last, loss):
     assert_trains_as_written(monkeypatch, make_model, optimizers.SGD, loss)
 
 
+def test_the_rows_that_fill_up_chunks_make_no_nan(monkeypatch):
+    def make_model():
+        traits = tl.Traits(is_positionwise=True)
+        unit = tl.Fn("Unit", lambda x: x / (x**2).sum(-1, keepdims=True) ** 0.5, traits=traits)
+        return tl.Serial(tl.Dense(4), tl.Dense(5, use_bias=False), unit)
+
+    assert fused_loss.FusedLoss in kinds_after_rewriting(make_model())
+    assert_trains_as_written(monkeypatch, make_model)
+
+
 def test_other_losses_and_shared_or_foreign_blocks_are_left_alone():
     shared = tl.Dense(4)
     for model in [

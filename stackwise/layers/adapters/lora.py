@@ -6,7 +6,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer, find_layers
 from stackwise.base.initialising import init_missing, init_sublayer
 from stackwise.base.paths import Selector, layers_within, walk
-from stackwise.base.traits import STOCK, portable
+from stackwise.base.traits import STOCK, declare, portable
 from stackwise.combinators import Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -31,6 +31,7 @@ class LoRA(Layer):
             raise TypeError(f"LoRA takes a `Dense`; got {dense!r}.")
         super().__init__()
         self._scale = alpha / require_size("rank", rank)
+        declare(self, weights_assume=f"alpha / rank = {self._scale:g}")
         up = Dense(dense._n_units, _zeros, use_bias=False)
         self._sublayers = [dense, Serial(Dense(rank, use_bias=False), up, name="Adapter")]
 
@@ -91,4 +92,5 @@ def with_lora_merged(model: Layer) -> Layer:
     result = with_replacements(model, merged)
     for layer, _, _ in walk(result):
         layer.own_weights.set_frozen(layer.traits.starts_frozen)
+        layer.own_state.set_frozen(False)
     return result

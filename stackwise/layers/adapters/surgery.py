@@ -19,24 +19,26 @@ from stackwise.config import configurable
 
 
 @configurable("trax.layers")
-def freeze(model: Layer, selector: Selector = "*") -> Layer:
+def freeze(model: Layer, selector: Selector = "*", *, statistics: bool = False) -> Layer:
     """Makes training leave the weights in the picked layers as they are; returns `model`.
 
-    Those weights get no gradients and no optimizer slots. State, such as `BatchNorm`'s, still
-    changes.
+    Those weights get no gradients and no optimizer slots. Running statistics, such as
+    `BatchNorm`'s, still move, and training warns of that. With `statistics` they are frozen too,
+    and used as in eval mode.
     """
-    return _set_frozen(model, selector, True)
+    for layer in layers_within(model, selector):
+        layer.own_weights.set_frozen(True)
+        if statistics and layer.traits.has_running_statistics:
+            layer.own_state.set_frozen(True)
+    return model
 
 
 @configurable("trax.layers")
 def unfreeze(model: Layer, selector: Selector = "*") -> Layer:
     """Undoes `freeze`, also in the middle of a run; returns `model`."""
-    return _set_frozen(model, selector, False)
-
-
-def _set_frozen(model: Layer, selector: Selector, is_frozen: bool) -> Layer:
     for layer in layers_within(model, selector):
-        layer.own_weights.set_frozen(is_frozen)
+        layer.own_weights.set_frozen(False)
+        layer.own_state.set_frozen(False)
     return model
 
 

@@ -8,7 +8,7 @@ In 'viz' mode, that result is kept as the layer's state.
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.modes import Mode, checked_mode
-from stackwise.base.traits import STOCK
+from stackwise.base.traits import STOCK, declare
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -64,6 +64,7 @@ class PureAttention(_DotProduct):
     def __init__(self, n_heads: int = 1, dropout: float = 0.0, mode: Mode = "train") -> None:
         super().__init__(n_in=4, n_out=2, dropout=dropout, mode=mode)
         self._n_heads = n_heads
+        declare(self, weights_assume=f"n_heads = {n_heads}")
 
     def forward(self, inputs: Tree) -> Tree:
         *arrays, mask = inputs

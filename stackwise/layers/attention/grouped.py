@@ -7,7 +7,7 @@ import numpy
 from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.base.modes import Mode, checked_mode
-from stackwise.base.traits import STOCK
+from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Branch, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
@@ -46,6 +46,7 @@ class RotaryPositions(Layer):
     ) -> None:
         super().__init__()
         self._base, self._max_len, self._slowdowns = base, max_len, tuple(slowdowns)
+        declare(self, weights_assume=f"base = {base:g}")
         self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:

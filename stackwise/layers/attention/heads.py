@@ -39,7 +39,8 @@ def SplitIntoHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
     """
     split = partial(split_heads, n_heads=n_heads, merge_with_batch=merged_batch_and_head)
     spec = "bld->xlh" if merged_batch_and_head else "bld->bnlh"
-    return AssertFunction(spec, Fn("SplitIntoHeads", split, traits=STOCK))
+    traits = STOCK.replace(weights_assume=f"n_heads = {n_heads}")
+    return AssertFunction(spec, Fn("SplitIntoHeads", split, traits=traits))
 
 
 @configurable("trax.layers")

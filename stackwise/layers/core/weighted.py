@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from stackwise import shapes
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
@@ -77,8 +77,8 @@ class Dense(Layer):
 class Embedding(Layer):
     """Looks up a vector for each integer id, from `[...]` to `[..., d_feature]`.
 
-    The weights are one `[vocab_size, d_feature]` table. Ids out of range are clipped into it.
-    The vectors are float32 even if the table is bfloat16.
+    The weights are one `[vocab_size, d_feature]` table. Ids out of range are clipped into it;
+    training and decoding warn of them. The vectors are float32 even if the table is bfloat16.
     """
 
     traits = STOCK
@@ -98,8 +98,19 @@ class Embedding(Layer):
     def forward(self, ids: Array) -> Array:
         if "float" in str(getattr(ids, "dtype", "")):
             raise ValueError(f"Ids must be integers; got {ids.dtype}. Use `.astype('int32')`.")
-        vectors = np.take(self.weights, np.asarray(ids), axis=0, mode="clip")
+        ids = np.asarray(ids)
+        if problems.are_counted():
+            self._count_unknown(ids)
+        vectors = np.take(self.weights, ids, axis=0, mode="clip")
         return vectors.astype(np.float32) if self._use_bfloat16 else vectors
+
+    def _count_unknown(self, ids: Array) -> None:
+        n_ids, ids = self.weights.shape[0], ids.astype(np.int32)
+        warning = (
+            f"{self.name} got ids outside 0 to {n_ids - 1}, and took the nearest. Raise its "
+            "vocab_size, or use the tokenizer that the model was made for."
+        )
+        problems.add({warning: (ids < 0) | (ids >= n_ids)})
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         self.weights = draw(self._kernel_initializer, self._shape, self.rng, self._use_bfloat16)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
 from stackwise.base.variables import Variable
 from stackwise.distributed.layout import Layout, Placement
 from stackwise.fastmath import numpy as np
@@ -19,8 +19,10 @@ from stackwise.optimizers.base import Optimizer, Params
 from stackwise.optimizers.trainer.trainable import TrainableMask
 from stackwise.rewriting import Rewritten, stacked, unstacked
 
-Metrics = dict[str, Array]
-_USUAL_METRICS = ("gradients_l2", "loss", "weights_l2")
+# Numbers by name. Under `PROBLEMS` are the step's `problems.Counts`.
+Metrics = dict[str, Tree]
+PROBLEMS = "problems"
+_USUAL_METRICS = ("gradients_l2", "loss", PROBLEMS, "weights_l2")
 
 
 class TrainState(NamedTuple):
@@ -88,9 +90,11 @@ class CompiledStep:
                 self._gradients, (old.weights, old.state), inputs.batch, key
             )
         params = {**params, "learning_rate": inputs.learning_rate}
-        weights, slots, norms = self._update(old, grads, inputs.step, params)
+        update = problems.counted(self._update)
+        (weights, slots, norms), counts = update(old, grads, inputs.step, params)
 
         new, metrics = TrainState(weights, state, slots), {**reported, **norms, "loss": loss}
+        metrics[PROBLEMS] = {**reported.get(PROBLEMS, {}), **counts}
         if options.skips_non_finite:
             new = _either(np.isfinite(loss) & np.isfinite(norms["gradients_l2"]), new, old)
         return (new, metrics) if options.layout.mesh is None else self._sharded(new, metrics)
@@ -101,9 +105,12 @@ class CompiledStep:
 
         def objective(trained: Tree, state: Tree, batch: Tree, key: Key) -> tuple[Array, Tree]:
             weights = self._trainable.with_frozen(trained, all_weights)
-            loss, state = self._model.pure_fn(batch, weights, without_auxiliary_losses(state), key)
+            state = without_auxiliary_losses(state)
+            (loss, state), counts = problems.counted(self._model.pure_fn)(
+                batch, weights, state, key
+            )
             terms = auxiliary_losses(state)
-            return sum(terms.values(), _require_scalar(loss)), (state, terms)
+            return sum(terms.values(), _require_scalar(loss)), (state, {**terms, PROBLEMS: counts})
 
         trained, optimizer = self._trainable.without_frozen(all_weights), self.options.optimizer
         return optimizer.compute_gradients(objective, trained, weights_and_state[1], batch, key)
@@ -141,15 +148,18 @@ class CompiledStep:
     ) -> tuple[TrainState, Metrics]:
         """Takes the first `n_steps` steps. That number is traced, so one program serves for all."""
 
+        def run(old: TrainState, i: Array) -> Tree:
+            return self.run_one(old, fastmath.nested_map(lambda x: x[i], queued), params, rng)
+
         def take_step(i: Array, carry: Tree) -> Tree:
             old, rows = carry
-            inputs = fastmath.nested_map(lambda x: x[i], queued)
-            new, metrics = self.run_one(old, inputs, params, rng)
-            return ordered_like(old, new), {
-                k: fastmath.index_update(rows[k], i, metrics[k].astype(np.float32)) for k in rows
-            }
+            new, metrics = run(old, i)
+            return ordered_like(old, new), fastmath.nested_map_multiarg(
+                lambda row, x: fastmath.index_update(row, i, x.astype(np.float32)), rows, metrics
+            )
 
-        rows = dict.fromkeys(_USUAL_METRICS, np.zeros(len(queued.step), np.float32))
+        _, metrics = fastmath.abstract_eval(run)(first, n_steps)
+        rows = fastmath.nested_map(lambda _: np.zeros(len(queued.step), np.float32), metrics)
         result: tuple[TrainState, Metrics] = fastmath.fori_loop(
             0, n_steps, take_step, (first, rows)
         )

@@ -1,10 +1,15 @@
 """Which arrays of weights a step changes."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import TypeVar
 
 from stackwise import fastmath
+from stackwise.base import Layer
+from stackwise.base.modes import mode_of
+from stackwise.base.paths import roots_of, walk
+from stackwise.errors import TrainingWarning
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers.arrays import WeightArrays
 
@@ -49,3 +54,26 @@ class TrainableMask:
         """Undoes `select`, with `()` for the frozen arrays."""
         rest = iter(slots)
         return tuple(slots if all(self.flags) else (next(rest) if x else () for x in self.flags))
+
+
+def warn_about_moving_statistics(model: Layer, known: set[str]) -> set[str]:
+    """Returns the paths of frozen layers whose statistics still move, and warns of new ones."""
+    paths = [
+        path
+        for root in roots_of(model)
+        for layer, _, path in walk(root)
+        if layer.traits.has_running_statistics
+        and mode_of(layer) == "train"
+        and layer.own_weights.is_frozen
+        and not layer.own_state.is_frozen
+    ]
+    if new := [path for path in paths if path not in known]:
+        more = f", like {len(new) - 1} more" if new[1:] else ""
+        warnings.warn(
+            f"{new[0]} is frozen{more}, but training still moves its running statistics, and so "
+            "its outputs. To keep them, use `freeze(model, selector, statistics=True)`; to have "
+            "them move, `unfreeze` that layer.",
+            TrainingWarning,
+            stacklevel=4,
+        )
+    return set(paths)

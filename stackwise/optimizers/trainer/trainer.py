@@ -9,7 +9,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.variables import Variable
+from stackwise.base.attributes import Snapshot
 from stackwise.distributed.feeding import TrainingFeed
 from stackwise.distributed.layout import Layout
 from stackwise.distributed.meshes import requested_mesh
@@ -23,16 +23,18 @@ from stackwise.layers.metrics.auxiliary import refuse_losses_without_gradients
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.trainer.diagnosis import first_culprit
+from stackwise.optimizers.trainer.problem_log import ProblemLog
 from stackwise.optimizers.trainer.queue import MAX_STEPS, BatchShapes, StepQueue, queueable_shapes
 from stackwise.optimizers.trainer.resident import ResidentState
 from stackwise.optimizers.trainer.step import (
+    PROBLEMS,
     CompiledStep,
     Metrics,
     StepInputs,
     StepOptions,
     TrainState,
 )
-from stackwise.optimizers.trainer.trainable import TrainableMask
+from stackwise.optimizers.trainer.trainable import TrainableMask, warn_about_moving_statistics
 from stackwise.optimizers.wrappers.base import AnyOptimizer, as_optimizer
 from stackwise.rewriting.fallback import with_fallback
 
@@ -51,7 +53,8 @@ class Trainer:
 
     `one_step` returns a step's metrics. `submit` is faster for small models, and `collect` gives
     its metrics later. Both return at once, while the device works. The model's weights and state
-    can be read or replaced between steps, and arrays that were read stay valid.
+    can be read or replaced between steps, and arrays that were read stay valid. If a layer's mode
+    or another attribute changes, the next step is compiled again.
 
     Args:
         model_with_loss: An initialised layer whose only output is a scalar. The loss can be fused
@@ -87,7 +90,9 @@ class Trainer:
         layout.place_model(model_with_loss)
         self._feed = TrainingFeed(layout, say)
 
-        self._n_freezes, (bound, trainable) = Variable.n_freezes, self._choose_weights()
+        self._attributes = Snapshot(model_with_loss)
+        self._moving_statistics = warn_about_moving_statistics(model_with_loss, set())
+        bound, trainable = self._choose_weights()
         options = StepOptions(
             model_with_loss,
             bound,
@@ -95,7 +100,7 @@ class Trainer:
             layout,
             checked_precision(precision),
             skip_non_finite,
-            self._announce_compilation,
+            self._on_trace,
         )
         if self._optimizer.slots is None:
             self._optimizer.slots = _new_slots(options)
@@ -106,6 +111,9 @@ class Trainer:
         self._queue: StepQueue | None = None
         self._gains_from_a_queue: dict[BatchShapes, bool] = {}
         self._uncollected: collections.deque[tuple[list[int], Metrics]] = collections.deque()
+        self._problems = ProblemLog()
+        self._uncounted: collections.deque[tuple[list[int], Tree]] = collections.deque()
+        self._was_traced = False
         # The optimizer's own learning rate, and its copy on the host.
         self._own_rate: Tree = None
         self._own_rate_on_host: Tree = None
@@ -118,6 +126,8 @@ class Trainer:
     ) -> tuple[Array, dict[str, Array]]:
         """Updates weights, state and slots from one batch; if that fails, nothing changes.
 
+        It first warns of the problems of earlier steps that are done; see `warn_about_problems`.
+
         Args:
             batch: The inputs of `model_with_loss`.
             rng: A key, from which this step's key is derived by folding in `step`.
@@ -127,21 +137,8 @@ class Trainer:
         Returns:
             The loss, and a dict with `loss`, `gradients_l2` and `weights_l2`.
         """
-        _require_key(rng)
-        inputs = self._inputs(batch, step, self._learning_rate(learning_rate, step))
-        self._follow_freezing()
-        try:
-            with self._resident.lock:
-                self.flush()
-                arguments = inputs, self._optimizer.opt_params, rng
-                metrics = self._run(lambda program, old: program.run_one(old, *arguments))
-        except LayerError as error:
-            if not (self._chooses_its_layout and self.layout.lacks_per_device_mode(error)):
-                raise
-            layout = self.layout.per_device()
-            self._feed = TrainingFeed(layout, self._say)
-            self._step = CompiledStep(dataclasses.replace(self._step.options, layout=layout))
-            return self.one_step(batch, rng, step, learning_rate)
+        self.warn_about_problems(wait=False)
+        metrics = self._send(batch, rng, step, self._prepare(learning_rate, step))
         return metrics["loss"], metrics
 
     def submit(self, batch: Tree, rng: Key, step: int, learning_rate: Tree = None) -> None:
@@ -152,8 +149,7 @@ class Trainer:
         when anything reads or writes the model's weights or state, or the slots. The step's metrics
         are kept until `collect` takes them.
         """
-        self._follow_freezing()
-        rate, params = self._learning_rate(learning_rate, step), self._optimizer.opt_params
+        rate, params = self._prepare(learning_rate, step), self._optimizer.opt_params
         may_queue = self._may_queue and self._step.options.layout.mesh is None
         batch_shapes = queueable_shapes(batch, rate) if may_queue else None
         with self._resident.lock:
@@ -163,8 +159,7 @@ class Trainer:
                 if is_new:
                     self._gains_from_a_queue[batch_shapes] = self._would_gain(batch, rng, rate)
             if batch_shapes is None or not self._gains_from_a_queue[batch_shapes]:
-                _, metrics = self.one_step(batch, rng, step, rate)
-                self._uncollected.append(([step], metrics))
+                self._uncollected.append(([step], self._send(batch, rng, step, rate)))
                 return
             if self._queue is None or not self._queue.accepts(batch_shapes, params, rng):
                 _require_key(rng)
@@ -183,6 +178,7 @@ class Trainer:
                 self._queue = None
                 arguments = queue.inputs, numpy.int32(len(queue.steps)), queue.params, queue.rng
                 metrics = self._run(lambda program, old: program.run_queue(old, *arguments))
+                self._uncounted.append((queue.steps, metrics.pop(PROBLEMS)))
                 self._uncollected.append((queue.steps, metrics))
 
     def collect(self, *, wait: bool = True) -> list[StepResults]:
@@ -197,7 +193,52 @@ class Trainer:
             steps, metrics = self._uncollected.popleft()
             values = {name: _as_list(x)[: len(steps)] for name, x in metrics.items()}
             results.append(StepResults(steps, values))
+        self._count_problems(wait)
         return results
+
+    def warn_about_problems(self, *, wait: bool = True) -> None:
+        """Warns, once of each, of what has kept steps from learning.
+
+        That is ids or targets out of range, a learning rate of 0, and updates that are lost in
+        rounding. Without `wait`, it covers only the steps that the device is done with.
+        """
+        if wait:
+            self.flush()
+        self._count_problems(wait)
+        self._problems.warn()
+
+    def _count_problems(self, wait: bool) -> None:
+        while self._uncounted:
+            steps, counts = self._uncounted[0]
+            if not (wait or all(map(active().is_ready, counts.values()))):
+                break
+            self._problems.add(steps, {k: _as_list(x)[: len(steps)] for k, x in counts.items()})
+            self._uncounted.popleft()
+
+    def _prepare(self, learning_rate: Tree, step: int) -> Tree:
+        """Brings the compiled step up to date with the model; returns the learning rate."""
+        self.follow_changes()
+        rate = self._learning_rate(learning_rate, step)
+        self._problems.note_learning_rate(step, rate)
+        return rate
+
+    def _send(self, batch: Tree, rng: Key, step: int, rate: Tree) -> Metrics:
+        """Dispatches one step by itself, after any that are queued."""
+        _require_key(rng)
+        arguments = self._inputs(batch, step, rate), self._optimizer.opt_params, rng
+        try:
+            with self._resident.lock:
+                self.flush()
+                metrics = self._run(lambda program, old: program.run_one(old, *arguments))
+        except LayerError as error:
+            if not (self._chooses_its_layout and self.layout.lacks_per_device_mode(error)):
+                raise
+            layout = self.layout.per_device()
+            self._feed = TrainingFeed(layout, self._say)
+            self._step = CompiledStep(dataclasses.replace(self._step.options, layout=layout))
+            return self._send(batch, rng, step, rate)
+        self._uncounted.append(([step], metrics.pop(PROBLEMS)))
+        return metrics
 
     def _run(self, call: Callable[[CompiledStep, TrainState], tuple[TrainState, Result]]) -> Result:
         """Replaces the train state with the first result of `call`, and returns the second."""
@@ -206,9 +247,12 @@ class Trainer:
             with self._resident.in_use(compiled) as train_state:
                 return call(compiled, train_state)
 
+        self._was_traced = False
         self._step, outcome = with_fallback(attempt, self._step)
         train_state, result = outcome
         self._resident.replace(train_state)
+        if self._was_traced:  # A layer may count its calls in an attribute, which is no change.
+            self._attributes = Snapshot(self._model)
         return result
 
     def _would_gain(self, batch: Tree, rng: Key, rate: Tree) -> bool:
@@ -220,7 +264,7 @@ class Trainer:
             return self._run(lambda step, old: (old, step.gains_from_a_queue(old, *arguments)))
         except LayerError as error:
             if self._chooses_its_layout and self.layout.lacks_per_device_mode(error):
-                return False  # `one_step` switches to that mode.
+                return False  # `_send` switches to that mode.
             raise
 
     # Looking inside
@@ -296,26 +340,29 @@ class Trainer:
         trainable = TrainableMask.among(arrays, self._optimizer.trained_arrays(arrays))
         return self._optimizer.bound_to(arrays.at(trainable.select(range(len(arrays))))), trainable
 
-    def _follow_freezing(self) -> None:
-        """Drops the slots of weights that have been frozen, and makes those of the unfrozen."""
-        if self._n_freezes == Variable.n_freezes:
-            return
-        old, (bound, trainable) = self._step.options, self._choose_weights()
-        if trainable.flags != old.trainable.flags:
-            if any(each.traits.has_joint_slots for each in bound.nested_optimizers()):
-                raise ValueError(
-                    "Weights were frozen or unfrozen, which the state of an optax optimizer cannot "
-                    "follow. Undo that, or train on with a new `Loop` in a new folder."
-                )
-            new = dataclasses.replace(old, optimizer=bound, trainable=trainable)
-            each = zip(
-                old.trainable.flags, trainable.flags, self.slots, _new_slots(new), strict=True
-            )
-            self.slots = tuple(kept if was and still else made for was, still, kept, made in each)
-            self._step = CompiledStep(new)
-        self._n_freezes = Variable.n_freezes
+    def follow_changes(self) -> None:
+        """Makes a new compiled step if a layer's attributes have changed, or what is frozen.
 
-    def _announce_compilation(self, batch: Tree) -> None:
+        Weights that have been frozen lose their slots, and the unfrozen get new ones.
+        """
+        if not self._attributes.is_outdated():
+            return
+        with self._resident.lock:
+            self._resident.check_in()  # Queued steps still run as they were submitted.
+            now, old = Snapshot(self._model), self._step.options
+            self._moving_statistics = warn_about_moving_statistics(
+                self._model, self._moving_statistics
+            )
+            bound, trainable = self._choose_weights()
+            new = dataclasses.replace(old, optimizer=bound, trainable=trainable)
+            if trainable.flags != old.trainable.flags:
+                self.slots = _slots_after_freezing(self.slots, old, new)
+            self._say(f"{self._attributes.first_difference(now)} has changed.")
+            self._attributes, self._step = now, CompiledStep(new)
+            self._gains_from_a_queue, self._last_traced_shapes = {}, None
+
+    def _on_trace(self, batch: Tree) -> None:
+        self._was_traced = True
         # One compilation may take several traces, and a change of state makes one for old shapes.
         if self._last_traced_shapes != (described := shapes.describe(batch)):
             self._last_traced_shapes = described
@@ -334,6 +381,17 @@ def _new_slots(options: StepOptions) -> Tree:
         return slots(weights)
     placements = layout.placements_of(weights)
     return fastmath.jit(lambda traced: layout.placed_like(placements, slots(traced)))(weights)
+
+
+def _slots_after_freezing(slots: Tree, old: StepOptions, new: StepOptions) -> Tree:
+    """Returns the slots for `new`. The weights that both train keep theirs."""
+    if any(each.traits.has_joint_slots for each in new.optimizer.nested_optimizers()):
+        raise ValueError(
+            "Weights were frozen or unfrozen, which the state of an optax optimizer cannot "
+            "follow. Undo that, or train on with a new `Loop` in a new folder."
+        )
+    each = zip(old.trainable.flags, new.trainable.flags, slots, _new_slots(new), strict=True)
+    return tuple(kept if was and still else made for was, still, kept, made in each)
 
 
 def _require_key(rng: Key) -> None:

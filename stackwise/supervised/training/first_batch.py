@@ -1,95 +1,73 @@
 """Looks at a task's first batch for mistakes that would only show as a wrong loss."""
 
-import functools
+import math
 import warnings
 
 import numpy as np
 
-from stackwise import fastmath
+from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.base.compiling import compiled_call
 from stackwise.base.paths import predicts_next_token
 from stackwise.base.stack import as_items, inputs_from_stack
-from stackwise.combinators import Cache, Parallel, Remat, Serial
-from stackwise.combinators.routing import selected_indices
+from stackwise.combinators import Serial
 from stackwise.distributed.layout import Layout
+from stackwise.errors import TrainingWarning
 from stackwise.fastmath.types import Tree
-from stackwise.layers import AssertShape, Embedding
-from stackwise.supervised.training.objectives import are_categories, loss_inputs
+from stackwise.supervised.training.objectives import WithLoss, loss_inputs
 
 
-def warn_about_mistakes(model: Layer, batch: Tree, loss: Layer, layout: Layout) -> None:
-    """Makes all the checks, on an initialised model."""
+def check_first_batch(model: Layer, batch: Tree, loss: Layer, layout: Layout) -> None:
+    """Makes all the checks, on an initialised model. Every step counts ids out of range itself."""
+    _warn_about_copying(model, batch)
+    if loss.traits.cross_entropy_of not in ("logits", "log_probs"):
+        return
     with layout.tracing(batch) as rows:
-        _warn_about_unknown_labels(model, rows, loss)
-    _warn_about_ids(model, batch)
+        scores, *rest = loss_inputs(model, rows)
     if not (layout.is_per_device or layout.spans_processes):  # There it cannot just be called.
+        if rest and _are_real_numbers_per_prediction(scores, rest[0]):
+            _refuse_fractions(model, batch, loss)
         _warn_about_logits(model, batch, loss)
-
-
-def _warn_about_unknown_labels(model: Layer, batch: Tree, loss: Layer) -> None:
-    """Warns of targets that name no category, since a cross-entropy scores them as perfect."""
-    if loss.traits.cross_entropy_of is None:
-        return
-    scores, *rest = loss_inputs(model, batch)
-    if not 0 < len(rest) <= len(as_items(batch)) or not are_categories(scores, rest[0]):
-        return
-    targets, *weights = (np.asarray(x) for x in as_items(batch)[-len(rest) :])
-    if weights and weights[0].shape == targets.shape:
-        targets = targets[weights[0] != 0]
-    n_categories = scores.shape[-1]
-    if (unknown := targets[(targets < 0) | (targets >= n_categories)]).size:
+    if isinstance(scores, shapes.ShapeDtype) and scores.shape[-1:] == (1,):
         warnings.warn(
-            f"The first batch has the target {unknown[0]}, but the model scores only the "
-            f"categories 0 to {n_categories - 1}, so the loss will be too low. Widen the model's "
-            "last layer, renumber the targets, or give such targets the weight 0.",
-            stacklevel=5,
+            f"The model scores only one category, so {loss.name} is always 0. Give it one output "
+            "per category; or use `BinaryCrossEntropy` for yes or no, and `L2Loss` for numbers.",
+            TrainingWarning,
+            stacklevel=4,
         )
 
 
-def _warn_about_ids(model: Layer, batch: Tree) -> None:
-    """Warns of ids that an `Embedding` would clip, and of targets that a model could just copy."""
+def _are_real_numbers_per_prediction(scores: shapes.Signature, targets: shapes.Signature) -> bool:
+    return (
+        isinstance(scores, shapes.ShapeDtype)
+        and isinstance(targets, shapes.ShapeDtype)
+        and "float" in str(targets.dtype)
+        and math.prod(targets.shape) == math.prod(scores.shape[:-1])
+    )
+
+
+def _refuse_fractions(model: Layer, batch: Tree, loss: Layer) -> None:
+    """Refuses a regression under a cross-entropy. Whole numbers in any dtype serve as ids."""
+    joined = WithLoss(model, Serial([]))
+    stack, _ = compiled_call(joined, batch, joined.weights, joined.state, model.rng)
+    targets = np.asarray(stack[1], np.float64)
+    if (fractions := targets[np.abs(targets - np.round(targets)) > 0]).size > targets.size / 2:
+        raise ValueError(
+            f"The targets are real numbers, such as {fractions[0]:g}, but the loss {loss.name} "
+            "takes the ids of categories. For a regression use `L2Loss`; in a config, that is "
+            "`train.loss_fn = @L2Loss()`."
+        )
+
+
+def _warn_about_copying(model: Layer, batch: Tree) -> None:
     items = as_items(batch)
-    _follow_the_batch(model, items)
     if predicts_next_token(model) and len(items) > 1 and np.array_equal(*items[:2]):
         warnings.warn(
             f"{model.name} predicts the next token, but the targets are the inputs, so it will "
             "learn to copy. Use the ids one place later, as `text_inputs(next_token=True)` does.",
+            TrainingWarning,
             stacklevel=5,
         )
-
-
-def _follow_the_batch(layer: Layer, stack: tuple[Tree, ...]) -> tuple[Tree, ...]:
-    """Checks the ids that reach an `Embedding` unchanged, and returns the stack after the layer.
-
-    That has None for what is no longer an item of the batch.
-    """
-    inputs, rest = stack[: layer.n_in], stack[layer.n_in :]
-    if isinstance(layer, Embedding) and inputs and hasattr(inputs[0], "shape"):
-        ids, n_ids = np.asarray(inputs[0]), fastmath.tree_leaves(layer.weights)[0].shape[0]
-        if (unknown := ids[(ids < 0) | (ids >= n_ids)]).size:
-            warnings.warn(
-                f"The first batch has the id {unknown[0]}, but {layer.name} has only the ids 0 to "
-                f"{n_ids - 1}, and takes the nearest. Raise its vocab_size.",
-                stacklevel=2,
-            )
-    if isinstance(layer, AssertShape) or layer.traits.shifts_input:
-        return stack
-    if (indices := selected_indices(layer)) is not None and len(inputs) == layer.n_in:
-        return (*(inputs[i] for i in indices), *rest)
-    if type(layer) is Parallel:
-        outputs: tuple[Tree, ...] = ()
-        for part in layer.sublayers:
-            outputs, inputs = (
-                outputs + _follow_the_batch(part, inputs[: part.n_in]),
-                inputs[part.n_in :],
-            )
-        return outputs + rest
-    if type(layer) is Serial or isinstance(layer, (Remat, Cache)):
-        return functools.reduce(
-            lambda items, part: _follow_the_batch(part, items), layer.sublayers, stack
-        )
-    return (None,) * layer.n_out + rest
 
 
 def _warn_about_logits(model: Layer, batch: Tree, loss: Layer) -> None:
@@ -104,6 +82,7 @@ def _warn_about_logits(model: Layer, batch: Tree, loss: Layer) -> None:
             f"{loss.name} takes log-probabilities, and the model's outputs are not "
             "log-probabilities, so the loss is meaningless. For logits, use "
             "`WeightedCategoryCrossEntropy`, or end the model with `LogSoftmax`.",
+            TrainingWarning,
             stacklevel=5,
         )
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, get_args
 
 from stackwise import fastmath
 from stackwise.base import Layer
+from stackwise.base.attributes import Snapshot
 from stackwise.checkpoints import formats
 from stackwise.config.keywords import old_keywords
 from stackwise.distributed import processes
@@ -33,7 +34,7 @@ from stackwise.runs.seeds import use_seed
 from stackwise.supervised.callbacks import TrainingStepCallback
 from stackwise.supervised.training.eval_model import EvalModel
 from stackwise.supervised.training.evaluation import Evaluator
-from stackwise.supervised.training.first_batch import warn_about_mistakes
+from stackwise.supervised.training.first_batch import check_first_batch
 from stackwise.supervised.training.objectives import WithLoss
 from stackwise.supervised.training.placement import Parallelism, place_on_devices
 from stackwise.supervised.training.run_state import RunState
@@ -139,7 +140,8 @@ class Loop:
         ]
         self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
         self._last_task = 0
-        self._eval_model = EvalModel(model, eval_model, self._trainers)
+        self._new_eval_model = functools.partial(EvalModel, model, eval_model, self._trainers)
+        self._eval_model = self._new_eval_model()
 
         # Where the run stands, which is where its folder left off.
         self._run_state = RunState(
@@ -152,7 +154,7 @@ class Loop:
             self._open(self._folder)
 
         # What happens between steps.
-        self._evaluators = [self._make_evaluator(x, i) for i, x in enumerate(self._eval_tasks)]
+        self._make_evaluators()
         self._last_evaluation: dict[str, float] = {}
         self._unreported: dict[str, float] = {}  # Training metrics that await their evaluation.
         by_default = at_first_and_every(self._tasks[0].n_steps_per_checkpoint)
@@ -178,7 +180,7 @@ class Loop:
         and leaves the last checkpoint as it is; so does any exception in one of several processes.
         """
         self._is_stopping, may_save = False, True
-        saved_step, last_step = self.step, self.step + n_steps
+        first_step, saved_step, last_step = self.step, self.step, self.step + n_steps
         self._timer = (self.step, time.perf_counter())
         lock = self._folder.writing() if self._folder else contextlib.nullcontext()
         with deferring_interrupts() as is_interrupted, lock:
@@ -207,6 +209,7 @@ class Loop:
                 self._eval_model.update()
                 if may_save and self.step != saved_step:
                     self.save_checkpoint("model")
+        self._report_the_end(first_step)
         for callback in self._callbacks:
             callback.on_run_end(self.step)
 
@@ -293,6 +296,7 @@ class Loop:
     def _evaluate_and_report(self) -> None:
         """Reports the training metrics since the last evaluation, together with a new one."""
         self._raise_if_diverged()
+        self._warn_about_problems()
         metrics = {k: v for each in self._train_metrics for k, v in each.take_averages().items()}
         first_step, start = self._timer
         metrics["train/steps_per_second"] = (self.step - first_step) / (time.perf_counter() - start)
@@ -305,10 +309,24 @@ class Loop:
             callback.on_evaluation(self.step, metrics)
         self._timer = (self.step, time.perf_counter())
 
+    def _report_the_end(self, first_step: int) -> None:
+        """Shows the last loss of a run that ends between evaluations, and gives any warnings."""
+        reported_step, _ = self._timer
+        if self.step > reported_step and self.step > first_step + 1:
+            last = self._train_metrics[self._last_task].last_step()
+            self._display.report(self.step, last)
+        self._warn_about_problems()
+
+    def _warn_about_problems(self) -> None:
+        for trainer in self._trainers:
+            trainer.warn_about_problems()
+
     def _evaluate(self) -> dict[str, float]:
+        self._follow_changes()
         self._eval_model.update()
         with fastmath.use_precision(self._precision):
             results = [evaluator.evaluate() for evaluator in self._evaluators]
+        self._note_attributes()  # A layer may count its calls in one, which is no change.
         self._last_evaluation = {name: x for result in results for name, x in result.items()}
         return self._last_evaluation
 
@@ -417,6 +435,7 @@ class Loop:
     @property
     def eval_model(self) -> Layer:
         """The model in eval mode, with the current weights or their `MovingAverage`."""
+        self._follow_changes()
         return self._eval_model.get()
 
     @property
@@ -459,7 +478,7 @@ class Loop:
     # Making the parts
 
     def _make_trainer(self, task: TrainTask) -> Trainer:
-        warn_about_mistakes(self._model, task.sample_batch, task.loss_layer, self._layout)
+        check_first_batch(self._model, task.sample_batch, task.loss_layer, self._layout)
         task.optimizer.slots = None  # Each run starts with new ones, or with its checkpoint's.
         return Trainer(
             WithLoss(self._model, task.loss_layer),
@@ -470,12 +489,32 @@ class Loop:
             say=self._display.say,
         )
 
+    def _make_evaluators(self) -> None:
+        self._evaluators = [self._make_evaluator(x, i) for i, x in enumerate(self._eval_tasks)]
+        self._note_attributes()
+
+    def _note_attributes(self) -> None:
+        """Remembers the attributes of the layers that evaluation copies or compiles."""
+        sources = [trainer.model_with_loss for trainer in self._trainers]
+        metrics = [metric for task in self._eval_tasks for metric in task.metrics]
+        self._sources = [Snapshot(layer) for layer in (*sources, *metrics)]
+        self._evaluated = Snapshot(self._eval_model.get()) if self._evaluators else None
+
+    def _follow_changes(self) -> None:
+        """Makes evaluation anew if an attribute of one of its layers has changed."""
+        if any(snapshot.is_outdated() for snapshot in self._sources):
+            self._eval_model = self._new_eval_model()
+            self._make_evaluators()
+        elif self._evaluated and self._evaluated.is_outdated():
+            self._make_evaluators()
+
     def _make_evaluator(self, task: EvalTask, index: int) -> Evaluator:
         is_paired = len(self._eval_tasks) == len(self._tasks)
         loss = self._tasks[index if is_paired else 0].loss_layer
         prefix = metric_prefix("eval", self._eval_tasks, index)
         rng = _key(self._run_state.seed, _EVALUATION, index)
-        return Evaluator(self.eval_model, task, loss, prefix, rng, self._layout, self._display.say)
+        model = self._eval_model.get()
+        return Evaluator(model, task, loss, prefix, rng, self._layout, self._display.say)
 
     def _make_reporter(self) -> Reporter:
         loss_names = {}  # Trax's history has each training loss under its layer's name too.

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -48,6 +48,12 @@ class RunState:
         self._model, self._tasks, self._eval_tasks = model, tasks, eval_tasks
         self._trainers, self._metrics = trainers, metrics
         self._slot_names = [self._names_of_slots(i) for i in range(len(tasks))]
+        self._variables = {
+            name: variable
+            for kind in get_args(saving.Kind)
+            for name, (_, variable) in saving.named_variables(model, kind).items()
+        }
+        self._were_frozen = self._frozen()
         self.step, self.seed, self.history = 0, seed, History()
         self.lost_positions: list[str] = []
 
@@ -65,6 +71,7 @@ class RunState:
             seed=self.seed,
             history=self.history.to_dict(),
             tasks=tasks,
+            frozen=self._frozen_on_the_way(),
             data_counters=counting.get_data_counters(),
         )
         return record
@@ -77,7 +84,36 @@ class RunState:
         return record
 
     def restore(self, record: Record, path: Path) -> None:
-        """Loads a checkpoint whole, or changes nothing."""
+        """Loads a checkpoint whole, or changes nothing.
+
+        What the saved run froze or unfroze on its way, as in a callback, is so again.
+        """
+        before = self._frozen()
+        try:
+            self._freeze(record.header.get("frozen", {}))
+            self._restore_arrays_and_progress(record, path)
+        except BaseException:
+            self._freeze(before)
+            raise
+
+    def _frozen(self) -> dict[str, bool]:
+        return {name: variable.is_frozen for name, variable in self._variables.items()}
+
+    def _frozen_on_the_way(self) -> dict[str, bool]:
+        """Returns the flags that have changed. An optax optimizer has refused any such change."""
+        optimizers = [x for task in self._tasks for x in task.optimizer.nested_optimizers()]
+        if any(each.traits.has_joint_slots for each in optimizers):
+            return {}
+        return {name: x for name, x in self._frozen().items() if x != self._were_frozen[name]}
+
+    def _freeze(self, flags: dict[str, bool]) -> None:
+        for name, variable in self._variables.items():
+            if flags.get(name, variable.is_frozen) != variable.is_frozen:
+                variable.set_frozen(flags[name])
+        for trainer in self._trainers:
+            trainer.follow_changes()
+
+    def _restore_arrays_and_progress(self, record: Record, path: Path) -> None:
         header = record.header
         with naming_damage(path):
             if len(header["tasks"]) != len(self._tasks):
@@ -92,6 +128,7 @@ class RunState:
             if (counters := header["data_counters"]) is None:
                 counters = counting.read_data_counters(path.parent)
 
+        saving.warn_about_changed_assumptions(self._model, record, path)
         write(values)
         self.step, self.seed, self.history = progress
         for trainer, slots in zip(self._trainers, all_slots, strict=True):
@@ -118,14 +155,22 @@ class RunState:
         name, current = type(self._tasks[i].optimizer).__name__, self._trainers[i].slots
         if (saved_name := record.header["tasks"][i]["optimizer"]) not in (name, None):
             raise cannot_resume(path, f"it was trained with {saved_name}, not {name}")
-        saved = tuple(record.trees.get(each, ()) for each in self._slot_names[i])
-        for theirs, ours in zip(saved, current, strict=True):
-            if leaf_shapes(theirs) != leaf_shapes(ours):
+        refrozen = [slots_name(i, "model", each, ()) for each in record.header.get("frozen", {})]
+        slots = []
+        for slot_name, ours in zip(self._slot_names[i], current, strict=True):
+            theirs = record.trees.get(slot_name, ())
+            if leaf_shapes(theirs) == leaf_shapes(ours):
+                slots.append(nested_like(ours, theirs))
+            elif leaf_shapes(theirs) and leaf_shapes(ours):
                 found = f"{shapes.describe(theirs)}, not {shapes.describe(ours)}"
                 raise cannot_resume(
                     path, f"its optimizer was not this {name}: it has slots of {found}"
                 )
-        return nested_like(current, saved)
+            elif slot_name.partition(":")[0] in refrozen:  # After the last step that was saved.
+                slots.append(ours)
+            else:
+                raise cannot_resume(path, "it trained other weights, or had other layers frozen")
+        return tuple(slots)
 
     def _names_of_slots(self, i: int) -> list[str]:
         """Names the optimizer's slots after their weights, in the order that it keeps them."""

@@ -84,7 +84,7 @@ class TrainMetrics:
         self.collect()
         if divergence := self._divergence:
             self._divergence = None
-            raise Diverged(f"{divergence} {diagnose()}" if diagnose else divergence)
+            raise Diverged(divergence, diagnose()) if diagnose else Diverged(divergence)
 
     def restart_from(self, tally: Tally) -> None:
         """Forgets the steps so far, for a run that has gone back to a checkpoint."""

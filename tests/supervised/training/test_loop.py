@@ -65,3 +65,9 @@ def test_summary_scalars_are_reported():
     loop = evaluated_loop(tl.Serial(tl.SummaryScalar("input"), tl.Dense(2)))
     loop.run(1)
     assert_allclose(loop.history.get("train", "metrics/summary_input"), [(1, X.mean())], rtol=1e-5)
+
+
+def test_a_run_that_ends_between_evaluations_shows_its_last_loss(capsys):
+    (loop := make_loop()).run(5)
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert last_line.split() == ["step", "5", "train/loss", f"{loop.metrics['train/loss']:.4f}"]

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 from helpers import (
     BATCH,
+    Hooks,
     X,
     assert_trees_equal,
     evaluated_loop,
     logged,
+    make_loop,
+    mean_square,
     small_classifier,
 )
 from numpy.testing import assert_array_equal
@@ -106,3 +109,40 @@ def test_a_checkpoint_that_cannot_be_resumed_is_no_fresh_start(tmp_path, name):
     (tmp_path / name).write_bytes(b"unreadable")
     with pytest.raises(CheckpointError):
         evaluated_loop(output_dir=tmp_path)
+
+
+@pytest.mark.parametrize("last_step", [2, 3, 4, 5])
+def test_what_a_callback_froze_or_unfroze_is_so_after_resuming(tmp_path, last_step):
+    def script(folder):
+        changes = {2: (tl.freeze, "0"), 4: (tl.unfreeze, "1")}
+
+        def change(loop, step):
+            if step in changes:
+                changes[step][0](loop.model, changes[step][1])
+
+        model = tl.freeze(tl.Serial(tl.Dense(3), tl.Dense(3), tl.Dense(2)), "1")
+        return make_loop(model, output_dir=folder, callbacks=[Hooks(on_step_end=change)])
+
+    (whole := script(None)).run(6)
+    script(tmp_path).run(last_step)
+    (resumed := script(tmp_path)).run(6 - last_step)
+    assert_trees_equal(resumed.model.weights, whole.model.weights)
+
+
+@pytest.mark.parametrize(
+    ("make_model", "message"),
+    [
+        (lambda n: tl.LoRA(tl.Dense(2), 2, alpha=n), "alpha / rank = 0.5, but LoRA has .* = 1"),
+        (lambda n: tl.CausalAttention(4, n_heads=n), "n_heads = 1, but .* has n_heads = 2"),
+    ],
+)
+def test_a_setting_that_changes_what_weights_mean_is_named(tmp_path, make_model, message):
+    def script(n):
+        return make_loop(make_model(n), [(X[None],)], mean_square(), output_dir=tmp_path)
+
+    script(1).run(1)
+    make_model(1).init_from_file(tmp_path)
+    with pytest.warns(UserWarning, match=message):
+        make_model(2).init_from_file(tmp_path)
+    with pytest.warns(UserWarning, match=message):
+        script(2)

@@ -55,6 +55,6 @@ def test_a_batch_without_loss_weights_is_explained():
 
 def test_targets_that_name_no_category_get_a_warning_unless_they_are_masked():
     targets = BATCH[1] + 1
-    evaluated_loop(batches=[(X, targets, targets < 2)])
-    with pytest.warns(UserWarning, match="target 2, .* categories 0 to 1"):
-        evaluated_loop(batches=[(X, targets, BATCH[2])])
+    evaluated_loop(batches=[(X, targets, targets < 2)]).run(1)
+    with pytest.warns(UserWarning, match="targets other than the model's categories, 0 to 1"):
+        evaluated_loop(batches=[(X, targets, BATCH[2])]).run(1)

@@ -51,6 +51,8 @@ def _estimated_cost(jaxpr: jax.extend.core.Jaxpr) -> float:
     for equation in jaxpr.eqns:
         if equation.primitive.name == "conv_general_dilated":  # Inside loops, XLA's are far slower.
             return math.inf
+        if equation.primitive.name == "pure_callback":  # It would see the host as it is later.
+            return math.inf
         body_cost = sum(map(_estimated_cost, jax.extend.core.jaxprs_in_params(equation.params)))
         n_iterations = equation.params.get("length", 1)
         output_size = sum(math.prod(getattr(y.aval, "shape", ())) for y in equation.outvars)
