@@ -61,3 +61,9 @@ def test_submit_notices_a_collective_as_one_step_does(dense):
     for step in range(2):
         trainer.submit(BATCH, KEY, step)
     assert_allclose(dense.weights, descent(2)[1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["one_step", "submit"])
+def test_a_seed_in_place_of_a_key_is_explained(dense, method):
+    with pytest.raises(TypeError, match="rng must be a key"):
+        getattr(trainer_of(dense), method)(BATCH, 0, 1)

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import Hooks, X, assert_trees_equal, evaluated_loop
+from helpers import Hooks, X, assert_trees_equal, evaluated_loop, make_loop
 from numpy.testing import assert_allclose
 
 from stackwise import fastmath, shapes

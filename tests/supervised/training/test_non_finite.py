@@ -89,6 +89,7 @@ def root():
 )
 def test_debugging_names_the_first_layer(layers, batches, message):
     loop = loop_on(batches, layers(), on_non_finite="debug")
-    with pytest.raises(FloatingPointError, match=message):
+    with pytest.raises(FloatingPointError, match=message) as caught:
         loop.run(3)
+    assert "'debug'" not in str(caught.value)
     assert all(np.isfinite(w).all() for w in jax.tree.leaves(loop.model.weights))
