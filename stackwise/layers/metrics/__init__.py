@@ -20,6 +20,7 @@ from stackwise.layers.metrics.cross_entropy import (
     WeightedCategoryCrossEntropy,
 )
 from stackwise.layers.metrics.distances import L2Loss, SmoothL1Loss, TripletLoss
+from stackwise.layers.metrics.sums import Metric
 from stackwise.layers.metrics.weighting import WeightedSum
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "L2Loss",
     "MacroAveragedFScore",
     "MaskedSequenceAccuracy",
+    "Metric",
     "SequenceAccuracy",
     "SmoothL1Loss",
     "TripletLoss",

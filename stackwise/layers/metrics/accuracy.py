@@ -1,5 +1,6 @@
 """How often a model's best guess is right."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from stackwise.base import Fn, Layer, PureLayer
@@ -8,6 +9,7 @@ from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.core import ArgMax, one_hot
+from stackwise.layers.metrics.sums import from_sums
 from stackwise.layers.metrics.weighting import (
     aligned,
     aligned_weights,
@@ -89,29 +91,53 @@ def _sequence_mean(matches: Array, weights: Array) -> Array:
 
 
 @configurable("trax.layers")
-def MacroAveragedFScore(beta: float = 1.0, initial_category_index: int = 0) -> PureLayer:
+def MacroAveragedFScore(
+    beta: float = 1.0, initial_category_index: int = 0, *, takes_weights: bool = False
+) -> PureLayer:
     """Maps `(scores, targets)` to the mean F-score of the categories from the given index on.
 
-    A category's score is `(1 + beta**2) * hits / (beta**2 * n_targets + n_predictions)`, or 0.
+    A category's score is `(1 + beta**2) * hits / (beta**2 * n_targets + n_predictions)`, or 0. An
+    evaluation counts over all its batches. With `takes_weights`, a third input says how much each
+    position counts, so that padding can have 0.
     """
-    score = partial(_f_score, beta=beta, first=initial_category_index, is_weighted=False)
+    f = _f_score_with_weights if takes_weights else _f_score
+    score = partial(f, beta=beta, first=initial_category_index, is_weighted=False)
     return Fn("MacroAveragedFScore", score, traits=STOCK)
 
 
 @configurable("trax.layers")
-def WeightedFScore(beta: float = 1.0, initial_category_index: int = 0) -> PureLayer:
+def WeightedFScore(
+    beta: float = 1.0, initial_category_index: int = 0, *, takes_weights: bool = False
+) -> PureLayer:
     """Like `MacroAveragedFScore`, with each category weighted by its number of targets."""
-    score = partial(_f_score, beta=beta, first=initial_category_index, is_weighted=True)
+    f = _f_score_with_weights if takes_weights else _f_score
+    score = partial(f, beta=beta, first=initial_category_index, is_weighted=True)
     return Fn("WeightedFScore", score, traits=STOCK)
 
 
 def _f_score(scores: Array, targets: Array, beta: float, first: int, is_weighted: bool) -> Array:
+    return _f_score_with_weights(scores, targets, 1.0, beta, first, is_weighted)
+
+
+def _f_score_with_weights(
+    scores: Array, targets: Array, weights: Array, beta: float, first: int, is_weighted: bool
+) -> Array:
+    def result(counts: Sequence[Array]) -> Array:
+        hits, n_targets, n_predictions = (x[first:] for x in counts)
+        f_scores = ratio((1 + beta**2) * hits, beta**2 * n_targets + n_predictions)
+        if is_weighted:
+            return ratio(np.sum(n_targets * f_scores), np.sum(n_targets))
+        return np.mean(f_scores)
+
+    return from_sums(result, _category_counts(scores, targets, weights))
+
+
+def _category_counts(scores: Array, targets: Array, weights: Array) -> list[Array]:
+    """Returns each category's weighted numbers of hits, of targets and of predictions."""
     predictions = np.argmax(scores, axis=-1)
     predicted, wanted = (
-        one_hot(np.reshape(ids, (-1,)), scores.shape[-1])[:, first:]
+        one_hot(np.reshape(ids, (-1,)), scores.shape[-1])
         for ids in (predictions, aligned(targets, predictions.shape))
     )
-    hits = np.sum(predicted * wanted, 0)
-    n_targets, n_predictions = np.sum(wanted, 0), np.sum(predicted, 0)
-    f_scores = ratio((1 + beta**2) * hits, beta**2 * n_targets + n_predictions)
-    return weighted_mean(f_scores, n_targets) if is_weighted else np.mean(f_scores)
+    weights = np.reshape(aligned_weights(weights, predictions.shape), (-1, 1))
+    return [np.sum(weights * x, 0) for x in (predicted * wanted, wanted, predicted)]

@@ -21,6 +21,7 @@ from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Shape
+from stackwise.layers.metrics.sums import from_sums
 
 
 class _DenominatorHook(NamedTuple):
@@ -47,13 +48,14 @@ def _hooked(replace: Callable[[Array], Array], n_parts: int) -> Iterator[None]:
 def noting_denominators() -> Iterator[list[Array]]:
     """Yields a list that gets the total weight of each mean that a metric takes in the block.
 
-    With it, the means of several batches combine into the mean of them all.
+    With it, the means of several batches combine into the mean of them all. Blocks nest.
     """
     noted: list[Array] = []
+    outer = _hook.get()
 
     def note(total: Array) -> Array:
         noted.append(total)
-        return total
+        return _replaced(outer, total)
 
     with _hooked(note, 1):
         yield noted
@@ -70,7 +72,10 @@ def as_part_of_a_batch(n_parts: int, denominators: list[Array]) -> AbstractConte
 
 def denominator(total: Array) -> Array:
     """Returns what a mean with the total weight `total` divides by: that, unless a hook is set."""
-    hook = _hook.get()
+    return _replaced(_hook.get(), total)
+
+
+def _replaced(hook: _DenominatorHook | None, total: Array) -> Array:
     # The hook skips means inside an inner transformation, whose tracers must not leak out of it.
     return hook.replace(total) if hook and hook.trace == active().current_trace() else total
 
@@ -130,15 +135,14 @@ def mean(values: Array) -> Array:
 
 @configurable("trax.layers")
 def WeightedSum() -> PureLayer:
-    """Maps `(values, weights)` to `sum(weights * values)`."""
+    """Maps `(values, weights)` to `sum(weights * values)`, in an evaluation over all batches."""
     return Fn("WeightedSum", _sum_of_one_batch, traits=STOCK)
 
 
 def _sum_of_one_batch(values: Array, weights: Array) -> Array:
-    denominator(1)  # Each batch's sum counts the same when batches are combined.
     hook = _hook.get()
     n_parts = hook.n_parts if hook else 1  # The parts' losses are averaged, but a sum must add up.
-    return weighted_sum(values, weights) * n_parts
+    return from_sums(lambda total: total * n_parts, weighted_sum(values, weights))
 
 
 def weighted_mean_layer() -> PureLayer:

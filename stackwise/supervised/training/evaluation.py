@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import warnings
 from collections.abc import Callable
 from typing import Self
 
@@ -12,14 +14,14 @@ from stackwise.base import Layer
 from stackwise.base.stack import as_stack
 from stackwise.distributed.feeding import evaluation_batches
 from stackwise.distributed.layout import Layout
-from stackwise.errors import LayerError
-from stackwise.fastmath import numpy as np
+from stackwise.errors import LayerError, OutOfData
+from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.types import Array, Key, Tree
-from stackwise.layers.metrics.weighting import ratio
 from stackwise.rewriting import Rewritten
 from stackwise.rewriting.fallback import with_fallback
 from stackwise.supervised.training.objectives import WithMetrics, init_what_is_missing, loss_inputs
 from stackwise.supervised.training.tasks import EvalTask
+from stackwise.supervised.training.totals import Formula, Totals, Tracker
 
 
 class Evaluator:
@@ -48,28 +50,63 @@ class Evaluator:
         joined = WithMetrics(model, [layer.with_mode("eval") for layer in metrics.values()])
         init_what_is_missing(joined, task.sample_batch, rng, layout)
         self._program = _CompiledMetrics(Rewritten(joined), layout, say)
+        self._warned_of: set[str] = set()
 
     def evaluate(self) -> dict[str, float]:
-        """Returns each metric's weighted mean over the batches of one evaluation."""
+        """Returns each metric's value on the batches of one evaluation."""
         variables = functools.cache(lambda program: program.model.packed())
 
-        def measure(batch: Tree, index: int, program: _CompiledMetrics) -> Array:
-            return program.measure(*variables(program), batch, self._rng, numpy.int32(index))
+        def measure(batch: Tree, index: int, program: _CompiledMetrics) -> list[Array]:
+            sums: list[Array]
+            sums = program.measure(*variables(program), batch, self._rng, numpy.int32(index))
+            return sums
 
-        rows = []
+        sums_by_batch = []
         for i, batch in enumerate(evaluation_batches(self._task._batches(), self._layout)):
-            self._program, row = with_fallback(functools.partial(measure, batch, i), self._program)
-            rows.append(row)
-        values, weights = numpy.moveaxis(numpy.asarray(rows, numpy.float64), 1, 0)
-        weights[:, weights.sum(axis=0) == 0] = 1
-        with numpy.errstate(invalid="ignore"):
-            means = numpy.average(values, axis=0, weights=weights)
-        return dict(zip(self.names, means.tolist(), strict=True))
+            self._program, sums = with_fallback(functools.partial(measure, batch, i), self._program)
+            sums_by_batch.append(sums)
+        if not sums_by_batch:
+            raise OutOfData("The data of the EvalTask gave no batch. Pass a list of batches.")
+        if len(sums_by_batch) > 1 or self._layout.is_per_device:
+            self._warn_about_hidden_sums()
+        with numpy.errstate(invalid="ignore", divide="ignore"):
+            totals = _totals(sums_by_batch)
+            values = [float(numpy.mean(formula(totals))) for formula in self._program.formulas]
+        return dict(zip(self.names, values, strict=True))
+
+    def _warn_about_hidden_sums(self) -> None:
+        for name in itertools.compress(self.names, self._program.hide_sums):
+            if name not in self._warned_of:
+                self._warned_of.add(name)
+                warnings.warn(
+                    f"{name} is the mean of its values on the batches, so it depends on the "
+                    "batching. It holds a metric that adds up over batches, but transforms that, "
+                    "or mixes it with other data. Write it as one subclass of `layers.Metric`.",
+                    stacklevel=2,
+                )
+
+
+def _totals(sums_by_batch: list[list[Array]]) -> Totals:
+    """Adds up the batches' sums on the host, in float64."""
+    arrays = [[numpy.asarray(x, numpy.float64) for x in sums] for sums in sums_by_batch]
+    for sums in arrays:
+        for first, other in itertools.zip_longest(arrays[0], sums):
+            if first is None or other is None or first.shape != other.shape:
+                raise ValueError(
+                    f"A metric's statistics are {shapes.describe(first)} for one batch, and "
+                    f"{shapes.describe(other)} for another. Sum them over the rows and positions."
+                )
+    return [numpy.sum(each, axis=0) for each in zip(*arrays, strict=True)]
 
 
 @dataclasses.dataclass(eq=False)
 class _CompiledMetrics:
-    """`measure` gives `[2, n_metrics]`: each metric's value on a batch, and its weight."""
+    """`measure` gives a batch's sums, over all devices.
+
+    Attributes:
+        formulas: For each metric, the function from the totals of those sums to its value.
+        hide_sums: For each metric, what `Tracker.hides_sums` says. Tracing `measure` sets both.
+    """
 
     model: Rewritten
     layout: Layout
@@ -77,22 +114,25 @@ class _CompiledMetrics:
 
     def __post_init__(self) -> None:
         self.measure = fastmath.jit(self._measure)
+        self.formulas: list[Formula] = []
+        self.hide_sums: list[bool] = []
 
-    def _measure(self, weights: Tree, state: Tree, batch: Tree, rng: Key, index: Array) -> Array:
+    def _measure(self, weights: Tree, state: Tree, batch: Tree, rng: Key, index: Array) -> Tree:
         self.say(f"Compiling the evaluation for {shapes.describe(batch)}.")
         layout = self.layout
+        # If the rows do not divide, every device has them all, and they must count only once.
+        is_divided = layout.is_per_device and layout.divides(batch)
 
-        def on_rows(variables: Tree, batch: Tree, key: Key) -> Array:
-            results, _ = self.model.pure_fn(batch, variables[0], variables[1], key)
-            values = np.asarray([np.mean(value) for value, _ in results], np.float32)
-            shares = np.asarray([np.asarray(x, np.float32) for _, x in results], np.float32)
-            return np.stack([values * shares if layout.is_per_device else values, shares])
+        def on_rows(variables: Tree, batch: Tree, key: Key) -> Tree:
+            tracker = Tracker()
+            with tracker.following():
+                results, _ = self.model.pure_fn(batch, variables[0], variables[1], key)
+            self.formulas = [tracker.formula_of(value, weight) for value, weight in results]
+            self.hide_sums = [tracker.hides_sums(value) for value, _ in results]
+            return fastmath.psum(tracker.sums, BATCH) if is_divided else tracker.sums
 
-        result = layout.call(on_rows, (weights, state), batch, fastmath.random.fold_in(rng, index))
-        if layout.is_per_device:  # It has the devices' means of both products and weights.
-            n_parts = layout.n_batch_parts if layout.divides(batch) else 1
-            result = np.stack([ratio(result[0], result[1]), result[1] * n_parts])
-        return result if layout.mesh is None else layout.replicated(result)
+        sums = layout.call(on_rows, (weights, state), batch, fastmath.random.fold_in(rng, index))
+        return sums if layout.mesh is None else layout.replicated(sums)
 
     @property
     def is_rewritten(self) -> bool:
