@@ -11,6 +11,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Layer, saving
 from stackwise.base.binding import write
 from stackwise.base.variables import Variable
+from stackwise.checkpoints.averages import with_missing_offsets
 from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.fitting import cannot_resume, leaf_shapes, nested_like
 from stackwise.checkpoints.record import Record, slots_name
@@ -156,9 +157,9 @@ class RunState:
         if (saved_name := record.header["tasks"][i]["optimizer"]) not in (name, None):
             raise cannot_resume(path, f"it was trained with {saved_name}, not {name}")
         refrozen = [slots_name(i, "model", each, ()) for each in record.header.get("frozen", {})]
-        slots = []
-        for slot_name, ours in zip(self._slot_names[i], current, strict=True):
-            theirs = record.trees.get(slot_name, ())
+        saved = tuple(record.trees.get(each, ()) for each in self._slot_names[i])
+        saved, slots = with_missing_offsets(saved, current), []
+        for slot_name, theirs, ours in zip(self._slot_names[i], saved, current, strict=True):
             if leaf_shapes(theirs) == leaf_shapes(ours):
                 slots.append(nested_like(ours, theirs))
             elif leaf_shapes(theirs) and leaf_shapes(ours):
