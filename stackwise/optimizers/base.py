@@ -39,6 +39,7 @@ class OptimizerTraits:
         splits_batches: It computes gradients on parts of each batch.
         needs_the_final_weights: Its slots are right only if nothing changes its results afterwards.
         has_joint_slots: Its slots span all arrays, so none can join or leave during a run.
+        reads_the_loss: A `Trainer` adds the step's `Objective` to its `opt_params`.
     """
 
     is_per_array: bool = False
@@ -47,6 +48,7 @@ class OptimizerTraits:
     splits_batches: bool = False
     needs_the_final_weights: bool = False
     has_joint_slots: bool = False
+    reads_the_loss: bool = False
 
 
 PER_ARRAY = OptimizerTraits(is_per_array=True, is_portable=True)  # As all the stock rules are.
@@ -207,6 +209,10 @@ class Optimizer:
     def learning_rate_at(self, step: int, given: Tree) -> Tree:
         """Returns the step's learning rate, given the schedule's. None stands for its own."""
         return given
+
+    def knows_its_learning_rate(self) -> bool:
+        """Tells whether `learning_rate` is the true rate, and so worth logging."""
+        return True
 
     def compute_gradients(
         self, objective: Function, weights: Tree, state: Tree, batch: Tree, key: Key

@@ -25,8 +25,10 @@ AnyOptimizer: TypeAlias = Optimizer | OptaxTransformation
 
 
 def is_optax(value: object) -> TypeGuard[OptaxTransformation]:
-    """Tells whether a value is optax's pair of functions."""
-    return isinstance(value, tuple) and hasattr(value, "init") and hasattr(value, "update")
+    """Tells whether a value is optax's pair of functions, or an object like its `MultiSteps`."""
+    is_candidate = isinstance(value, tuple) or hasattr(value, "gradient_transformation")
+    has_both = hasattr(value, "init") and hasattr(value, "update")
+    return is_candidate and has_both and not isinstance(value, type)
 
 
 class OnAllWeights(Optimizer):
@@ -88,6 +90,9 @@ class Wrapper(OnAllWeights):
 
     def learning_rate_at(self, step: int, given: Tree) -> Tree:
         return self._inner.learning_rate_at(step, given)
+
+    def knows_its_learning_rate(self) -> bool:
+        return self._inner.knows_its_learning_rate()
 
     def compute_gradients(
         self, objective: Function, weights: Tree, state: Tree, batch: Tree, key: Key

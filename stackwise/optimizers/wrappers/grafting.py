@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Self
 
+from stackwise.checkpoints.averages import changes_evaluation
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import Optimizer, Params, l2_norm
+from stackwise.optimizers.objective import OBJECTIVE, with_objective
 from stackwise.optimizers.wrappers.base import (
     AnyOptimizer,
     Update,
@@ -61,13 +63,20 @@ class Graft(Wrapper):
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
         m_slots, _ = self._inner.tree_init(weights)
         d_slots, _ = self._direction.tree_init(weights)
+        if changes_evaluation((m_slots, d_slots)):
+            raise ValueError(
+                "Graft takes the steps of neither optimizer, so a schedule-free or lookahead one "
+                "would evaluate at wrong weights. Use that without `Graft`."
+            )
         return list(zip(m_slots, d_slots, strict=True))
 
     def _update(
         self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
     ) -> Update:
         m_params = unprefixed("magnitude", params) | {"learning_rate": params["learning_rate"]}
+        m_params = with_objective(self._inner, m_params, params.get(OBJECTIVE))
         d_params = unprefixed("direction", params)
+        d_params = with_objective(self._direction, d_params, params.get(OBJECTIVE))
         by_magnitude, m_slots, metrics = inner_update(
             self._inner, step, grads, weights, [m for m, _ in slots], m_params
         )

@@ -9,6 +9,7 @@ from stackwise.config import configurable
 from stackwise.fastmath.types import Array, Tree
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import Optimizer, OptimizerTraits, Params, l2_norm
+from stackwise.optimizers.objective import OBJECTIVE, with_objective
 from stackwise.optimizers.wrappers.base import (
     AnyOptimizer,
     OnAllWeights,
@@ -124,17 +125,20 @@ class Partition(OnAllWeights):
         new_weights, new_slots = list(weights), list(slots)
         for part, optimizer, indices in self._parts():
             prefix, rate = f"part{part}", params["learning_rate"][part]
+            part_params = unprefixed(prefix, params) | {"learning_rate": rate}
+            objective = params[OBJECTIVE].in_part(weights, indices) if OBJECTIVE in params else None
             part_weights, part_slots, part_metrics = inner_update(
                 optimizer,
                 step,
                 [grads[i] for i in indices],
                 [weights[i] for i in indices],
                 [slots[i] for i in indices],
-                unprefixed(prefix, params) | {"learning_rate": rate},
+                with_objective(optimizer, part_params, objective),
             )
             for i, w, s in zip(indices, part_weights, part_slots, strict=True):
                 new_weights[i], new_slots[i] = w, s
-            if not isinstance(rate, tuple):  # A nested `Partition` reports its rates itself.
+            # A nested `Partition` reports its rates itself.
+            if optimizer.knows_its_learning_rate() and not isinstance(rate, tuple):
                 part_metrics = part_metrics | {"learning_rate": rate}
             metrics |= prefixed(prefix, part_metrics)
         return new_weights, new_slots, metrics

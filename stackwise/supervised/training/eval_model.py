@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.copying import copy_tree
-from stackwise.checkpoints.averages import average_in, has_average_or_mask
+from stackwise.checkpoints.averages import average_in, changes_evaluation, has_average_or_mask
 from stackwise.optimizers import MovingAverage, Trainer
 
 
@@ -20,6 +20,7 @@ class EvalModel:
             trainer
             for trainer in trainers
             if any(isinstance(x, MovingAverage) for x in trainer.optimizer.nested_optimizers())
+            or changes_evaluation(trainer.slots)
         ]
         self._is_separate = given is not None or bool(self._averagers)
 
@@ -35,10 +36,11 @@ class EvalModel:
         """Gives a second model the current weights and state."""
         if self._layer is None or not self._is_separate:
             return
-        weights = fastmath.tree_leaves(self._model.weights)
+        trained = fastmath.tree_leaves(self._model.weights)
+        weights = list(trained)
         for trainer in reversed(self._averagers):
             # The model's arrays come before those of the loss.
-            for i, average in enumerate(map(average_in, trainer.slots[: len(weights)])):
+            for i, average in enumerate(map(average_in, trainer.slots, trained)):
                 weights[i] = weights[i] if average is None else average.astype(weights[i].dtype)
         self._layer.weights = fastmath.tree_unflatten(weights, self._model.weights, [None])[0]
         self._layer.state = self._model.state
@@ -52,6 +54,7 @@ def _refuse_averages_of_shared_weights(model: Layer, trainers: Sequence[Trainer]
         pairs = zip(one.slots[:n_arrays], other.are_trained, strict=False)
         if any(is_trained and has_average_or_mask(slots) for slots, is_trained in pairs):
             raise ValueError(
-                "One task averages or prunes weights that another trains. Give each task its own "
-                "weights with `Partition`, or mix the batches in one task."
+                "One task averages or prunes weights that another trains; schedule-free and "
+                "lookahead optimizers average too. Give each task its own weights with "
+                "`Partition`, or mix the batches in one task."
             )
