@@ -16,6 +16,7 @@ from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.metrics.auxiliary import auxiliary_losses, without_auxiliary_losses
 from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.objective import Objective, with_objective
 from stackwise.optimizers.trainer.trainable import TrainableMask
 from stackwise.rewriting import Rewritten, stacked, unstacked
 
@@ -85,11 +86,18 @@ class CompiledStep:
         options = self.options
         options.on_trace(inputs.batch)
         key = fastmath.random.fold_in(rng, inputs.step)
-        with fastmath.use_precision(options.precision):
-            (loss, (state, reported)), grads = options.layout.call(
-                self._gradients, (old.weights, old.state), inputs.batch, key
-            )
+        all_weights = ordered_like(self._leaf_order, old.weights)
+        trained = self._trainable.without_frozen(all_weights)
+
+        def gradients_at(trained: Tree) -> Tree:
+            variables = self._trainable.with_frozen(trained, all_weights), old.state
+            with fastmath.use_precision(options.precision):
+                return options.layout.call(self._gradients, variables, inputs.batch, key)
+
+        (loss, (state, reported)), grads = gradients_at(trained)
         params = {**params, "learning_rate": inputs.learning_rate}
+        objective = Objective.of(loss, trained, gradients_at)
+        params = with_objective(options.optimizer, params, objective)
         update = problems.counted(self._update)
         (weights, slots, norms), counts = update(old, grads, inputs.step, params)
 
