@@ -42,7 +42,11 @@ def test_a_run_predicts_and_trains_on(name, among_the_runs):
         assert re.sub(FRACTION, "", text) == re.sub(FRACTION, "", old)
         numbers, old_numbers = ([float(x) for x in re.findall(FRACTION, t)] for t in (text, old))
         assert_allclose(numbers, old_numbers, atol=1.5e-4)  # The last digit that is printed.
-    assert_same_metrics(programs.train_run(name, 8), expected["metrics"])
+    lines, old_lines = programs.train_run(name, 8), expected["metrics"]
+    if name == "optax":  # The release logged 1.0, whatever the rate was.
+        assert "train/learning_rate" not in lines[-1]
+        old_lines = [{k: x for k, x in old.items() if "_rate" not in k} for old in old_lines]
+    assert_same_metrics(lines, old_lines)
 
 
 def test_a_run_from_under_the_trax_alias_predicts_and_trains_on(among_the_runs):

@@ -62,7 +62,8 @@ class TrainMetrics:
         if self._last is None:
             return {}
         values: dict[str, Tree] = {name: x[-1] for name, x in self._last.metrics.items()}
-        values["learning_rate"] = self.learning_rate
+        if self._trainer.optimizer.knows_its_learning_rate():
+            values["learning_rate"] = self.learning_rate
         for probe in self._probes:
             values.update(probe.state)
         scalars = {name: x for name, x in values.items() if fastmath.tree_flatten(x)[0] is x}
