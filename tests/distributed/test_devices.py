@@ -1,18 +1,20 @@
 import collections
 import functools
 import re
+from unittest import mock
 
 import gin
 import jax
 import numpy as np
 import pytest
-from helpers import losses_of, make_loop
+from helpers import assert_trees_close, leaves, losses_of, make_loop
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import config, fastmath, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.distributed import FullyShard, Shard, TensorParallel
 from stackwise.fastmath import numpy as jnp
+from stackwise.fastmath.backends import active
 from stackwise.supervised import EvalTask, decoding, from_gin, trainer_lib
 
 pytestmark = pytest.mark.usefixtures("all_devices")
@@ -326,3 +328,26 @@ def test_shipped_configs_divide_by_four():
         sizes = re.findall(r"(?m)^\w+\.batch_size = (\d+)", gin.config_str())
         (size,) = sizes or [len(next(from_gin.configured("inputs")().train_stream(4))[0])]
         assert int(size) % 4 == 0
+
+
+@pytest.mark.parametrize(("n_heads", "n_rows"), [(2, 4), (1, 3)], ids=["even", "uneven"])
+def test_cudnn_gets_whole_heads_under_tensor_parallelism(n_heads, n_rows, monkeypatch):
+    """XLA's attention stands in for cuDNN's, which cannot be divided within a head."""
+    monkeypatch.setattr("stackwise.fastmath.kernels.attention._IMPLEMENTATION", "xla")
+    monkeypatch.setattr("stackwise.fastmath.kernels.attention._cudnn_takes", lambda shape: True)
+    spy = mock.Mock(wraps=jax.nn.dot_product_attention)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
+    batch = tuple(x[: 8 if n_heads == 2 else 6] for x in TEXT[0])
+
+    def changes(**options):
+        model = tl.Serial(tl.Embedding(16, 16), tl.Residual(tl.CausalAttention(16, n_heads)))
+        loop = make_loop(model, [batch], None, optimizers.SGD(1.0), precision="bfloat16", **options)
+        before = leaves(model.weights)
+        spy.reset_mock()
+        loop.run(1)
+        return [new - old for new, old in zip(leaves(model.weights), before, strict=True)]
+
+    expected = changes(n_devices=1)
+    monkeypatch.setattr(active(), "default_device", lambda: "gpu")
+    assert_trees_close(changes(mesh={"model": 2}, sharding=TensorParallel()), expected, atol=3e-3)
+    assert {call.args[0].shape for call in spy.call_args_list} == {(n_rows, 6, 1, 16 // n_heads)}
