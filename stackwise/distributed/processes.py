@@ -1,6 +1,7 @@
 """Joins processes into one run, and lets them exchange and compare small values."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,8 +20,10 @@ def initialize(
 ) -> None:
     """Joins this process to the others. Call it in each, before anything is computed.
 
-    Without arguments, JAX finds them in the cluster: Slurm, Open MPI, Kubernetes or TPUs.
-    It waits up to five minutes for all processes to start.
+    Without arguments, JAX finds them in the cluster: Slurm, Open MPI, TPUs, or with `jax[k8s]`
+    Kubernetes. Under the first two, a process that is alone on its machine uses all its GPUs, and
+    otherwise one, unless `JAX_LOCAL_DEVICE_IDS` lists others. It waits up to five minutes for all
+    processes to start.
 
     Args:
         coordinator: `HOST:PORT`, where the host is that of process 0 and the port is free.
@@ -36,16 +39,28 @@ def initialize(
         raise ValueError(f"The coordinator must be HOST:PORT; got {coordinator!r}.")
     # JAX's service would swallow SIGTERM, which `Loop` needs to stop all processes at one step.
     jax.config.update("jax_enable_preemption_service", False)
+    uses_all_gpus = _is_alone_on_its_machine() and not os.environ.get("JAX_LOCAL_DEVICE_IDS")
     jax.distributed.initialize(
         coordinator,
         num_processes,
         process_id,
+        local_device_ids=[] if uses_all_gpus else None,  # With None, JAX picks one; [] hides none.
         cluster_detection_method="deactivate" if all(given) else None,
         heartbeat_timeout_seconds=timeout,
         shutdown_timeout_seconds=timeout,
         # By default the coordinator listens on every interface.
         coordinator_bind_address=coordinator if host in ("127.0.0.1", "localhost") else None,
     )
+
+
+def _is_alone_on_its_machine() -> bool:
+    """Tells whether Open MPI or Slurm started no other process of this run here."""
+    environment = os.environ
+    # Open MPI comes first: inside a Slurm job, Slurm's variables describe its daemons.
+    if "OMPI_COMM_WORLD_LOCAL_SIZE" in environment:
+        return environment["OMPI_COMM_WORLD_LOCAL_SIZE"] == "1"
+    n_machines = environment.get("SLURM_STEP_NUM_NODES")
+    return n_machines is not None and n_machines == environment.get("SLURM_NTASKS")
 
 
 def is_chief() -> bool:

@@ -15,7 +15,7 @@ import pytest
 from helpers import logged, run_python, saved_step
 from numpy.testing import assert_allclose, assert_equal
 
-from stackwise import cli
+from stackwise import cli, distributed
 from stackwise.checkpoints import CheckpointError
 from stackwise.checkpoints.record import read_record
 
@@ -249,3 +249,32 @@ def test_only_the_flag_turns_cluster_detection_on(flags, arguments, detection, m
     assert cli.main(["train", str(config), *flags.split()]) == 1
     assert initialize.call_args.args == arguments
     assert initialize.call_args.kwargs["cluster_detection_method"] == detection
+
+
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_STEP_NUM_NODES": "2"}
+SLURM |= {"SLURM_NTASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
+OPEN_MPI = {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://127.0.0.1:9", "OMPI_COMM_WORLD_SIZE": "4"}
+OPEN_MPI |= {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
+
+
+@pytest.mark.parametrize(
+    ("environment", "gpus"),
+    [
+        (SLURM, "all"),
+        (SLURM | {"SLURM_NTASKS": "4", "SLURM_LOCALID": "1"}, "1"),
+        (SLURM | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
+        (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, "all"),
+        (SLURM | OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "0"),
+    ],
+)
+def test_a_process_that_is_alone_on_its_machine_sees_all_gpus(environment, gpus, monkeypatch):
+    """JAX's own detection reads the variables. Its service, client and settings are mocks."""
+    from jax._src import distributed as internals
+
+    settings = {"jax_cuda_visible_devices": "all"}
+    monkeypatch.setattr(internals, "_jax", mock.Mock())
+    monkeypatch.setattr(internals, "config", mock.Mock(update=settings.__setitem__))
+    monkeypatch.setattr(jax.distributed, "initialize", internals.State().initialize)
+    with mock.patch.dict(os.environ, environment, clear=True):
+        distributed.initialize()
+    assert settings["jax_cuda_visible_devices"] == gpus
