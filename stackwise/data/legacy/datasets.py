@@ -1,12 +1,14 @@
 """Streams from TensorFlow Datasets, which is imported on first use."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data.legacy.preprocessing import Dataset, no_preprocess
 from stackwise.data.stages.pipelines import Stage
@@ -34,6 +36,8 @@ def TFDS(
     eval_holdout_size: float = 0,
 ) -> Stage:
     """Returns a source that repeats a data set for ever, as tuples of NumPy values.
+
+    It hides the GPUs from TensorFlow for the rest of the process, unless that is the backend.
 
     Args:
         dataset_name: A name for `tfds.builder`, such as `'imdb_reviews'` or `'glue/mnli'`.
@@ -132,8 +136,22 @@ def download_and_prepare(dataset_name: str, data_dir: Folder) -> str:
 def _tfds() -> Any:
     """Returns the module `tensorflow_datasets`."""
     # TensorFlow Datasets imports TensorFlow late, and its error would not name the extra.
-    import_extra("tensorflow", "tfds")
+    tf = import_extra("tensorflow", "tfds")
+    if not fastmath.is_backend("tensorflow-numpy"):
+        _hide_gpus(tf)
     return import_extra("tensorflow_datasets", "tfds")
+
+
+def _hide_gpus(tf: Any) -> None:
+    """Leaves the GPUs to JAX. TensorFlow would reserve their memory, only to read data."""
+    try:
+        tf.config.set_visible_devices([], "GPU")
+    except RuntimeError:  # It raises that once it has started with a GPU.
+        warnings.warn(
+            "TensorFlow has started on a GPU already, so JAX may lack memory there. Call "
+            "`tf.config.set_visible_devices([], 'GPU')` before anything else uses TensorFlow.",
+            stacklevel=1,
+        )
 
 
 def _prepared_builder(name: str, data_dir: Folder) -> Builder:

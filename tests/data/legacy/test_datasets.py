@@ -1,10 +1,12 @@
 """Tests on a data set that is written here. Nothing uses the network."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from data.helpers import take
 
-from stackwise import config, data
+from stackwise import config, data, fastmath
 from stackwise.data.legacy.datasets import dataset_to_stream, download_and_prepare
 
 tf = pytest.importorskip("tensorflow")
@@ -138,3 +140,16 @@ def test_preprocess_fn_sees_pairs_and_whether_it_is_training(folder):
 def test_scalar_bytes_are_widened_and_images_are_not():
     dataset = tf.data.Dataset.from_tensors(({"image": np.ones(2, np.uint8)}, np.uint8(1)))
     assert [x.dtype for x in next(dataset_to_stream(dataset, "image"))] == [np.uint8, np.int32]
+
+
+def test_the_gpus_are_left_to_jax(folder, monkeypatch):
+    hide = mock.Mock()
+    monkeypatch.setattr(tf.config, "set_visible_devices", hide)
+    with fastmath.use_backend("tensorflow-numpy"):
+        numbers(folder, 1)
+    hide.assert_not_called()
+    numbers(folder, 1)
+    hide.assert_called_with([], "GPU")
+    hide.side_effect = RuntimeError("Visible devices cannot be modified after being initialized")
+    with pytest.warns(UserWarning, match="TensorFlow has started on a GPU"):
+        assert numbers(folder, 1, shuffle_train=False) == [0]
