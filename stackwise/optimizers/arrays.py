@@ -36,6 +36,10 @@ class WeightArrays:
         layers = {place.layer.own_weights: place.layer for place in walk(self._model)}
         return [layers[holder].traits.n_ensemble_axes for holder in self._holders]
 
+    def path_with_own_gradient(self) -> str | None:
+        """Returns the path of the model's first layer that has its own `backward`, if any."""
+        return next((place.path for place in walk(self._model) if place.layer.has_backward), None)
+
     def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
         """Returns, for each array, the index of the first selector that picks a layer around it."""
         owners: dict[Variable, int] = {}

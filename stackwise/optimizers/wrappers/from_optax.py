@@ -1,18 +1,20 @@
 """Any optax transformation as an optimizer."""
 
+import copy
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from stackwise.checkpoints.averages import OFFSET
 from stackwise.config import configurable
 from stackwise.extras import import_extra
 from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import OptimizerTraits, Params, l2_norm
 from stackwise.optimizers.objective import OBJECTIVE
 from stackwise.optimizers.wrappers.base import OnAllWeights, OptaxTransformation, Update, is_optax
-from stackwise.optimizers.wrappers.optax_arguments import call_update
+from stackwise.optimizers.wrappers.optax_arguments import call_update, offered_arguments
 
 
 @configurable("trax.optimizers")
@@ -45,6 +47,12 @@ class FromOptax(OnAllWeights):
         if not is_optax(transformation):
             raise TypeError(f"Expected something like optax.adam(0.001); got {transformation!r}.")
         self._transformation: OptaxTransformation = transformation
+        self._path_with_own_gradient: str | None = None  # Set by `bound_to`.
+
+    def bound_to(self, arrays: WeightArrays) -> Self:
+        bound = copy.copy(self)
+        bound._path_with_own_gradient = arrays.path_with_own_gradient()
+        return bound
 
     def knows_its_learning_rate(self) -> bool:
         return False
@@ -64,15 +72,16 @@ class FromOptax(OnAllWeights):
         self, step: Array, grads: list[Array], weights: list[Array], slots: Tree, params: Params
     ) -> Update:
         state, optax = self._state_in(slots, weights), _optax()
+        offered = offered_arguments(params.get(OBJECTIVE), grads, self._path_with_own_gradient)
 
         def update(given: Any) -> tuple[Any, Any]:
-            objective = params.get(OBJECTIVE)
-            return call_update(self._transformation.update, grads, state, given, objective)
+            return call_update(self._transformation.update, grads, state, given, offered)
 
         def moved(start: list[Array], updates: list[Array]) -> list[Array]:
             _require_shapes_of(start, updates)
             return [w + params["learning_rate"] * u for w, u in zip(start, updates, strict=True)]
 
+        evaluated: list[Array] | None
         if _states_of(optax.LookaheadState, state):
             slow = [w + each[-1][OFFSET] for w, each in zip(weights, slots, strict=True)]
             updates, state = update(optax.LookaheadParams(weights, slow))

@@ -21,12 +21,11 @@ _CHOICES = (
 
 
 def call_update(
-    update: Function, grads: list[Array], state: Any, weights: Any, objective: Objective | None
+    update: Function, grads: list[Array], state: Any, weights: Any, offered: dict[str, Any]
 ) -> tuple[Any, Any]:
     """Returns a transformation's updates and its new state, or says why it cannot run."""
-    offered = _arguments(objective, grads) if objective else {}
     errors: list[Exception] = []
-    for names in _CHOICES if objective else [()]:
+    for names in _CHOICES if offered else [()]:
         try:
             updates, new_state = update(grads, state, weights, **{k: offered[k] for k in names})
         except (TypeError, ValueError, KeyError) as error:
@@ -37,15 +36,19 @@ def call_update(
     offer = (
         f"Besides gradients and weights, it can have {', '.join(offered)}; fix any other argument "
         "in a transformation of your own."
-        if objective
+        if offered
         else "If it needs the loss, use it in a `Loop` or a `Trainer`."
     )
     problem = f"The optax transformation cannot take a step. {offer} It raised:{''.join(causes)}"
     raise ValueError(problem) from errors[0]
 
 
-def _arguments(objective: Objective, grads: list[Array]) -> dict[str, Any]:
+def offered_arguments(
+    objective: Objective | None, grads: list[Array], path_with_own_gradient: str | None
+) -> dict[str, Any]:
     """Returns all that a step can offer, under optax's names."""
+    if objective is None:
+        return {}
 
     # Its derivative is the step's own gradient, so `Accumulate` still holds one part at a time.
     @jax.custom_jvp
@@ -57,12 +60,20 @@ def _arguments(objective: Objective, grads: list[Array]) -> dict[str, Any]:
         with kernels.under("tangent"):  # A Hessian differentiates this again.
             value, slopes = objective.at(primals[0])
         changes = (jnp.vdot(g, t) for g, t in zip(slopes, tangents[0], strict=True))
-        return value, sum(changes).astype(value.dtype)  # type: ignore[attr-defined]
+        return value, jnp.asarray(sum(changes), value.dtype)
+
+    def twice_differentiable(weights: Sequence[Array]) -> Array:
+        if path_with_own_gradient is not None:
+            raise NotImplementedError(
+                f"The optax optimizer takes second derivatives, but {path_with_own_gradient} has a "
+                "gradient of its own, as reversible layers do. Use an optimizer of first order."
+            )
+        return loss(weights)
 
     return {
         "value": objective.loss,
         "grad": grads,
         "value_fn": lambda weights: loss(weights),  # Optax reads its signature.
-        "obj_fn": loss,
+        "obj_fn": twice_differentiable,
         "grad_fn": lambda weights, _: objective.at(weights)[1],
     }

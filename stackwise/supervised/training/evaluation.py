@@ -56,10 +56,8 @@ class Evaluator:
         """Returns each metric's value on the batches of one evaluation."""
         variables = functools.cache(lambda program: program.model.packed())
 
-        def measure(batch: Tree, index: int, program: _CompiledMetrics) -> list[Array]:
-            sums: list[Array]
-            sums = program.measure(*variables(program), batch, self._rng, numpy.int32(index))
-            return sums
+        def measure(batch: Tree, index: int, program: _CompiledMetrics) -> Tree:
+            return program.measure(*variables(program), batch, self._rng, numpy.int32(index))
 
         sums_by_batch = []
         for i, batch in enumerate(evaluation_batches(self._task._batches(), self._layout)):

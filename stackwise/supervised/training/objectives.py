@@ -27,8 +27,8 @@ class WithLoss(Serial):
 class WithMetrics(Layer):
     """Maps a batch to each metric's value and its weight among batches.
 
-    That weight is the denominator of the mean that the metric takes, or else the number of rows. A
-    metric may ignore the batch's end.
+    That weight is the denominator of the mean that the metric takes, or else the number of rows. It
+    serves where `totals.Tracker` finds no formula. A metric may ignore the batch's end.
     """
 
     traits = Traits(is_in_paths=False)

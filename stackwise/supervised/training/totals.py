@@ -89,7 +89,7 @@ class Tracker:
         return inputs, note if active().current_trace() == self._trace else lambda outputs: None
 
     def _mean(self, value: Array, weight: Array) -> Formula:
-        value, weight = (np.asarray(x).astype(np.float32) for x in (value, weight))
+        value, weight = (np.asarray(x, np.float32) for x in (value, weight))
         return functools.partial(_ratio, self._add(np.stack([value * weight, weight])))
 
     def _add(self, x: Array) -> int:

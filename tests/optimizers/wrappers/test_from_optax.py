@@ -207,3 +207,10 @@ def stateless(update):
 def test_what_cannot_work_is_refused_with_the_reason(make, message):
     with pytest.raises(ValueError, match=message):
         trained(make())
+
+
+def test_a_hessian_through_reversible_layers_is_refused():
+    block = tl.ReversibleSerial(tl.ReversibleHalfResidual(tl.Dense(4)))
+    model = tl.Serial(tl.Dup(), block, tl.Add(), tl.Dense(2))
+    with pytest.raises(NotImplementedError, match=r"second derivatives, but .*Reversible"):
+        trained(optax.contrib.sophia(0.1), model=model)
