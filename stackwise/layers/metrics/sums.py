@@ -32,16 +32,16 @@ class Metric(Layer):
     """
 
     def __init__(self, *, name: str | None = None) -> None:
-        if type(self).statistics is Metric.statistics:
-            raise TypeError(f"{type(self).__name__} must define `statistics` and `result`.")
-        super().__init__(Fn(type(self).__name__, self.statistics).n_in, 1, name)
+        is_written = type(self).statistics is not Metric.statistics
+        n_in = Fn(type(self).__name__, self.statistics).n_in if is_written else 1
+        super().__init__(n_in, 1, name)
 
     def statistics(self, *inputs: Any, **_: Any) -> Tree:
         """Returns sums over a batch's rows. Give it one named parameter per input of the layer.
 
         The sums are an array, or tuples, lists and dicts of them, with one shape for all batches.
         """
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define `statistics`.")
 
     def result(self, totals: Tree) -> Array:
         """Returns the metric, given the summed statistics.
