@@ -62,12 +62,12 @@ def add(counts: Counts) -> None:
             counter.counts[warning] = counter.counts.get(warning, 0.0) + total
 
 
-def warn(counts: Counts, given: set[str]) -> None:
+def warn(counts: Counts, given: set[str], category: type[Warning] = UserWarning) -> None:
     """Warns of each problem that has occurred, unless it is among those `given`; adds it there."""
     for warning, count in counts.items():
         if warning not in given and count:
             given.add(warning)
-            warnings.warn(warning, stacklevel=3)
+            warnings.warn(warning, category, stacklevel=3)
 
 
 def count_wrong_targets(

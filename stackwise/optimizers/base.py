@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
-import ml_dtypes
-
 from stackwise import fastmath, shapes
 from stackwise.base.traits import has_code_beyond_its_traits
 from stackwise.base.variables import Variable
@@ -16,6 +14,7 @@ from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.optimizers.arrays import WeightArrays
+from stackwise.optimizers.rounding import in_full_precision, rounded_like
 
 __all__ = ["SGD", "Optimizer", "OptimizerTraits", "clip_grads", "l2_norm"]
 
@@ -179,8 +178,7 @@ class Optimizer:
             grads = clip_grads(grads, self._clip_grad_norm)
 
         def update(g: Array, w: Array, s: Tree, step: Array, params: Params) -> tuple[Array, Tree]:
-            new_w, new_s = self.update(step, in_full_precision(g), in_full_precision(w), s, params)
-            return new_w.astype(np.result_type(w)), new_s
+            return self.update(step, in_full_precision(g), in_full_precision(w), s, params)
 
         updates: list[Function] = [update] * len(weights)
         if are_stacked is not None:  # Under `jit`, weights of one shape share one trace.
@@ -189,7 +187,8 @@ class Optimizer:
             updates = [per_slice if is_stacked else plain for is_stacked in are_stacked]
         each = zip(updates, grads, weights, slots, strict=True)
         new = [f(g, w, s, step, opt_params) for f, g, w, s in each]
-        new_weights = fastmath.tree_unflatten([w for w, _ in new], weight_tree, [None])[0]
+        rounded = [rounded_like(old, w) for old, (w, _) in zip(weights, new, strict=True)]
+        new_weights = fastmath.tree_unflatten(rounded, weight_tree, [None])[0]
         return new_weights, tuple(s for _, s in new), norms
 
     # The hooks that a `Trainer` calls. Optimizers that are built on others override them.
@@ -205,6 +204,10 @@ class Optimizer:
     def bound_to(self, arrays: WeightArrays) -> Self:
         """Returns itself, or a copy that knows which layers the arrays that it trains belong to."""
         return self
+
+    def rules_for(self, weights: Sequence[Array]) -> list[str]:
+        """Names what makes each array's slots, so that no other rule resumes from them."""
+        return [type(self).__name__] * len(weights)
 
     def learning_rate_at(self, step: int, given: Tree) -> Tree:
         """Returns the step's learning rate, given the schedule's. None stands for its own."""
@@ -261,9 +264,3 @@ def clip_grads(grad_tree: Tree, max_norm: float) -> Tree:
     """Scales a tree down so that its `l2_norm` is at most `max_norm`."""
     factor = max_norm / np.maximum(l2_norm(grad_tree), max_norm)
     return fastmath.nested_map(lambda g: g * factor, grad_tree)
-
-
-def in_full_precision(x: Array) -> Array:
-    """Turns 16-bit floats into float32."""
-    x = np.asarray(x)
-    return x.astype(np.float32) if x.dtype in (ml_dtypes.bfloat16, np.float16) else x

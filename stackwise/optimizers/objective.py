@@ -7,7 +7,8 @@ from typing import Self
 from stackwise import fastmath
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Tree
-from stackwise.optimizers.base import Optimizer, Params, in_full_precision
+from stackwise.optimizers.base import Optimizer, Params
+from stackwise.optimizers.rounding import in_full_precision
 
 OBJECTIVE = "objective"  # Its name in the `opt_params` of an optimizer that `reads_the_loss`.
 

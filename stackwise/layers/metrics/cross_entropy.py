@@ -120,7 +120,8 @@ def BinaryCrossEntropy() -> PureLayer:
 
     Here `p = sigmoid(logits)`, and each target `t` lies between 0 and 1.
     """
-    return Fn("BinaryCrossEntropy", _binary_from_logits, traits=STOCK)
+    traits = STOCK.replace(cross_entropy_of="binary")
+    return Fn("BinaryCrossEntropy", _binary_from_logits, traits=traits)
 
 
 def _binary_from_logits(logits: Array, targets: Array) -> Array:
@@ -135,13 +136,15 @@ def BinaryCrossEntropyLoss() -> Layer:
     The model gives probabilities `p`. Each logarithm is at least `log(1e-30)`, so that a
     probability that has rounded to 0 or 1 gives a finite loss.
     """
-    return metric("BinaryCrossEntropyLoss", _binary_cross_entropy(), weighted_mean_layer())
+    steps = _binary_cross_entropy(), weighted_mean_layer()
+    return metric("BinaryCrossEntropyLoss", *steps, cross_entropy_of="binary")
 
 
 @configurable("trax.layers")
 def BinaryCrossEntropySum() -> Layer:
     """Like `BinaryCrossEntropyLoss`, with the weighted sum instead of the mean."""
-    return metric("BinaryCrossEntropySum", _binary_cross_entropy(), WeightedSum())
+    steps = _binary_cross_entropy(), WeightedSum()
+    return metric("BinaryCrossEntropySum", *steps, cross_entropy_of="binary")
 
 
 def _binary_cross_entropy() -> PureLayer:

@@ -9,13 +9,10 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.errors import TrainingWarning
 from stackwise.fastmath.types import Tree
+from stackwise.optimizers.rounding import ROUNDED_AWAY
 
 _NO_LEARNING_RATE = (
     "The learning rate was 0, so nothing was learnt. If the schedule has ended, give it more steps."
-)
-ROUNDED_AWAY = (
-    "Most of the update to an array of bfloat16 or float16 weights was lost in rounding. Keep the "
-    "weights in float32, and train with precision='bfloat16' for speed."
 )
 # How many steps in a row make these a problem. Schedules pass through 0, and warm up from it.
 _PATIENCE = {_NO_LEARNING_RATE: 2, ROUNDED_AWAY: 10}

@@ -315,6 +315,12 @@ class Trainer:
         """For each array of weights, in flat order, whether the optimizer changes it."""
         return list(self._step.options.trainable.flags)
 
+    def rules(self) -> list[str | None]:
+        """Names, for each array of weights in flat order, what makes its slots; None if frozen."""
+        options = self._step.options
+        trained = options.trainable.select(fastmath.tree_leaves(self._model.weights))
+        return [x or None for x in options.trainable.expand(options.optimizer.rules_for(trained))]
+
     # Details
 
     def _inputs(self, batch: Tree, step: int, learning_rate: Tree) -> StepInputs:

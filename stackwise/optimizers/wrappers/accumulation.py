@@ -10,7 +10,8 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.layers.metrics.weighting import as_part_of_a_batch, noting_denominators
-from stackwise.optimizers.base import OptimizerTraits, in_full_precision
+from stackwise.optimizers.base import OptimizerTraits
+from stackwise.optimizers.rounding import in_full_precision
 from stackwise.optimizers.wrappers.base import AnyOptimizer, Update, Wrapper, inner_update
 
 

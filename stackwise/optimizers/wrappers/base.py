@@ -7,7 +7,8 @@ from typing import Protocol, Self, TypeAlias, TypeGuard
 from stackwise import fastmath
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.optimizers.arrays import WeightArrays
-from stackwise.optimizers.base import Optimizer, Params, flat_arrays, in_full_precision
+from stackwise.optimizers.base import Optimizer, Params, flat_arrays
+from stackwise.optimizers.rounding import in_full_precision, rounded_like
 
 Update = tuple[list[Array], Sequence[Tree], dict[str, Array]]  # Weights, slots and metrics.
 
@@ -65,7 +66,7 @@ class OnAllWeights(Optimizer):
         grads, old = flat_arrays(grad_tree, weight_tree, slots)
         grads, weights = fastmath.nested_map(in_full_precision, (grads, old))
         weights, slots, metrics = self._update(step, grads, weights, slots, opt_params)
-        weights = [w.astype(like.dtype) for w, like in zip(weights, old, strict=True)]
+        weights = [rounded_like(like, w) for like, w in zip(old, weights, strict=True)]
         return fastmath.tree_unflatten(weights, weight_tree, [None])[0], tuple(slots), metrics
 
 
@@ -87,6 +88,9 @@ class Wrapper(OnAllWeights):
         bound = copy.copy(self)
         bound._inner = self._inner.bound_to(arrays)
         return bound
+
+    def rules_for(self, weights: Sequence[Array]) -> list[str]:
+        return [f"{type(self).__name__}({rule})" for rule in self._inner.rules_for(weights)]
 
     def learning_rate_at(self, step: int, given: Tree) -> Tree:
         return self._inner.learning_rate_at(step, given)

@@ -57,6 +57,11 @@ class FromOptax(OnAllWeights):
     def knows_its_learning_rate(self) -> bool:
         return False
 
+    def rules_for(self, weights: Sequence[Array]) -> list[str]:
+        """A transformation has no name, but the classes of its state do."""
+        state = jax.eval_shape(self._transformation.init, list(weights))
+        return [f"optax({', '.join(_classes_with_arrays(state))})"] * len(weights)
+
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
         state, optax = self._transformation.init(weights), _optax()
         if _states_of(optax.contrib.DifferentiallyPrivateAggregateState, state):
@@ -104,7 +109,8 @@ class FromOptax(OnAllWeights):
             x = next(unread[_owner(path, like, weights)])
             return jax.random.wrap_key_data(x) if _is_key(like) else x
 
-        return jax.tree.map_with_path(restored, jax.eval_shape(self._transformation.init, weights))
+        fresh = self._transformation.init(weights)  # The compiler drops what is not used of it.
+        return _with_hyperparameters_of(fresh, jax.tree.map_with_path(restored, fresh))
 
 
 def _optax() -> Any:
@@ -174,6 +180,28 @@ def _as_slots(state: Any, weights: list[Array]) -> list[list[Tree]]:
     for path, x in jax.tree.leaves_with_path(state):
         slots[_owner(path, x, weights)].append(jax.random.key_data(x) if _is_key(x) else x)
     return slots
+
+
+def _with_hyperparameters_of(fresh: Any, state: Any) -> Any:
+    """Lets a resumed run have new hyperparameters, where `inject_hyperparams` has saved the old."""
+    kinds = _optax().InjectHyperparamsState, _optax().InjectStatefulHyperparamsState
+
+    def merged(new: Any, saved: Any) -> Any:
+        if not isinstance(saved, kinds):
+            return saved
+        inner = _with_hyperparameters_of(new.inner_state, saved.inner_state)
+        return saved._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    return jax.tree.map(merged, fresh, state, is_leaf=lambda x: isinstance(x, kinds))
+
+
+def _classes_with_arrays(state: Any) -> list[str]:
+    """Returns the names of the named tuples in a state that hold arrays, outermost first."""
+    parts = state.values() if isinstance(state, dict) else state
+    if not isinstance(state, (tuple, list, dict)) or not jax.tree.leaves(state):
+        return []
+    own = [type(state).__name__] if hasattr(state, "_fields") else []
+    return own + [name for part in parts for name in _classes_with_arrays(part)]
 
 
 def _owner(path: Any, x: Any, weights: list[Array]) -> int:

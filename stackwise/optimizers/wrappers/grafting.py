@@ -60,6 +60,10 @@ class Graft(Wrapper):
         bound._direction = self._direction.bound_to(arrays)
         return bound
 
+    def rules_for(self, weights: Sequence[Array]) -> list[str]:
+        pairs = zip(self._inner.rules_for(weights), self._direction.rules_for(weights), strict=True)
+        return [f"Graft({magnitude}, {direction})" for magnitude, direction in pairs]
+
     def _init(self, weights: list[Array]) -> Sequence[Tree]:
         m_slots, _ = self._inner.tree_init(weights)
         d_slots, _ = self._direction.tree_init(weights)

@@ -91,6 +91,13 @@ class Partition(OnAllWeights):
         bound._optimizers = [optimizer.bound_to(arrays.at(indices)) for optimizer, indices in pairs]
         return bound
 
+    def rules_for(self, weights: Sequence[Array]) -> list[str]:
+        rules: dict[int, str] = {}
+        for _, optimizer, indices in self._parts():
+            part_rules = optimizer.rules_for([weights[i] for i in indices])
+            rules.update(zip(indices, part_rules, strict=True))
+        return [f"Partition({rules[i]})" for i in range(len(weights))]
+
     def learning_rate_at(self, step: int, given: Tree) -> Tree:
         def rate(optimizer: Optimizer, schedule: Schedule | None, given: Tree) -> Tree:
             found = optimizer.learning_rate_at(step, schedule(step) if schedule else given)

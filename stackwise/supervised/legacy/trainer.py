@@ -300,6 +300,7 @@ class _EpochLoop(Loop):
         for task in self._both_eval_tasks:
             task.n_eval_batches = self.n_eval_batches
         metrics = super()._evaluate()
+        self._on_training_data.follow(self.eval_model)
         on_training_data = self._on_training_data.evaluate()
         # `train/loss` is the mean over the epoch's steps, so this one goes to the history alone.
         if "loss" in on_training_data:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from stackwise import fastmath
 from stackwise.base import Layer
+from stackwise.base.attributes import Snapshot
 from stackwise.base.copying import copy_tree
 from stackwise.checkpoints.averages import average_in, changes_evaluation, has_average_or_mask
 from stackwise.optimizers import MovingAverage, Trainer
@@ -16,6 +17,7 @@ class EvalModel:
     def __init__(self, model: Layer, given: Layer | None, trainers: Sequence[Trainer]) -> None:
         _refuse_averages_of_shared_weights(model, trainers)
         self._model, self._layer = model, given
+        self._copied: Snapshot | None = None  # The model's attributes when it was last copied.
         self._averagers = [
             trainer
             for trainer in trainers
@@ -25,8 +27,9 @@ class EvalModel:
         self._is_separate = given is not None or bool(self._averagers)
 
     def get(self) -> Layer:
-        """Returns it, with the current weights and state."""
-        if self._layer is None:
+        """Returns it, with the current weights, state and attributes."""
+        if self._layer is None or (self._copied and self._copied.is_outdated()):
+            self._copied = Snapshot(self._model)
             source = copy_tree(self._model) if self._is_separate else self._model
             self._layer = source.with_mode("eval")
         self.update()

@@ -10,11 +10,12 @@ from typing import Self
 import numpy
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer
+from stackwise.base import Layer, problems
+from stackwise.base.attributes import Snapshot
 from stackwise.base.stack import as_stack
 from stackwise.distributed.feeding import evaluation_batches
 from stackwise.distributed.layout import Layout
-from stackwise.errors import LayerError, OutOfData
+from stackwise.errors import LayerError, OutOfData, TrainingWarning
 from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.rewriting import Rewritten
@@ -46,11 +47,25 @@ class Evaluator:
             if "loss" not in metrics and _suits(loss, loss_inputs(model, rows), prefix, say):
                 metrics = {"loss": loss, **metrics}
         self.names = [prefix + name for name in metrics]
-        self._task, self._rng, self._layout = task, rng, layout
-        joined = WithMetrics(model, [layer.with_mode("eval") for layer in metrics.values()])
-        init_what_is_missing(joined, task.sample_batch, rng, layout)
-        self._program = _CompiledMetrics(Rewritten(joined), layout, say)
+        self._task, self._rng, self._layout, self._say = task, rng, layout, say
+        self._metrics = list(metrics.values())
         self._warned_of: set[str] = set()
+        self._prepare(model)
+
+    def follow(self, model: Layer) -> None:
+        """Measures `model` from now on. If it or a metric has changed, that compiles again."""
+        if model is not self._model or any(each.is_outdated() for each in self._snapshots):
+            self._prepare(model)
+
+    def _prepare(self, model: Layer) -> None:
+        joined = WithMetrics(model, [layer.with_mode("eval") for layer in self._metrics])
+        init_what_is_missing(joined, self._task.sample_batch, self._rng, self._layout)
+        self._model = model
+        self._program = _CompiledMetrics(Rewritten(joined), self._layout, self._say)
+        self._note_attributes()
+
+    def _note_attributes(self) -> None:
+        self._snapshots = [Snapshot(layer) for layer in (self._model, *self._metrics)]
 
     def evaluate(self) -> dict[str, float]:
         """Returns each metric's value on the batches of one evaluation."""
@@ -59,10 +74,16 @@ class Evaluator:
         def measure(batch: Tree, index: int, program: _CompiledMetrics) -> Tree:
             return program.measure(*variables(program), batch, self._rng, numpy.int32(index))
 
-        sums_by_batch = []
+        sums_by_batch, counts_by_batch = [], []
         for i, batch in enumerate(evaluation_batches(self._task._batches(), self._layout)):
-            self._program, sums = with_fallback(functools.partial(measure, batch, i), self._program)
+            run = functools.partial(measure, batch, i)
+            self._program, (sums, counts) = with_fallback(run, self._program)
             sums_by_batch.append(sums)
+            counts_by_batch.append(counts)
+        self._note_attributes()  # A layer may count its calls in one, which is no change.
+        for counts in counts_by_batch:
+            labelled = {f"In evaluation: {warning}": n for warning, n in counts.items()}
+            problems.warn(labelled, self._warned_of, TrainingWarning)
         if not sums_by_batch:
             raise OutOfData("The data of the EvalTask gave no batch. Pass a list of batches.")
         if len(sums_by_batch) > 1 or self._layout.is_per_device:
@@ -99,7 +120,7 @@ def _totals(sums_by_batch: list[list[Array]]) -> Totals:
 
 @dataclasses.dataclass(eq=False)
 class _CompiledMetrics:
-    """`measure` gives a batch's sums, over all devices.
+    """`measure` gives a batch's sums, over all devices, and the counts of its problems.
 
     Attributes:
         formulas: For each metric, the function from the totals of those sums to its value.
@@ -124,10 +145,10 @@ class _CompiledMetrics:
         def on_rows(variables: Tree, batch: Tree, key: Key) -> Tree:
             tracker = Tracker()
             with tracker.following():
-                results, _ = self.model.pure_fn(batch, variables[0], variables[1], key)
+                (results, _), counts = problems.counted(self.model.pure_fn)(batch, *variables, key)
             self.formulas = [tracker.formula_of(value, weight) for value, weight in results]
             self.hide_sums = [tracker.hides_sums(value) for value, _ in results]
-            return fastmath.psum(tracker.sums, BATCH) if is_divided else tracker.sums
+            return fastmath.psum(tracker.sums, BATCH) if is_divided else tracker.sums, counts
 
         sums = layout.call(on_rows, (weights, state), batch, fastmath.random.fold_in(rng, index))
         return sums if layout.mesh is None else layout.replicated(sums)

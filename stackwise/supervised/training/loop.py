@@ -11,7 +11,6 @@ from typing import Any, TypeAlias, get_args
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.attributes import Snapshot
 from stackwise.checkpoints import formats
 from stackwise.config.keywords import old_keywords
 from stackwise.distributed import processes
@@ -140,8 +139,7 @@ class Loop:
         ]
         self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
         self._last_task = 0
-        self._new_eval_model = functools.partial(EvalModel, model, eval_model, self._trainers)
-        self._eval_model = self._new_eval_model()
+        self._eval_model = EvalModel(model, eval_model, self._trainers)
 
         # Where the run stands, which is where its folder left off.
         self._run_state = RunState(
@@ -154,7 +152,7 @@ class Loop:
             self._open(self._folder)
 
         # What happens between steps.
-        self._make_evaluators()
+        self._evaluators = [self._make_evaluator(x, i) for i, x in enumerate(self._eval_tasks)]
         self._last_evaluation: dict[str, float] = {}
         self._unreported: dict[str, float] = {}  # Training metrics that await their evaluation.
         by_default = at_first_and_every(self._tasks[0].n_steps_per_checkpoint)
@@ -322,11 +320,11 @@ class Loop:
             trainer.warn_about_problems()
 
     def _evaluate(self) -> dict[str, float]:
-        self._follow_changes()
         self._eval_model.update()
+        for evaluator in self._evaluators:
+            evaluator.follow(self.eval_model)
         with fastmath.use_precision(self._precision):
             results = [evaluator.evaluate() for evaluator in self._evaluators]
-        self._note_attributes()  # A layer may count its calls in one, which is no change.
         self._last_evaluation = {name: x for result in results for name, x in result.items()}
         return self._last_evaluation
 
@@ -435,7 +433,6 @@ class Loop:
     @property
     def eval_model(self) -> Layer:
         """The model in eval mode, with the current weights or their `MovingAverage`."""
-        self._follow_changes()
         return self._eval_model.get()
 
     @property
@@ -489,32 +486,12 @@ class Loop:
             say=self._display.say,
         )
 
-    def _make_evaluators(self) -> None:
-        self._evaluators = [self._make_evaluator(x, i) for i, x in enumerate(self._eval_tasks)]
-        self._note_attributes()
-
-    def _note_attributes(self) -> None:
-        """Remembers the attributes of the layers that evaluation copies or compiles."""
-        sources = [trainer.model_with_loss for trainer in self._trainers]
-        metrics = [metric for task in self._eval_tasks for metric in task.metrics]
-        self._sources = [Snapshot(layer) for layer in (*sources, *metrics)]
-        self._evaluated = Snapshot(self._eval_model.get()) if self._evaluators else None
-
-    def _follow_changes(self) -> None:
-        """Makes evaluation anew if an attribute of one of its layers has changed."""
-        if any(snapshot.is_outdated() for snapshot in self._sources):
-            self._eval_model = self._new_eval_model()
-            self._make_evaluators()
-        elif self._evaluated and self._evaluated.is_outdated():
-            self._make_evaluators()
-
     def _make_evaluator(self, task: EvalTask, index: int) -> Evaluator:
         is_paired = len(self._eval_tasks) == len(self._tasks)
         loss = self._tasks[index if is_paired else 0].loss_layer
         prefix = metric_prefix("eval", self._eval_tasks, index)
         rng = _key(self._run_state.seed, _EVALUATION, index)
-        model = self._eval_model.get()
-        return Evaluator(model, task, loss, prefix, rng, self._layout, self._display.say)
+        return Evaluator(self.eval_model, task, loss, prefix, rng, self._layout, self._display.say)
 
     def _make_reporter(self) -> Reporter:
         loss_names = {}  # Trax's history has each training loss under its layer's name too.

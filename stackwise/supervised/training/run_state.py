@@ -66,7 +66,8 @@ class RunState:
             record.trees.update(zip(self._slot_names[i], trainer.slots, strict=True))
             self._metrics[i].collect()
             tally = dataclasses.asdict(self._metrics[i].tally)
-            tasks.append({"optimizer": type(task.optimizer).__name__, "tally": tally})
+            name = type(task.optimizer).__name__
+            tasks.append({"optimizer": name, "rules": trainer.rules(), "tally": tally})
         record.header.update(
             step=self.step,
             seed=self.seed,
@@ -154,8 +155,11 @@ class RunState:
     def _fitted_slots(self, i: int, record: Record, path: Path) -> Tree:
         """Returns the saved slots for task `i`, or says why they are not its optimizer's."""
         name, current = type(self._tasks[i].optimizer).__name__, self._trainers[i].slots
-        if (saved_name := record.header["tasks"][i]["optimizer"]) not in (name, None):
-            raise cannot_resume(path, f"it was trained with {saved_name}, not {name}")
+        header = record.header["tasks"][i]  # Earlier releases saved no rules, and Trax no name.
+        rules = zip(header.get("rules", ()), self._trainers[i].rules(), strict=False)
+        for old, new in [(header["optimizer"], name), *rules]:
+            if old and new and old != new:
+                raise cannot_resume(path, f"it was trained with {old}, not {new}")
         refrozen = [slots_name(i, "model", each, ()) for each in record.header.get("frozen", {})]
         saved = tuple(record.trees.get(each, ()) for each in self._slot_names[i])
         saved, slots = with_missing_offsets(saved, current), []

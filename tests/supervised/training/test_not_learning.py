@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from helpers import BATCH, X, assert_trees_equal, initialised, make_loop
+from helpers import BATCH, X, assert_trees_equal, initialised, make_loop, mean_square
 
 from stackwise import fastmath, optimizers
 from stackwise import layers as tl
 from stackwise.errors import TrainingWarning
 from stackwise.rewriting import fused_loss
-from stackwise.supervised import decoding
+from stackwise.supervised import EvalTask, decoding
 
 _, Y, WEIGHTS = BATCH
 IDS = np.arange(16, dtype=np.int32)[:, None] % 5
@@ -79,6 +79,29 @@ def test_a_schedule_may_touch_zero_but_not_stay_there():
     loop = make_loop(tl.Dense(2), lr_schedule=lambda step: 0.1 * (step in (2, 3, 5)))
     loop.run(6)
     assert only_warning(loop, 3).startswith("In step 6 and 3 more so far: The learning rate was 0")
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, optimizers.MovingAverage])
+def test_updates_that_bfloat16_rounds_away(wrap):
+    def loop_at(rate):
+        model = tl.Dense(1, lambda shape, _: np.ones(shape, "f"), use_bias=False, use_bfloat16=True)
+        return make_loop(model, [(X * 0 + 1,)], mean_square(), wrap(optimizers.Adam(rate)))
+
+    loop_at(0.02).run(12)
+    assert "bfloat16 or float16 weights was lost" in only_warning(loop_at(0.001), 12)
+
+
+@pytest.mark.parametrize("loss", [tl.BinaryCrossEntropy, tl.BinaryCrossEntropyLoss])
+def test_binary_targets_outside_0_to_1(loss):
+    batches = later(*[(X, y, WEIGHTS)[: loss().n_in] for y in (Y / 2, Y + 1)])
+    loop = make_loop(tl.Serial(tl.Dense(1), tl.Sigmoid()), batches, loss())
+    assert "got targets outside 0 to 1" in only_warning(loop)
+
+
+def test_a_target_out_of_range_in_any_batch_of_an_evaluation():
+    task = EvalTask([BATCH, (X, with_last(Y, 2), WEIGHTS)], [], n_eval_batches=None)
+    loop = make_loop(tl.Dense(2), eval_tasks=task, eval_at=lambda step: True)
+    assert only_warning(loop, 2).startswith("In evaluation: WeightedCategoryCrossEntropy got")
 
 
 def test_a_trainer_warns_by_itself_and_returns_only_its_metrics():

@@ -1,6 +1,7 @@
 import functools
 
 import numpy as np
+import optax
 import pytest
 from helpers import (
     BATCH,
@@ -146,3 +147,41 @@ def test_a_setting_that_changes_what_weights_mean_is_named(tmp_path, make_model,
         make_model(2).init_from_file(tmp_path)
     with pytest.warns(UserWarning, match=message):
         script(2)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda one, other: optimizers.MovingAverage(one),
+        lambda one, other: optimizers.Graft(optimizers.SGD(), one),
+        lambda one, other: optimizers.Partition({"0": one, "1": other}),
+    ],
+)
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (optimizers.Momentum, optimizers.RMSProp),
+        (lambda: optax.sgd(0.1, momentum=0.9), lambda: optax.rmsprop(0.1)),
+    ],
+)
+def test_another_inner_optimizer_does_not_take_over_slots_of_the_same_shapes(tmp_path, nest, pair):
+    def script(one, other):
+        model = tl.Serial(tl.Dense(2), tl.Dense(2))
+        return make_loop(model, optimizer=nest(one(), other()), output_dir=tmp_path)
+
+    script(*pair).save_checkpoint()
+    script(*pair)
+    with pytest.raises(CheckpointError, match=r"with .*(Momentum|Trace).*, not .*(RMSProp|Rms)"):
+        script(*reversed(pair))
+
+
+@pytest.mark.parametrize("make_optimizer", [optimizers.SGD, optax.inject_hyperparams(optax.sgd)])
+def test_a_learning_rate_that_changes_at_a_resume_takes_effect(tmp_path, make_optimizer):
+    def script(rate):
+        model = tl.Weights(lambda shape, key: np.ones(shape, np.float32))
+        loss = tl.Fn("Itself", lambda w, x: w)  # Its gradient is 1.
+        return make_loop(model, [(X,)], loss, make_optimizer(rate), output_dir=tmp_path)
+
+    script(0.5).run(1)
+    (loop := script(0.125)).run(1)
+    assert loop.model.weights == 0.375
