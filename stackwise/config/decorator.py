@@ -7,6 +7,8 @@ from typing import Any, TypeVar, cast
 
 import gin
 
+from stackwise.config import registry
+
 Target = TypeVar("Target", bound=Callable[..., Any])
 Function = Callable[..., Any]
 
@@ -17,7 +19,16 @@ def configurable(module: str, *, denylist: Sequence[str] = ()) -> Callable[[Targ
     Bindings then reach calls made from Python too. A class stays the same class, so
     `isinstance` and pickling work. Parameters in `denylist` cannot be bound.
     """
-    register: Function = gin.configurable(module=module, denylist=list(denylist) or None)
+    register_with_gin: Function = gin.configurable(module=module, denylist=list(denylist) or None)
+
+    def register(target: Any) -> Any:
+        registered = register_with_gin(target)
+        if inspect.isclass(target):
+            registered.__init__ = _with_plain_errors(registered.__init__)
+            return registered
+        wrapper = _with_plain_errors(registered)
+        registry.replace_wrapper(target, wrapper)
+        return wrapper
 
     def decorate(target: Any) -> Any:
         is_class = inspect.isclass(target)
@@ -31,6 +42,29 @@ def configurable(module: str, *, denylist: Sequence[str] = ()) -> Callable[[Targ
         return target
 
     return cast("Callable[[Target], Target]", decorate)
+
+
+def _with_plain_errors(registered: Function) -> Function:
+    """Gin replaces an error with a subclass that has no `args`, and a note on the call in its text.
+
+    This gives the `args` back. If nothing is bound, the note is of no use, so it raises the
+    original error.
+    """
+
+    @functools.wraps(registered)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return registered(*args, **kwargs)
+        except Exception as error:
+            original = error.__context__
+            if original is None or type(error).__bases__ != (type(original),):
+                raise  # It is gin's own error, such as that for a missing binding.
+            if registry.is_in_use():
+                error.args = original.args
+                raise
+        raise original  # Out here, gin's error does not become its context.
+
+    return call
 
 
 # Gin cannot bind `*layers`, so a combinator also has the keyword `sublayers`. But gin evaluates a

@@ -1,6 +1,7 @@
 """Loads gin files: checks every statement, and only then binds."""
 
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Sequence
@@ -17,8 +18,7 @@ from stackwise.config.statements import (
     Import,
     Macro,
     Reference,
-    find_config,
-    read_file,
+    read_config,
     read_text,
     shipped_configs,
 )
@@ -33,34 +33,32 @@ def load_config(
     """Adds gin files, and then single `bindings`, to gin's configuration; later ones win.
 
     Names may start with `stackwise.` or `trax.`. Includes and imports are looked up beside the
-    file that has them and in the current folder; includes also among the shipped configs.
+    file that has them and in the current folder. Gin files are then looked up as gin does, in its
+    search paths, in packages and with its file readers, and last among the shipped configs.
 
     Args:
         configs: Paths of gin files, or names of shipped ones.
         bindings: Statements such as `'train.steps = 100'`.
-        allow_imports: Whether configs may import modules other than Stackwise's, which runs them.
+        allow_imports: Whether configs may import modules other than Stackwise's, or include files
+            from packages. Both run them.
 
     Raises:
         ConfigError: For the first mistake. Nothing has been bound then.
     """
-    statements: list[Assignment | Import] = []
-    for config in configs:
-        try:
-            path = find_config(os.fspath(config), [Path()])
-        except LookupError as error:
-            raise ConfigError(str(error)) from error
-        statements += read_file(path)
     if isinstance(bindings, str):
         bindings = [bindings]
-    for binding in bindings:
-        statements += read_text(binding, f"<{binding}>", Path())
+    sources = [read_config(os.fspath(x), allow_imports=allow_imports) for x in configs]
+    sources += [read_text(x, f"<{x}>", Path(), allow_imports=allow_imports) for x in bindings]
 
     registry.register_built_ins()  # So that a config needs no `import` for them.
-    imports = [statement for statement in statements if isinstance(statement, Import)]
-    for statement in imports:
-        _import(statement, allow_imports)
+    imports, assignments = [], []
+    for statement in itertools.chain(*sources):
+        if isinstance(statement, Import):
+            _import(statement, allow_imports)  # At once, since it may tell gin where includes are.
+            imports.append(statement)
+        else:
+            assignments.append(statement)
 
-    assignments = [statement for statement in statements if isinstance(statement, Assignment)]
     keys = [_key_of(assignment) for assignment in assignments]
     bound = [key for key, _ in registry.bindings()]
     macros = {key.scope for key in keys + bound if key.selector == registry.MACRO}

@@ -4,16 +4,20 @@ import contextlib
 import difflib
 import importlib
 import inspect
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gin.config
+from gin import resource_reader
 from gin.selector_map import SelectorMap
 
 from stackwise.compat.hooks import unsupported_message
 
 MACRO = "gin.macro"
+CONSTANT = "gin.constant"
 _tables_lock = threading.RLock()
 
 
@@ -195,6 +199,62 @@ def is_within(scope: str, outer_scope: str) -> bool:
     return not outer_scope or f"{scope}/".startswith(f"{outer_scope}/")
 
 
-def can_be_saved(value: Any) -> bool:
-    """Tells whether gin can write `value` to a file."""
-    return bool(gin.config._is_literally_representable(value))
+def is_in_use() -> bool:
+    """Tells whether anything is bound."""
+    return bool(gin.config._CONFIG)
+
+
+def without_macro(value: Any) -> Any:
+    """Returns what a `%name` stands for, unevaluated; and any other value as it is."""
+    seen = set()
+    while isinstance(value, gin.config.ConfigurableReference) and value.config_key not in seen:
+        seen.add(value.config_key)
+        name, selector = value.config_key
+        if selector == CONSTANT:
+            return gin.config._CONSTANTS[name]
+        if selector == MACRO:
+            value = gin.config._CONFIG.get(value.config_key, {}).get("value", value)
+    return value
+
+
+def text_of(values: Iterable[tuple[BindingKey, Any]]) -> str:
+    """Returns what `gin.config_str` would, if these were the bindings."""
+    table: dict[tuple[str, str], dict[str, Any]] = {}
+    for key, value in values:
+        table.setdefault((key.scope, key.selector), {})[key.parameter] = value
+    return str(gin.config._config_str(table, max_line_length=100))
+
+
+def replace_wrapper(function: Callable[..., object], wrapper: Callable[..., object]) -> None:
+    """Makes `@name` stand for `wrapper`, in place of gin's own wrapper of a function."""
+    entry = gin.config._INVERSE_REGISTRY[function]._replace(wrapper=wrapper)
+    gin.config._REGISTRY[entry.selector] = gin.config._INVERSE_REGISTRY[function] = entry
+
+
+def find_as_gin_does(name: str, in_packages: bool) -> Path | tuple[str, str | bytes] | None:
+    """Looks for a file with each of gin's search paths and file readers, in gin's order.
+
+    Returns its path; or if a reader that was registered has it, its full name and its content.
+    Looking `in_packages` imports those above the one that the name says.
+    """
+    for prefix in [""] if Path(name).is_absolute() else gin.config._LOCATION_PREFIXES:
+        full_name = os.path.join(prefix, name)  # noqa: PTH118  (`Path` would garble a URL.)
+        for reader, exists in gin.config._FILE_READERS:
+            if reader is resource_reader.system_path_reader:
+                if in_packages and (path := _file_in_package(full_name)):
+                    return path
+            elif exists(full_name):
+                if reader is open:
+                    return Path(full_name)
+                with reader(full_name) as file:
+                    return full_name, file.read()
+    return None
+
+
+def _file_in_package(name: str) -> Path | None:
+    """Does what gin's own check does, which logs an error for each name that is in no package."""
+    try:
+        path = Path(resource_reader._parse_config_path(name))
+    except (ImportError, TypeError, ValueError):  # A plain folder gives the `TypeError`.
+        return None
+    return path if path.is_file() else None

@@ -3,14 +3,14 @@
 import dataclasses
 import io
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from gin import config_parser
 
-from stackwise.config.registry import suggestion
+from stackwise.config.registry import find_as_gin_does, suggestion
 from stackwise.errors import ConfigError
 from stackwise.text_files import decode_text
 
@@ -21,7 +21,7 @@ class Reference:
 
     name: str
     is_called: bool
-    line: str
+    line: str = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Macro:
     """A `%name` in a value."""
 
     name: str
-    line: str
+    line: str = dataclasses.field(compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,30 +58,76 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in paths if path.suffix == ".gin"}
 
 
-def find_config(name: str, folders: list[Path]) -> Path:
-    """Returns the file `name` in one of `folders`, or else the shipped config of that name."""
-    for folder in folders:
-        if (path := folder / Path(name).expanduser()).is_file():
-            return path
+def read_config(
+    name: str,
+    folders: Sequence[Path] = (Path(),),
+    *,
+    allow_imports: bool = True,
+    including: tuple[str, ...] = (),
+    line: str | None = None,
+) -> Iterator[Assignment | Import]:
+    """Yields the statements of the file `name`.
+
+    That is the first one in `folders`, or else where gin would look, or else the shipped config.
+
+    Args:
+        name: The file's name or path.
+        folders: Where to look first.
+        allow_imports: Whether to look in Python's packages, which runs them.
+        including: The files whose includes led to it.
+        line: The `file:line` of the last of those includes.
+    """
+    place = f"{line}: " if line else ""
+    paths = (folder / Path(name).expanduser() for folder in folders)
     shipped = shipped_configs()
-    if name.removesuffix(".gin") in shipped:
-        return shipped[name.removesuffix(".gin")]
-    nearby = [path.name for folder in folders for path in folder.glob("*.gin")]
-    advice = suggestion(name, [*shipped, *nearby]) or f" The shipped ones: {', '.join(shipped)}."
-    raise LookupError(f"'{name}' is neither a gin file nor a shipped config.{advice}")
+    found = (
+        next(filter(Path.is_file, paths), None)
+        or find_as_gin_does(name, in_packages=allow_imports)
+        or shipped.get(name.removesuffix(".gin"))
+    )
+    if found is None:
+        nearby = [path.name for folder in folders for path in folder.glob("*.gin")]
+        advice = (
+            suggestion(name, [*shipped, *nearby]) or f" The shipped ones: {', '.join(shipped)}."
+        )
+        raise ConfigError(f"{place}'{name}' is neither a gin file nor a shipped config.{advice}")
+    identity = str(found.resolve()) if isinstance(found, Path) else found[0]
+    if identity in including:
+        raise ConfigError(f"{place}'{name}' ends up including itself. Remove or rename one file.")
+    including = (*including, identity)
+    if isinstance(found, Path):
+        yield from read_file(found, including, allow_imports)
+    else:
+        source, content = found
+        text = _decoded(content.encode() if isinstance(content, str) else content, source)
+        yield from read_text(text, source, Path(), including, allow_imports)
 
 
-def read_file(path: Path, including: tuple[Path, ...] = ()) -> Iterator[Assignment | Import]:
-    """Yields the statements of a file; `including` are the files whose includes led to it."""
+def read_file(
+    path: Path, including: tuple[str, ...] = (), allow_imports: bool = True
+) -> Iterator[Assignment | Import]:
+    """Yields the statements of a file. The other arguments are those of `read_config`."""
     try:
-        text = decode_text(path.read_bytes(), str(path))
-    except (OSError, ValueError) as error:
+        content = path.read_bytes()
+    except OSError as error:
         raise ConfigError(str(error)) from error
-    yield from read_text(text, str(path), path.parent, (*including, path.resolve()))
+    text = _decoded(content, str(path))
+    yield from read_text(text, str(path), path.parent, including, allow_imports)
+
+
+def _decoded(content: bytes, source: str) -> str:
+    try:
+        return decode_text(content, source)
+    except ValueError as error:
+        raise ConfigError(str(error)) from error
 
 
 def read_text(
-    text: str, source: str, folder: Path, including: tuple[Path, ...] = ()
+    text: str,
+    source: str,
+    folder: Path,
+    including: tuple[str, ...] = (),
+    allow_imports: bool = True,
 ) -> Iterator[Assignment | Import]:
     """Yields the statements in `text`, which messages call `source`."""
     for statement in _Parser(text, source).statements():
@@ -92,19 +138,13 @@ def read_text(
         elif isinstance(statement, config_parser.ImportStatement):
             yield Import(statement.module, folder, line)
         elif isinstance(statement, config_parser.IncludeStatement):
-            yield from _read_include(statement.filename, folder, including, line)
-
-
-def _read_include(
-    name: str, folder: Path, including: tuple[Path, ...], line: str
-) -> Iterator[Assignment | Import]:
-    try:
-        path = find_config(name, [folder, Path()])
-    except LookupError as error:
-        raise ConfigError(f"{line}: {error}") from error
-    if path.resolve() in including:
-        raise ConfigError(f"{line}: '{name}' ends up including itself. Remove or rename one file.")
-    yield from read_file(path, including)
+            yield from read_config(
+                statement.filename,
+                [folder, Path()],
+                allow_imports=allow_imports,
+                including=including,
+                line=line,
+            )
 
 
 class _Parser:

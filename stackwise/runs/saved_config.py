@@ -1,25 +1,30 @@
 """The `config.gin` of a run folder."""
 
+import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
-import gin
-
 from stackwise.checkpoints.files import replacing
-from stackwise.config import registry
+from stackwise.config import registry, writing
+from stackwise.config.statements import Assignment, read_text
+from stackwise.errors import ConfigError
 
 FILE_NAME = "config.gin"
 TRAIN = "trax.supervised.trainer_lib.train"
 
+_MISSING = "# Set from Python, and so missing here: "
+
 
 def config_text(seed: int) -> str:
     """Returns gin's bindings, with the run's seed if `train` is among them."""
-    text: str = gin.config_str(max_line_length=100)
-    lines = [line for line in text.splitlines() if not line.startswith("# ====")]
+    lines = [x for x in writing.bindings_text().splitlines() if not x.startswith("# ====")]
     if registry.has_bindings(TRAIN):
         key = f"{registry.short_name(TRAIN)}.random_seed"
         lines = [line for line in lines if not line.startswith(f"{key} =")]
         lines += ["", "# The seed of this run:", f"{key} = {seed}"]
+    if lost := writing.unwritable_bindings():
+        lines += ["", _MISSING + ", ".join(map(str, lost))]
     return "\n".join(lines).strip() + "\n"
 
 
@@ -31,8 +36,7 @@ def write_config(folder: Path, text: str) -> None:
 
 def warn_about_unsaved_bindings() -> None:
     """Warns of bindings to Python objects, which a gin file cannot express."""
-    lost = [str(key) for key, value in registry.bindings() if not registry.can_be_saved(value)]
-    warn_of_lost_settings(lost)
+    warn_of_lost_settings([str(key) for key in writing.unwritable_bindings()])
 
 
 def warn_of_lost_settings(names: list[str]) -> None:
@@ -45,15 +49,43 @@ def warn_of_lost_settings(names: list[str]) -> None:
         )
 
 
-def _settings_in(text: str) -> list[str]:
-    return [x for x in text.splitlines() if x and not x.startswith(("#", "train.steps "))]
+def warn_of_missing_settings(path: Path) -> None:
+    """Warns if a saved file says that it lacks some of its run's settings."""
+    if found := re.search(f"^{_MISSING}(.*)", path.read_text("utf-8", "replace"), re.MULTILINE):
+        warnings.warn(
+            f"{path} lacks {found[1]}, which the run had from Python, so defaults take their "
+            "place. Write them there, and remove the comment that names them.",
+            stacklevel=3,
+        )
 
 
-def warn_about_changes(saved_text: str, seed: int) -> None:
-    """Warns if a run goes on under other settings than it had, apart from its length."""
+def warn_about_changes(saved_text: str, seed: int, checked_paths: Sequence[str] = ()) -> None:
+    """Warns if a run goes on under other settings than it had, apart from its length.
+
+    A setting that is now one of `checked_paths` is no change, since data is known by its content.
+    """
     saved, current = _settings_in(saved_text), _settings_in(config_text(seed))
-    changes = [f"- {line.strip()}" for line in saved if line not in current]
-    changes += [f"+ {line.strip()}" for line in current if line not in saved]
+    same = {key for key, text in current.items() if _value(text) in checked_paths}
+    same |= {key for key in saved.keys() & current if _value(saved[key]) == _value(current[key])}
+    changes = [f"- {text}" for key, text in saved.items() if key not in same]
+    changes += [f"+ {text}" for key, text in current.items() if key not in same]
     if changes:
         headline = "The run goes on with other settings. To start afresh, use another folder."
         warnings.warn("\n  ".join([headline, *changes]), stacklevel=3)
+
+
+def _settings_in(text: str) -> dict[str, str]:
+    """Returns each statement on one line, by what it sets."""
+    lines = re.sub(r"(?: \\)?\n +", " ", text).splitlines()
+    settings = {x.partition(" = ")[0]: x for x in lines if x and not x.startswith("#")}
+    settings.pop(f"{registry.short_name(TRAIN)}.steps", None)
+    return settings
+
+
+def _value(statement: str) -> object:
+    """Returns the value that a statement sets, or its text if it sets none that can be parsed."""
+    try:
+        (parsed,) = read_text(statement, FILE_NAME, Path(), allow_imports=False)
+    except ConfigError:  # An earlier release wrote the `repr` of any macro.
+        return statement
+    return parsed.value if isinstance(parsed, Assignment) else statement

@@ -1,3 +1,4 @@
+import io
 import sys
 
 import gin
@@ -128,3 +129,62 @@ def test_a_layer_knows_the_line_of_the_config_that_made_it(load):
     load("held.value = @Serial()\nSerial.sublayers = [\n@Relu(),\n@Add(),\n]")
     with pytest.raises(tl.LayerError, match=r"made at: .*run\.gin:4"):
         held().init(X)
+
+
+@pytest.fixture
+def _own_search_paths(monkeypatch):
+    for name in ("_LOCATION_PREFIXES", "_FILE_READERS"):
+        monkeypatch.setattr(gin.config, name, list(getattr(gin.config, name)))
+
+
+@pytest.mark.usefixtures("_own_search_paths")
+@pytest.mark.parametrize(
+    "name", ["searched.gin", "gin_files/packed.gin", "packed.gin", "memory:a.gin", "siamese.gin"]
+)
+def test_a_file_is_found_where_gin_finds_it(name, tmp_path, monkeypatch):
+    for folder in ("first", "second", "gin_files"):
+        (tmp_path / folder).mkdir()
+    for file in ("first/searched", "second/searched", "second/siamese", "gin_files/packed"):
+        (tmp_path / f"{file}.gin").write_text(f"held.value = {file!r}")
+    (tmp_path / "gin_files/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    for prefix in (tmp_path / "first", tmp_path / "second", "gin_files"):
+        gin.add_config_file_search_path(str(prefix))
+    gin.config.register_file_reader(
+        lambda _: io.BytesIO(b"include 'searched.gin'"), lambda x: x.startswith("memory:")
+    )
+    gin.parse_config_file(name)
+    expected = held()
+    for configs, bindings in [([name], []), ([], [f"include {name!r}"])]:
+        gin.clear_config()
+        config.load_config(*configs, bindings=bindings)
+        assert held() == expected
+
+
+@pytest.mark.usefixtures("_own_search_paths")
+def test_an_import_may_add_a_search_path_for_the_next_include(load, tmp_path, caplog):
+    (folder := tmp_path / "more").mkdir()
+    (folder / "late.gin").write_text("held.value = 3")
+    (tmp_path / "adds_a_path.py").write_text(
+        f"import gin\ngin.add_config_file_search_path({str(folder)!r})"
+    )
+    load("import adds_a_path\ninclude 'late.gin'")
+    assert (held(), caplog.records) == (3, [])
+
+
+def test_without_imports_no_package_is_searched(load):
+    with pytest.raises(config.ConfigError, match="neither a gin file"):
+        load("include 'stackwise/configs/siamese.gin'", allow_imports=False)
+
+
+@pytest.mark.parametrize("make", [lambda: tl.Dense(0), lambda: data.Prefetch(0)])
+def test_an_error_has_its_args_and_without_gin_no_note_from_it(make):
+    with pytest.raises(ValueError, match="got 0") as caught:
+        make()
+    plain = caught.value
+    assert (type(plain), plain.args, plain.__context__) == (ValueError, (str(plain),), None)
+    assert "configurable" not in str(plain)
+    gin.bind_parameter("Adam.b1", 0.5)
+    with pytest.raises(ValueError, match="In call to configurable") as caught:
+        make()
+    assert caught.value.args == plain.args
