@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
@@ -14,12 +15,14 @@ from stackwise import fastmath, interop
 from stackwise.base import Layer
 from stackwise.base.compiling import compiled_call
 from stackwise.base.stack import as_items, as_stack
-from stackwise.checkpoints.formats import checkpoint_meant_by
+from stackwise.checkpoints.formats import checkpoint_meant_by, read_checkpoint
+from stackwise.checkpoints.record import Record
 from stackwise.compat.alias import alias_imports
 from stackwise.config import load_config
 from stackwise.config.reports import SeparateBindings
 from stackwise.data import FileInputs, Inputs, run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from
+from stackwise.data.fingerprints import Fingerprint
 from stackwise.decoding.text import sample_text
 from stackwise.distributed.layout import Layout
 from stackwise.errors import ConfigError
@@ -27,6 +30,7 @@ from stackwise.inspection import Summary
 from stackwise.runs import saved_config
 from stackwise.runs.folder import refuse_to_replace_a_runs_file
 from stackwise.supervised import building, from_gin
+from stackwise.supervised.training.data_positions import positions_in
 from stackwise.supervised.training.evaluation import Evaluator
 from stackwise.supervised.training.tasks import EvalTask
 
@@ -72,13 +76,17 @@ class TrainedRun:
         if allow_imports:
             alias_imports()  # The config may import modules that were written for Trax.
         self._bindings = self._read_config()
+        self._files = run_files.RunFiles.saved_in(self.folder)
         with self._bindings.in_use():
             if not from_gin.is_bound("model"):
                 raise ConfigError(
                     f"{self._config} has no `train.model`, because the model was built in Python. "
                     "Build it there, and load it with `init_from_file`."
                 )
-        self._files = run_files.RunFiles.saved_in(self.folder)
+            lacks_tokenizer = run_files.TOKENIZER not in self._files.texts
+            if lacks_tokenizer and not self._files.saved and from_gin.text_is_tokenized():
+                raise self._files.missing(run_files.TOKENIZER)
+        saved_config.warn_of_missing_settings(self._config)
         self._model: Layer | None = None
 
     @property
@@ -107,7 +115,8 @@ class TrainedRun:
     ) -> dict[str, float]:
         """Returns the run's metrics on all of a labelled file, or else on its held-out data.
 
-        The columns are by default those that it was trained on.
+        The columns are by default those that it was trained on. If the run's own data has changed,
+        there is a warning.
         """
         purpose: Literal["training", "evaluation"] = "evaluation" if source else "training"
         with self._reading(purpose, source, input_columns, label_column) as inputs:
@@ -227,10 +236,18 @@ class TrainedRun:
             raise TypeError(f"The data must be the path of a file; got a {type(source).__name__}.")
         with self._read_config().in_use():
             from_gin.bind_data(str(self._config), source, input_columns, label_column)
-            self._files.purpose = purpose
-            with self._files.in_use():
+            files = dataclasses.replace(self._files, purpose=purpose, data=[])
+            with files.in_use():
                 inputs = building.build("inputs", from_gin.configured("inputs"), Inputs)
+            if files.data and not files.saved and isinstance(inputs, FileInputs):
+                inputs.go_on_from(self._fingerprint_in_checkpoint())
             yield inputs
+
+    def _fingerprint_in_checkpoint(self) -> Fingerprint:
+        """Returns what is known of the data if the folder has no fingerprint: at least its size."""
+        record = read_checkpoint(self._checkpoint)
+        positions = positions_in(record) if isinstance(record, Record) else {}
+        return Fingerprint.in_position(positions.get("data/train0", [None])[0])
 
     def _predictions(self, inputs: FileInputs) -> Iterator[Prediction]:
         model = self.model

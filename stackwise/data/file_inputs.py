@@ -1,18 +1,21 @@
 """`Inputs` that come with what is needed to read a model's results."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stackwise.data import run_files
-from stackwise.data.bpe import Tokenizer
+from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.data.fields import Field, Prediction
+from stackwise.data.fingerprints import Fingerprint, SplitData
 from stackwise.data.inputs import Inputs, StreamMaker
-from stackwise.data.streams.positions import Example
+from stackwise.data.streams.positions import Example, Position, Resumable, Stream
+from stackwise.errors import CheckpointError
 
 
 class FileInputs(Inputs):
@@ -23,6 +26,7 @@ class FileInputs(Inputs):
         label_names: The name of each category by its id, or None.
         files: What a run must keep to read other data in the same way.
         cells: In prediction, the cells of each row of `eval_stream`, by column.
+        data: In training, the data behind the streams.
     """
 
     def __init__(
@@ -34,13 +38,35 @@ class FileInputs(Inputs):
         *,
         target: Field[Any] | None = None,
         cells: Sequence[dict[str, Any]] = (),
+        data: SplitData | None = None,
     ) -> None:
         super().__init__(train_stream, lambda _: eval_batches)
         self.tokenizer = tokenizer
         self.label_names: list[str] | None = files.value(run_files.LABELS)
         self.files = files
         self.cells = cells
+        self.data = data
         self._target = target
+        if data is not None:
+            saved = files.saved_fingerprint(len(files.data))
+            files.data.append(data)
+            if saved is not None:
+                self.go_on_from(saved)
+
+    def train_stream(self, n_devices: int) -> Stream:
+        """Returns a stream of training batches, whose position says what data it points into."""
+        start = super().train_stream
+        if self.data is None:
+            return start(n_devices)
+        return FingerprintedStream(self, self.data, lambda: cast(Resumable, start(n_devices)))
+
+    def go_on_from(self, saved: Fingerprint) -> None:
+        """Takes up the split of a run that has begun, and warns if the data is not that run's."""
+        if self.data is not None:
+            tokenizer_before = self.files.texts.get(run_files.TOKENIZER)
+            self.data.go_on_from(saved)
+            if self.files.texts.get(run_files.TOKENIZER) != tokenizer_before:
+                self.tokenizer = tokenizer_from(self.files.value(run_files.TOKENIZER))
 
     def decode(self, outputs: ArrayLike) -> list[Prediction]:
         """Returns a dict for each row of a model's outputs, in the data's own labels and units.
@@ -63,8 +89,58 @@ class FileInputs(Inputs):
         return self._target.decode(np.asarray(outputs))
 
     def save_to(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `tokenizer.json`, `labels.json` and `columns.json`, where it has them."""
-        run_files.write_files(self.files.texts, Path(folder).expanduser())
+        """Writes `origin.json`, and any `tokenizer.json`, `labels.json` and `columns.json`."""
+        self.files.save_to(Path(folder).expanduser())
+
+
+class FingerprintedStream:
+    """The training stream of `FileInputs`. Its position has the fingerprints of what it reads.
+
+    A `Loop` gets only the stream, so this is how it notices other data, and keeps its split.
+
+    Attributes:
+        checked_paths: Once a position is set, the paths whose data was compared with the run's.
+    """
+
+    def __init__(self, inputs: FileInputs, data: SplitData, start: Callable[[], Resumable]) -> None:
+        self._inputs, self._data, self._start = inputs, data, start
+        self._batches = start()
+        self.checked_paths: list[str] = []
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Example:
+        return next(self._batches)
+
+    def get_state(self) -> Position:
+        """Returns the position."""
+        return self._batches.get_state() | {
+            "fingerprint": dataclasses.asdict(self._data.fingerprint),
+            "files": self._inputs.files.digests(),
+        }
+
+    def set_state(self, state: Position) -> None:
+        """Goes to a position; but refuses one from a run with another tokenizer or other labels."""
+        saved = Fingerprint.in_position(state)
+        self._inputs.go_on_from(saved)  # It comes first, since a tokenizer depends on the split.
+        if saved.content is not None:
+            self._refuse_other_files(state["files"])
+            self.checked_paths = self._data.paths
+        self._data.warn_of_another_order(saved)
+        self._batches = self._start()
+        self._batches.set_state(state)
+
+    def _refuse_other_files(self, saved: dict[str, str]) -> None:
+        own = self._inputs.files.digests()
+        # Only the columns need no file if they are named.
+        names = (own.keys() ^ saved.keys()) - {run_files.COLUMNS} | (own.keys() & saved.keys())
+        if changed := sorted(name for name in names if own.get(name) != saved.get(name)):
+            raise CheckpointError(
+                f"These inputs do not have the {changed[0]} that the run was trained with, so its "
+                "weights would be misread. Restore the data and the settings that made it, or use "
+                "another folder. `supervised.train` keeps that file when the data changes."
+            )
 
 
 def require_positive(**sizes: int) -> None:

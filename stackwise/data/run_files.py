@@ -6,8 +6,9 @@ reach them through a context variable: `RunFiles.in_use` sets it, and `current_f
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
@@ -17,13 +18,14 @@ from stackwise.config import configurable
 from stackwise.data.fields import CategoryField, TextField
 from stackwise.data.fields.base import Json
 from stackwise.data.fields.registry import field_files_in
-from stackwise.text_files import read_lines
+from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
 
 Purpose: TypeAlias = Literal["training", "evaluation", "prediction"]
 
 TOKENIZER: str = TextField.file_name
 LABELS: str = CategoryField.file_name
 COLUMNS = "columns.json"  # The input columns, where the first row of the data decided them.
+ORIGIN = "origin.json"  # The fingerprints of the other files, and of the data.
 
 
 @dataclasses.dataclass
@@ -34,35 +36,88 @@ class RunFiles:
         texts: The text of each file, by its name.
         purpose: What the data is read for. Only training holds some out, and creates files. In
             prediction the data has no labels.
+        folder: Where the files came from, if the run has begun. It then creates no more.
+        saved: The fingerprints of such a run's data, if it kept any.
+        data: What has been read for training with these files, in order.
     """
 
     texts: dict[str, str] = dataclasses.field(default_factory=dict)
     purpose: Purpose = "training"
+    folder: Path | None = None
+    saved: list[Fingerprint] = dataclasses.field(default_factory=list)
+    data: list[SplitData] = dataclasses.field(default_factory=list)
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self:
-        """Reads the files that a run folder has."""
-        files = cls()
-        for path in [*field_files_in(folder), *folder.glob(COLUMNS)]:
-            text = "".join(read_lines(path))
-            try:
-                json.loads(text)
-            except json.JSONDecodeError as error:
-                raise ValueError(f"{path} is damaged ({error}). Restore it.") from error
-            files.texts[path.name] = text
+        """Reads the files that a run folder has, and refuses any that the run did not write."""
+        if not (folder / ORIGIN).is_file():
+            paths = [*field_files_in(folder), *folder.glob(COLUMNS)]
+            return cls({path.name: _read_json_text(path) for path in paths}, folder=folder)
+        origin = json.loads(_read_json_text(folder / ORIGIN))
+        try:
+            digests, saved = dict(origin["files"]), [Fingerprint(**x) for x in origin["data"]]
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{folder / ORIGIN} is damaged ({error!r}). Restore it.") from error
+        files = cls(folder=folder, saved=saved)
+        for name, digest in digests.items():
+            if not (folder / name).is_file():
+                raise files.missing(name)
+            files.texts[name] = _read_json_text(folder / name)
+            if _digest(files.texts[name]) != digest:
+                raise ValueError(
+                    f"{folder / name} has changed since the run was trained with it, so the "
+                    "weights would be misread. Restore it, or start a new run in another folder."
+                )
         return files
+
+    def save_to(self, folder: Path) -> None:
+        """Writes each file atomically, and last the fingerprints of them and of the data."""
+        texts = dict(self.texts)
+        if self.data:
+            fingerprints = [dataclasses.asdict(each.fingerprint) for each in self.data]
+            origin = {"files": self.digests(), "data": fingerprints}
+            texts[ORIGIN] = json.dumps(origin, indent=2) + "\n"
+        elif self.folder is None:  # An attempt that saved no checkpoint may have left one.
+            (folder / ORIGIN).unlink(missing_ok=True)
+        for name, text in texts.items():
+            with replacing(folder / name) as partial:
+                # What UTF-8 cannot hold is in a string, where the escape is valid JSON.
+                partial.write_bytes(text.encode(errors="backslashreplace"))
+
+    def digests(self) -> dict[str, str]:
+        """Returns a digest of each file's content, by its name."""
+        return {name: _digest(text) for name, text in sorted(self.texts.items())}
+
+    def differs_from(self, path: Path) -> bool:
+        """Tells whether a file exists, and the run has one of its name with another content."""
+        if path.name not in self.texts or not path.is_file():
+            return False
+        return _digest(_read_json_text(path)) != _digest(self.texts[path.name])
+
+    def saved_fingerprint(self, index: int) -> Fingerprint | None:
+        """Returns what the run knows of the data that it reads in that place, if it has begun."""
+        if self.folder is not None and not self.saved:
+            return Fingerprint()
+        return self.saved[index] if index < len(self.saved) else None
 
     def value(self, name: str) -> Json:
         """Returns a file's content, or None if there is no such file."""
         return json.loads(self.texts[name]) if name in self.texts else None
 
     def get_or_create(self, name: str, create: Callable[[], Json]) -> Json:
-        """Returns a file's content. If the run has no such file yet, `create` gives the content."""
+        """Returns a file's content. If a new run has no such file yet, `create` gives it."""
         if name not in self.texts:
-            if self.purpose != "training":
-                raise FileNotFoundError(f"The run folder lacks its {name}. Restore it.")
-            self.texts[name] = json.dumps(create(), ensure_ascii=False) + "\n"
+            if self.purpose != "training" or self.folder is not None:
+                raise self.missing(name)
+            self.texts[name] = _as_text(create())
         return self.value(name)
+
+    def missing(self, name: str) -> FileNotFoundError:
+        """Returns the error for a file that the run should have."""
+        return FileNotFoundError(
+            f"{self.folder or 'The run folder'} lacks its {name}. Restore it, or start a new run "
+            "in another folder."
+        )
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -82,17 +137,30 @@ def current_files() -> RunFiles:
     return _current_files.get() or RunFiles()
 
 
-def write_files(texts: Mapping[str, str], folder: Path) -> None:
-    """Writes each file atomically."""
-    for name, text in texts.items():
-        with replacing(folder / name) as partial:
-            partial.write_text(text, encoding="utf-8")
+def _read_json_text(path: Path) -> str:
+    try:
+        return _as_text(json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged ({error}). Restore it.") from error
+
+
+def _as_text(content: Json) -> str:
+    return json.dumps(content, ensure_ascii=False) + "\n"
+
+
+@functools.lru_cache(maxsize=8)  # Each checkpoint asks for them, and a tokenizer is large.
+def _digest(json_text: str) -> str:
+    """Returns a digest that does not depend on the layout of the JSON."""
+    return hex_digest(json.dumps(json.loads(json_text), sort_keys=True).encode())
 
 
 @configurable("trax.data")
 def n_labels() -> int:
     """Returns the number of labels in `train`'s inputs, as in `Dense.n_units = @n_labels()`."""
-    if (names := current_files().value(LABELS)) is None:
+    files = current_files()
+    if (names := files.value(LABELS)) is None:
+        if files.folder is not None:
+            raise files.missing(LABELS)
         raise ValueError(
             "n_labels needs labelled inputs that are made before the model. Write "
             "`train.inputs = @name` and `train.model = @name`, without parentheses."

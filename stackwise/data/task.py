@@ -5,7 +5,8 @@ A task is input fields and a target field. `read_task` takes each row through fo
 1. A reader yields it, from a table or an iterable. Arrays come as whole columns instead.
 2. Each field parses its cells, and the values go to a temporary file. So a bad row is named before
    training starts, and the data may be larger than memory.
-3. Some rows are held out. Each field is fitted to the others, unless the run has its file already.
+3. Some rows are held out, by their content. Each field is fitted to the others, unless the run has
+   its file already.
 4. A pipeline shuffles the rows and groups them, and each field encodes its values of a group.
 """
 
@@ -13,7 +14,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,9 +27,10 @@ from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.readers.arrays import ArrayNames, array_splits, is_array_source
 from stackwise.data.readers.rows import Row, iterable_rows, row_with_columns
 from stackwise.data.readers.tables import table_rows
+from stackwise.data.split_rows import SplitRows
 from stackwise.data.stages.batching import Group
 from stackwise.data.stages.pipelines import Map, Serial
-from stackwise.data.streams.orders import seed_or_random, split
+from stackwise.data.streams.orders import seed_or_random
 from stackwise.data.streams.positions import Stream
 from stackwise.data.streams.sources import FromSequence
 from stackwise.data.streams.spooling import LazySequence, spooled
@@ -36,6 +38,7 @@ from stackwise.data.streams.spooling import LazySequence, spooled
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 # A row's value for each field, and its cells if they are to be shown beside a prediction.
 ParsedRow: TypeAlias = tuple[list[Any], dict[str, Any] | None]
+Batch: TypeAlias = tuple[np.ndarray, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,34 +86,47 @@ def read_task(
     files = run_files.current_files()
     reader = _Reader(task, files)
 
-    splits = reader.parse(source)
-    training: Sequence[ParsedRow] = ()
-    if files.purpose == "training":
-        if eval_source is not None:
-            splits += reader.parse(eval_source)
-        if len(splits) == 1:
-            splits = list(split(splits[0], held_out))
-        training = splits[0]
-    evaluation = splits[-1]
-    reader.fit(training, evaluation)
-    seed = seed_or_random(seed)
+    parts = reader.parse(source)
+    if files.purpose != "training":
+        reader.fit(())
+        reader.check(parts[-1])
+        return reader.inputs(None, lambda: parts[-1], batch_size, seed)
+    if eval_source is not None:
+        parts += reader.parse(eval_source)
 
-    def train_stream(n_devices: int) -> Stream:
-        # Every option is given, so that gin's bindings for other pipelines do not reach this one.
-        shuffled_rows = FromSequence(training, shuffle=True, seed=seed, per_process=False)
-        return Serial(shuffled_rows, Group(batch_size), Map(reader.encode))()
+    def fit_again() -> None:
+        reader.forget()
+        reader.fit(rows.training)
 
-    def eval_batch(i: int) -> tuple[np.ndarray, ...]:
-        return reader.encode(evaluation[i * batch_size : (i + 1) * batch_size])
+    saved = files.saved_fingerprint(len(files.data))
+    rows = SplitRows([source, eval_source], parts, lambda row: row[0], held_out, saved, fit_again)
+    reader.fit(rows.training)
+    reader.check(rows.held_out)
+    return reader.inputs(rows, lambda: rows.held_out, batch_size, seed)
 
-    return FileInputs(
-        train_stream,
-        LazySequence(math.ceil(len(evaluation) / batch_size), eval_batch),
-        files,
-        next((field.tokenizer for field in task.inputs if isinstance(field, TextField)), None),
-        target=task.target,
-        cells=LazySequence(len(evaluation), lambda i: evaluation[i][1] or {}),
-    )
+
+class _Batches(Sequence[Batch]):
+    """All of some rows in batches. It asks for the rows each time, since a split may change."""
+
+    def __init__(
+        self,
+        rows: Callable[[], Sequence[ParsedRow]],
+        size: int,
+        encode: Callable[[Sequence[ParsedRow]], Batch],
+    ) -> None:
+        self._rows, self._size, self._encode = rows, size, encode
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._rows()) / self._size)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self._batch, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        return LazySequence(len(self), self._batch)[index]
+
+    def _batch(self, i: int) -> Batch:
+        return self._encode(self._rows()[i * self._size : (i + 1) * self._size])
 
 
 class _Reader:
@@ -118,6 +134,7 @@ class _Reader:
 
     def __init__(self, task: Task, files: run_files.RunFiles) -> None:
         self._task, self._files = task, files
+        self._given_files = set(files.texts)
         self._has_targets = files.purpose != "prediction"
         self._fields_in_data = task.fields if self._has_targets else task.inputs
         for field in task.inputs:  # A run that has assigned the other columns once keeps to them.
@@ -169,8 +186,8 @@ class _Reader:
         ]
         return LazySequence(len(arrays[0]), lambda i: ([x[i] for x in columns], {"row": i}))
 
-    def fit(self, training: Sequence[ParsedRow], evaluation: Sequence[ParsedRow]) -> None:
-        """Makes the fields ready to encode, and lets them check the data.
+    def fit(self, training: Sequence[ParsedRow]) -> None:
+        """Makes the fields ready to encode.
 
         A new run also loads each field from its file, so that it encodes as a reopened one will.
         """
@@ -178,10 +195,45 @@ class _Reader:
             if (file_name := file_name_of(field)) is not None:
                 fit = functools.partial(field.fit, _values_at(i, training))
                 field.load(self._files.get_or_create(file_name, fit))
+
+    def forget(self) -> None:
+        """Drops what the fields have learned from these rows, but no file that a run gave them."""
+        for name in set(map(file_name_of, self._task.fields)) - self._given_files:
+            if name is not None:
+                del self._files.texts[name]
+
+    def check(self, evaluation: Sequence[ParsedRow]) -> None:
+        """Lets the fitted fields check the data."""
         for i, field in enumerate(self._fields_in_data):
             field.check(_values_at(i, evaluation))
 
-    def encode(self, rows: Sequence[ParsedRow]) -> tuple[np.ndarray, ...]:
+    def inputs(
+        self,
+        rows: SplitRows[ParsedRow] | None,
+        evaluation: Callable[[], Sequence[ParsedRow]],
+        batch_size: int,
+        seed: int | None,
+    ) -> FileInputs:
+        """Returns the batches of the rows to train on, if there are any, and to evaluate on."""
+        seed, fields = seed_or_random(seed), self._task.inputs
+
+        def train_stream(n_devices: int) -> Stream:
+            training = rows.training if rows else ()
+            # Every option is given, so that gin's bindings for other pipelines do not apply.
+            shuffled_rows = FromSequence(training, shuffle=True, seed=seed, per_process=False)
+            return Serial(shuffled_rows, Group(batch_size), Map(self.encode))()
+
+        return FileInputs(
+            train_stream,
+            _Batches(evaluation, batch_size, self.encode),
+            self._files,
+            next((field.tokenizer for field in fields if isinstance(field, TextField)), None),
+            target=self._task.target,
+            cells=LazySequence(len(evaluation()), lambda i: evaluation()[i][1] or {}),
+            data=rows,
+        )
+
+    def encode(self, rows: Sequence[ParsedRow]) -> Batch:
         """Returns the rows as one batch."""
         columns = zip(*(values for values, _ in rows), strict=True)
         arrays = [field.encode(x) for field, x in zip(self._fields_in_data, columns, strict=True)]

@@ -4,7 +4,9 @@ import codecs
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -14,12 +16,14 @@ from stackwise.config import configurable
 from stackwise.data import run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
 from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
 from stackwise.data.readers.text_files import text_pieces
 from stackwise.data.streams.orders import seed_or_random
 from stackwise.data.streams.positions import Example
 from stackwise.data.streams.spooling import LazySequence, spooled_bytes
 
 _BYTES_AT_ONCE = 2**16
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
 
 
 @configurable("trax.data")
@@ -92,19 +96,36 @@ def text_pair_inputs(
     return _Corpus(path, held_out).inputs(2 * length, batch_size, max_eval_batches, seed, as_batch)
 
 
-class _Corpus:
+class _Corpus(SplitData):
     """A text's tokens, in temporary files: those to train on, and the held-out end."""
+
+    unit = "bytes"
 
     def __init__(self, path: str | os.PathLike[str] | None, held_out: float) -> None:
         if not 0 < held_out < 1:
             raise ValueError(f"held_out must lie strictly between 0 and 1; got {held_out}.")
-        self._name, self._held_out = path or "The text", held_out
+        super().__init__([path])
+        self._path, self._held_out = path, held_out
         self._tokenizer: Tokenizer | None = None
         self._files = run_files.current_files()
         self._is_for_training = self._files.purpose == "training"
         text = spooled_bytes(piece.encode() for piece in text_pieces(path))
         n_training = int(len(text) * (1 - held_out)) if self._is_for_training else 0
         self._training, self._evaluation = text[:n_training], text[n_training:]
+        self._training_bytes = self._training
+        sizes = len(self._training), len(self._evaluation)
+        content = [hex_digest(self._training), hex_digest(self._evaluation)]
+        self.fingerprint = Fingerprint("end", float(held_out), None, *sizes, content)
+        if path is not None:
+            _warn_of_a_table(Path(path).expanduser())
+
+    def split_like(self, saved: Fingerprint) -> None:
+        """Does nothing, since every run holds out the end."""
+
+    def holds_out_nothing_trained(self, saved: Fingerprint) -> bool:
+        """Tells whether the training text still starts with the run's, as after appending."""
+        start = self._training_bytes[: saved.n_training]
+        return saved.content is not None and hex_digest(start) == saved.content[0]
 
     def tokenize(self, make_tokenizer: Callable[[Iterator[str]], Tokenizer]) -> None:
         """Replaces the bytes with ids. A new run makes its tokenizer from the training text."""
@@ -150,6 +171,7 @@ class _Corpus:
             LazySequence(n_eval_batches, eval_batch),
             self._files,
             self._tokenizer,
+            data=self if self._is_for_training else None,
         )
 
     def _require_a_window(self, length: int) -> None:
@@ -160,11 +182,23 @@ class _Corpus:
             least_share = min(self._held_out, 1 - self._held_out)
         if n_fewest < length:
             raise ValueError(
-                f"{self._name} has {len(self._training) + len(self._evaluation)} "
+                f"{self._path or 'The text'} has {len(self._training) + len(self._evaluation)} "
                 f"{'tokens' if self._tokenizer else 'bytes'}, but training and evaluating on "
                 f"windows of {length} takes {math.ceil(length / least_share)}. Use a longer text, "
                 "or shorter windows."
             )
+
+
+def _warn_of_a_table(path: Path) -> None:
+    """Warns if a file is named as a table is, or if all those in a folder are."""
+    files = [x for x in path.rglob("[!.]*") if x.is_file()] if path.is_dir() else [path]
+    if all(x.name.lower().removesuffix(".gz").endswith(_TABLE_SUFFIXES) for x in files):
+        warnings.warn(
+            f"{path} looks like a table, but these inputs read it as running text: its rows, "
+            "columns and labels mean nothing to them. Give plain text; or for a table, use "
+            "`text_classification_inputs` or `array_inputs`, or a pipeline from `read_table`.",
+            stacklevel=2,
+        )
 
 
 def _rows_of_this_process(batch_size: int) -> slice:

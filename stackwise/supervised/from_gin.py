@@ -36,6 +36,15 @@ def configured(parameter: str) -> Any:
     return copy.deepcopy(dict(registry.bindings())[registry.BindingKey("", TRAIN, parameter)])
 
 
+def text_is_tokenized() -> bool:
+    """Tells whether the config makes `text_inputs` use a tokenizer in place of bytes."""
+    return any(
+        registry.without_macro(value) is not None
+        for key, value in registry.bindings()
+        if key.selector == "trax.data.text_inputs" and key.parameter in ("vocab_size", "tokenizer")
+    )
+
+
 def untrained_model() -> tuple[Layer, Tree]:
     """Returns the config's model, without weights, and the first batch of its data."""
     with RunFiles().in_use():

@@ -1,6 +1,7 @@
 """`train`, which builds a whole run from a gin file."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from stackwise import config, fastmath
 from stackwise import layers as tl
 from stackwise.checkpoints.formats import find_checkpoint
 from stackwise.data import FileInputs, Inputs, batcher
-from stackwise.data.run_files import RunFiles, write_files
-from stackwise.distributed import meshes
+from stackwise.data.run_files import LABELS, TOKENIZER, RunFiles
+from stackwise.distributed import meshes, processes
 from stackwise.distributed.layout import Sharding
 from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Tree
@@ -169,6 +170,8 @@ def train(
             checkpoint_lowest=checkpoint_lowest,
             init_checkpoint=init_checkpoint,
         )
+        if output_dir is not None and trainer.step < steps:
+            _save_files(files, RunFolder(output_dir, takes_the_lock=False))  # It is the trainer's.
         train_in_epochs(trainer, steps, eval_frequency, eval_steps)
         return trainer.state
 
@@ -219,9 +222,10 @@ def train(
         parallelism=parallelism,
         on_non_finite=on_non_finite,
     )
-    if folder is not None and loop.is_chief and loop.step == 0:
-        with folder.writing():
-            write_files(files.texts, folder.path)
+    if folder is not None and (loop.step == 0 or loop.step < steps):
+        _save_files(files, folder)
+    if init_checkpoint is not None and loop.step == 0:
+        _warn_of_other_files(files, Path(init_checkpoint).expanduser())
     if sharding and init_checkpoint is not None and loop.step == 0:
         train_model.init_from_file(init_checkpoint, weights_only=True)
     config.warn_about_unused_bindings()
@@ -257,19 +261,41 @@ def num_devices(value: int | None = None) -> int | None:
 def _inputs_and_files(
     inputs: Inputs | Callable[[], Inputs], output_dir: str | os.PathLike[str] | None
 ) -> tuple[Inputs, RunFiles]:
-    """Makes the inputs. A run that goes on reads its data with the tokenizer and labels it has."""
+    """Makes the inputs. A run that goes on keeps its tokenizer, its labels and its split."""
     folder = Path(output_dir or "").expanduser()
     goes_on = output_dir is not None and find_checkpoint(folder)
     saved = RunFiles.saved_in(folder) if goes_on else RunFiles()
     with saved.in_use():
         data = building.build("inputs", inputs, Inputs)
-    own = data.files if isinstance(data, FileInputs) else saved
+    if not isinstance(data, FileInputs) or data.files is saved:
+        return data, saved
+    if (fingerprint := saved.saved_fingerprint(0)) is not None:
+        data.go_on_from(fingerprint)
+    own = data.files
     if changed := [x for x in own.texts if saved.value(x) not in (None, own.value(x))]:
         raise ValueError(
             f"These inputs do not have the run's {folder / changed[0]}. Use another folder, or "
             "give `train` a function that makes them, so that they get it."
         )
     return data, own
+
+
+def _save_files(files: RunFiles, folder: RunFolder) -> None:
+    if processes.is_chief():
+        with folder.writing():
+            files.save_to(folder.path)
+
+
+def _warn_of_other_files(files: RunFiles, checkpoint: Path) -> None:
+    """Warns if a run's first weights come from one in which the ids meant something else."""
+    folder = checkpoint if checkpoint.is_dir() else checkpoint.parent
+    for name in (TOKENIZER, LABELS):
+        if files.differs_from(folder / name):
+            warnings.warn(
+                f"init_checkpoint comes with {folder / name}, but this run has another. Its ids "
+                "may mean something else here, and their weights must then be learned again.",
+                stacklevel=2,
+            )
 
 
 def _among(steps: Sequence[int] | None) -> StepPredicate | None:

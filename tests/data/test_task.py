@@ -25,9 +25,15 @@ def test_each_input_field_gives_an_array_and_one_may_take_the_other_columns(tmp_
 
 
 def test_the_position_is_that_of_the_shuffled_rows():
-    stream = data.array_inputs(EXAMPLES, held_out=0.2, batch_size=3, seed=7).train_stream(1)
+    inputs = data.array_inputs(EXAMPLES[:8], eval_source=EXAMPLES[8:], batch_size=3, seed=7)
+    stream = inputs.train_stream(1)
     take(stream, 3)
-    assert stream.get_state() == {
+    position = stream.get_state()
+    assert (position.pop("fingerprint")["n_training"], list(position.pop("files"))) == (
+        8,
+        ["columns.json", "labels.json"],
+    )
+    assert position == {
         "kind": "a sequence of 8, shuffled, in 1 part(s)",
         "held": {"seed": 7, "pass": 1, "index": 1},
         "sources": [],

@@ -75,3 +75,12 @@ def test_a_trained_tokenizer_gives_any_text_back_and_sees_no_held_out_text(tmp_p
     assert 0 not in ids
     x, y, _ = next(inputs.train_stream(1))
     assert_array_equal(x[:, 1:], y[:, :-1])
+
+
+@pytest.mark.parametrize("read", [data.text_inputs, data.text_pair_inputs])
+def test_a_table_is_named_as_no_running_text(tmp_path, read):
+    for path in (written(tmp_path, "pairs.CSV", "one,two\n" * 200), tmp_path):
+        with pytest.warns(UserWarning, match="looks like a table.* as running text"):
+            read(path)
+    written(tmp_path, "notes.txt", "A folder may hold both.")
+    read(tmp_path)

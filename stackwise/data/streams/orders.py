@@ -1,9 +1,10 @@
 """Seeded orders of examples, whose memory does not grow with their number."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from stackwise.data.streams.digests import digests, split_at, threshold_for
 from stackwise.data.streams.positions import Example
 from stackwise.data.streams.spooling import LazySequence
 
@@ -40,13 +41,25 @@ def permutation(n: int, *seeds: int) -> Sequence[int]:
 
 
 def split(
-    examples: Sequence[Example], held_out: float = 0.1, *, seed: int = 0
+    examples: Sequence[Example],
+    held_out: float = 0.1,
+    *,
+    seed: int = 0,
+    key: Callable[[Example], object] | None = None,
 ) -> tuple[Sequence[Example], Sequence[Example]]:
     """Returns examples to train on, and the share `held_out` of them, at random, to evaluate on.
+
+    Without a `key`, an example's side depends on its place and on their number, so it suits only
+    data that never changes. With one, it depends on `key(example)`, such as a text or a user's id:
+    equal keys share a side, and keep it when examples are added or sorted. The share is then
+    approximate.
 
     >>> [len(part) for part in split(range(10), 0.2)]
     [8, 2]
     """
+    if key is not None:
+        keys = digests((seed, key(example)) for example in examples)
+        return split_at(examples, keys, threshold_for(keys, held_out))
     n = len(examples)
     n_held_out = max(1, round(n * held_out))
     if not 0 < held_out < 1 or n_held_out >= n:

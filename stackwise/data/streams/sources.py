@@ -1,6 +1,7 @@
 """Sources of examples: what can be indexed, and any iterable."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,8 @@ def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> 
 
     So it takes PyTorch's loaders, Hugging Face's data sets and Grain's. It reads them as it goes.
     An iterator with `get_state` and `set_state` keeps its position, and must repeat by itself.
+    Where a loader, its samplers or its data set have `set_epoch`, they are told of each pass; see
+    `in_epochs`.
 
     Args:
         items: Tuples, lists or dicts. Strings in them stay as they are.
@@ -82,10 +85,49 @@ def FromIterable(items: Iterable[Any], columns: Sequence[str] | None = None) -> 
             iterator = iter(items)
 
     def source(_: object = None) -> Iterator[Example]:
+        if takes_epochs(items):
+            return mapped(as_example, in_epochs(items))
         iterator = iter(items)
         return mapped(as_example, iterator if has_position(iterator) else repeated(iterator))
 
     return source
+
+
+def takes_epochs(loader: object) -> bool:
+    """Tells whether a loader or a part of it has `set_epoch`, and it has no position of its own."""
+    return not has_position(loader) and bool(_parts_with_epochs(loader))
+
+
+def in_epochs(loader: Iterable[Example]) -> Iterator[Example]:
+    """Repeats a loader, and calls `set_epoch` before each pass, with 0 for the first.
+
+    Its position is the epoch and the place in it. Going there reads that epoch's start again.
+    """
+
+    def run(state: StageState) -> Iterator[Example]:
+        while True:
+            for part in _parts_with_epochs(loader):
+                part.set_epoch(state["epoch"])
+            for item in itertools.islice(loader, state["index"], None):
+                state["index"] += 1
+                yield item
+            if not state["index"]:  # The loader is empty, or can be read only once.
+                return
+            state.update(epoch=state["epoch"] + 1, index=0)
+
+    kind = f"epochs of {operator.length_hint(loader) or 'unknown length'}"
+    return StatefulStream(kind, [], run, {"epoch": 0, "index": 0})
+
+
+def _parts_with_epochs(loader: object) -> list[Any]:
+    """Follows the attributes in which PyTorch's loaders and wrappers keep their parts."""
+    parts = [loader]
+    for part in parts:
+        for name in ("sampler", "batch_sampler", "dataset"):
+            inner = getattr(part, name, None)
+            if inner is not None and not any(inner is known for known in parts):
+                parts.append(inner)
+    return [part for part in parts if callable(getattr(part, "set_epoch", None))]
 
 
 def _as_array(value: Any) -> Any:

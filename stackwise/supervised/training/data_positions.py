@@ -9,8 +9,10 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.checkpoints.packing import pack, unpack
 from stackwise.checkpoints.record import Record
+from stackwise.data.file_inputs import FingerprintedStream
 from stackwise.data.streams.positions import has_position
 from stackwise.distributed import processes
+from stackwise.errors import CheckpointError
 from stackwise.supervised.training.tasks import EvalTask, TrainTask
 
 
@@ -47,7 +49,11 @@ def positions_in(record: Record) -> dict[str, list[Any]]:
 def seek(
     positions: dict[str, list[Any]], tasks: Sequence[TrainTask], eval_tasks: Sequence[EvalTask]
 ) -> list[str]:
-    """Moves the tasks' data; returns why that failed, for each training task where it did."""
+    """Moves the tasks' data; returns why that failed, for each training task where it did.
+
+    Raises:
+        CheckpointError: If the data has another tokenizer, or other labels, than the run.
+    """
     failures = []
     for name, task in _by_name(tasks, eval_tasks).items():
         failure = _seek(task, positions.get(name, []))
@@ -65,9 +71,17 @@ def _seek(task: TrainTask | EvalTask, positions: list[Any]) -> str | None:
         return f"{len(positions)} processes each had their own"
     try:
         task._iterator.set_state(positions[fastmath.process_index() % len(positions)])
+    except CheckpointError:
+        raise
     except (ValueError, LookupError, TypeError) as error:
         return f"the stream has changed: {error}"
     return None
+
+
+def checked_paths(tasks: Sequence[TrainTask]) -> list[str]:
+    """Returns the paths whose data `seek` has compared with the run's, so that they may differ."""
+    streams = [task._iterator for task in tasks]
+    return [path for x in streams if isinstance(x, FingerprintedStream) for path in x.checked_paths]
 
 
 def _by_name(
