@@ -31,6 +31,7 @@ from stackwise.runs.reporting import Reporter, SummaryWriter, add_summary
 from stackwise.runs.retention import Retention, StepPredicate, at_first_and_every
 from stackwise.runs.seeds import use_seed
 from stackwise.supervised.callbacks import TrainingStepCallback
+from stackwise.supervised.training import data_positions
 from stackwise.supervised.training.eval_model import EvalModel
 from stackwise.supervised.training.evaluation import Evaluator
 from stackwise.supervised.training.first_batch import check_first_batch
@@ -399,7 +400,8 @@ class Loop:
                 f"The data's position cannot be restored ({reason}); it goes on from where it is."
             )
         if old_config is not None:
-            saved_config.warn_about_changes(old_config, self._run_state.seed)
+            paths = data_positions.checked_paths(self._tasks)
+            saved_config.warn_about_changes(old_config, self._run_state.seed, paths)
 
     def _start_logs(self) -> None:
         if self._folder is not None and self._folder.keeps_logs:

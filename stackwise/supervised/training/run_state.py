@@ -131,13 +131,14 @@ class RunState:
                 counters = counting.read_data_counters(path.parent)
 
         saving.warn_about_changed_assumptions(self._model, record, path)
+        # Inputs with another tokenizer or other labels refuse their position.
+        self.lost_positions = data_positions.seek(positions, self._tasks, self._eval_tasks)
         write(values)
         self.step, self.seed, self.history = progress
         for trainer, slots in zip(self._trainers, all_slots, strict=True):
             trainer.slots = slots
         for metrics, tally in zip(self._metrics, tallies, strict=True):
             metrics.restart_from(tally)
-        self.lost_positions = data_positions.seek(positions, self._tasks, self._eval_tasks)
         if counters:  # `CountAndSkip` finds its way back by itself.
             counting.set_data_counters(counters)
             self.lost_positions = []
