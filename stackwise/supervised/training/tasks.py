@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from stackwise.base import Layer
 from stackwise.config import configurable
-from stackwise.data.streams.sources import cycled
+from stackwise.data.streams.sources import cycled, in_epochs, takes_epochs
 from stackwise.errors import OutOfData
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
@@ -72,7 +72,8 @@ class TrainTask(_Task):
     Args:
         labeled_data: Batches, each a tuple of the model's inputs and then what the loss takes after
             the model's outputs: usually `(inputs, targets, weights)`. Checkpoints hold the position
-            in a list, or in an iterator that has `get_state` and `set_state`.
+            in a list, in a loader that takes `set_epoch`, or in an iterator that has `get_state`
+            and `set_state`.
         loss_layer: Maps the model's outputs and the rest of the batch to a scalar.
         optimizer: Updates the weights. It may be an optax transformation.
         lr_schedule: Maps the step to a learning rate, in place of the optimizer's own.
@@ -138,6 +139,10 @@ class TrainTask(_Task):
         if self._lr_schedule is None:
             return self._optimizer.opt_params["learning_rate"]
         return self._lr_schedule(step)
+
+    def _started(self) -> Iterator[Tree]:
+        batches = self._labeled_data
+        return in_epochs(batches) if takes_epochs(batches) else super()._started()
 
 
 @configurable("trax.supervised.training")
