@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from stackwise.checkpoints.files import naming_damage, replacing
-from stackwise.checkpoints.limits import refuse_a_bomb
+from stackwise.checkpoints.limits import is_readable, refuse_a_bomb
 from stackwise.fastmath.types import Array
 
 
@@ -18,10 +18,14 @@ def np_to_file(
     list_of_nparrays: Iterable[Array], file_path: str | os.PathLike[str], compresslevel: int
 ) -> None:
     """Writes arrays atomically. The format lacks bfloat16, so its bits are stored as uint16."""
-    with writing_gzip(Path(file_path), compresslevel) as file:
-        for array in map(np.asarray, list_of_nparrays):
+    path, arrays = Path(file_path), list(list_of_nparrays)
+    with writing_gzip(path, compresslevel) as file:
+        for array in map(np.asarray, arrays):
             bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
             np.lib.format.write_array(file, bits, allow_pickle=False)
+        n_bytes = file.tell()
+    if compresslevel and not is_readable(path.stat().st_size, n_bytes):
+        np_to_file(arrays, file_path, compresslevel=0)
 
 
 def np_from_file(file_path: str | os.PathLike[str], compresslevel: int = 0) -> list[np.ndarray]:

@@ -36,7 +36,8 @@ def pack(value: Any) -> bytes:
             return {"objects": [array.shape, outline(array.ravel().tolist())]}
         chunks.append(array.tobytes())
         kind = "scalar" if isinstance(x, np.generic) else "array"
-        return {kind: [array.shape, str(array.dtype)]}
+        dtype = np.lib.format.dtype_to_descr(array.dtype) if array.dtype.names else str(array.dtype)
+        return {kind: [array.shape, dtype]}
 
     return b"".join([json.dumps(outline(value)).encode(), b"\n", *chunks])
 
@@ -60,8 +61,7 @@ def unpack(content: bytes) -> Any:
         if kind == "objects":
             shape, items = details
             return np.fromiter(restore(items), object).reshape(shape)
-        shape, dtype_name = details
-        dtype = np.dtype(dtype_name)
+        shape, dtype = details[0], np.lib.format.descr_to_dtype(details[1])
         array = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
         return array[()] if kind == "scalar" else array.copy()
 

@@ -45,7 +45,6 @@ _ALLOWED_GLOBALS = {
     "collections.defaultdict": _empty_defaultdict,
     "jax._src.array._reconstruct_array": _numpy_array_from_jax,
     "jax._src.device_array.reconstruct_device_array": _numpy_array_from_jax,
-    "ml_dtypes.bfloat16": ml_dtypes.bfloat16,
     "numpy.core.multiarray._reconstruct": _empty_array,
     # NumPy's private functions come from `__reduce__`, because their module differs by release.
     "numpy.core.multiarray.scalar": np.float32().__reduce__()[0],
@@ -54,6 +53,11 @@ _ALLOWED_GLOBALS = {
     "numpy.ndarray": _empty_array,
     "trax.shapes.ShapeDtype": ShapeDtype,
     "trax.supervised.history.History": PickledHistory,
+    **{
+        f"ml_dtypes.{name}": kind
+        for name, kind in vars(ml_dtypes).items()
+        if isinstance(kind, type) and issubclass(kind, np.generic)
+    },
     # A `ShapeDtype` keeps its dtype as it was given, which may be a scalar type.
     **{f"numpy.{name}": getattr(np, name) for name in ("float32", "float64", "int32", "int64")},
     **{f"jax.numpy.{name}": getattr(np, name) for name in ("float32", "int32")},

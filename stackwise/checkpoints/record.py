@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16", which safetensors looks up.)
+import ml_dtypes  # It also teaches NumPy the name "bfloat16", which safetensors looks up.
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -23,6 +23,14 @@ from stackwise.errors import CheckpointError
 from stackwise.fastmath.types import Array, Tree
 
 FORMAT_VERSION = 1
+# safetensors writes these from NumPy's arrays, but does not read them as such.
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 @dataclasses.dataclass
@@ -93,10 +101,20 @@ def read_record(path: Path, like: Record | None = None) -> Record:
     with naming_damage(path), safetensors.safe_open(path, framework="np") as file:
         metadata, names = file.metadata() or {}, file.keys()
         _check_version(path, metadata.get("stackwise_format"))
-        arrays = {name: file.get_tensor(name) for name in names}
+        small = [name for name in names if file.get_slice(name).get_dtype() in _FLOAT8]
+        arrays = _float8_arrays(path) if small else {}
+        arrays |= {name: file.get_tensor(name) for name in names if name not in arrays}
         if metadata.get("checksum") != checksum(metadata, arrays):
             raise damaged(path, "its checksum is wrong")
         return decode(path, metadata, arrays, like)
+
+
+def _float8_arrays(path: Path) -> dict[str, np.ndarray]:
+    return {
+        name: np.frombuffer(x["data"], getattr(ml_dtypes, _FLOAT8[x["dtype"]])).reshape(x["shape"])
+        for name, x in safetensors.deserialize(path.read_bytes())
+        if x["dtype"] in _FLOAT8
+    }
 
 
 def is_scattered(record: Record) -> bool:
@@ -131,6 +149,8 @@ def _by_name(record: Record) -> tuple[dict[str, Array], dict[str, Any]]:
     arrays: dict[str, Array] = {}
 
     def store(array: Array, name: str) -> str:
+        while name in arrays:  # Keys such as 1 and "1" are spelt alike.
+            name += "'"
         arrays[name] = array
         return name
 
@@ -194,10 +214,11 @@ def from_json(node: Any, decode_leaf: Callable[[str], Any]) -> Tree:
         return tuple(from_json(item, decode_leaf) for item in node)
     if "list" in node:
         return [from_json(item, decode_leaf) for item in node["list"]]
-    return {
-        tuple(key) if isinstance(key, list) else key: from_json(item, decode_leaf)
-        for key, item in node["dict"]
-    }
+    return {_as_key(key): from_json(item, decode_leaf) for key, item in node["dict"]}
+
+
+def _as_key(key: Any) -> Any:
+    return tuple(map(_as_key, key)) if isinstance(key, list) else key
 
 
 def signature_to_json(signature: shapes.Signature) -> Any:
@@ -208,4 +229,8 @@ def signature_to_json(signature: shapes.Signature) -> Any:
 def _parsed_shape(text: str) -> shapes.ShapeDtype:
     """Parses a text such as 'float32[2,3]', which `shapes.describe` writes."""
     dtype, bracket, sizes = text.partition("[")
-    return shapes.ShapeDtype(json.loads(bracket + sizes), np.dtype(dtype))
+    shape = json.loads(bracket + sizes.replace("None", "null"))
+    try:
+        return shapes.ShapeDtype(shape, np.dtype(dtype))
+    except TypeError:  # NumPy has no dtype of that name, as for strings and typed random keys.
+        return shapes.ShapeDtype(shape, dtype)

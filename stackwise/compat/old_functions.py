@@ -4,6 +4,7 @@ import gzip as gzip_module
 import logging
 import os
 import pickle
+import pickletools
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ import gin
 
 from stackwise import fastmath
 from stackwise.checkpoints.files import replacing
-from stackwise.checkpoints.limits import refuse_a_bomb
+from stackwise.checkpoints.limits import is_readable, refuse_a_bomb
 from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import registry
 from stackwise.fastmath.types import Array, Key
@@ -79,7 +80,16 @@ def pickle_to_file(obj: Any, file_path: str | os.PathLike[str], gzip: bool = Fal
     """Pickles `obj` atomically."""
     content = pickle.dumps(obj)
     with replacing(Path(file_path)) as partial:
-        partial.write_bytes(gzip_module.compress(content, 2) if gzip else content)
+        partial.write_bytes(_compressed(content) if gzip else content)
+
+
+def _compressed(pickled: bytes) -> bytes:
+    packed, n_objects = (
+        gzip_module.compress(pickled, 2),
+        sum(1 for _ in pickletools.genops(pickled)),
+    )
+    is_within_limits = is_readable(len(packed), len(pickled), n_objects)
+    return packed if is_within_limits else gzip_module.compress(pickled, 0)
 
 
 def unpickle_from_file(file_path: str | os.PathLike[str], gzip: bool = False) -> Any:
