@@ -6,10 +6,12 @@ from data.helpers import written
 from stackwise import data
 
 
-@pytest.mark.parametrize("read", [data.text_inputs, data.array_inputs])
-def test_memory_does_not_grow_with_the_file(read, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("read", "name"), [(data.text_inputs, "a.txt"), (data.array_inputs, "a.csv")]
+)
+def test_memory_does_not_grow_with_the_file(read, name, tmp_path, monkeypatch):
     def peak(n_rows):
-        path = written(tmp_path, "a.csv", "x,label\n" + "0.125,a\n0.25,b\n" * (n_rows // 2))
+        path = written(tmp_path, name, "x,label\n" + "0.125,a\n0.25,b\n" * (n_rows // 2))
         tracemalloc.start()
         next(read(path).train_stream(1))
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
