@@ -59,7 +59,9 @@ def _with_plain_errors(registered: Function) -> Function:
             original = error.__context__
             if original is None or type(error).__bases__ != (type(original),):
                 raise  # It is gin's own error, such as that for a missing binding.
-            if registry.is_in_use():
+            # If the call itself failed, gin's note says which arguments are missing.
+            has_entered = original.__traceback__ and original.__traceback__.tb_next
+            if registry.is_in_use() or not has_entered:
                 error.args = original.args
                 raise
         raise original  # Out here, gin's error does not become its context.
