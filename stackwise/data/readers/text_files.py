@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from stackwise.text_files import read_lines
+from stackwise.text_files import TextFile
 
 _LONGEST_PIECE = 2**16
 
 
-def text_pieces(path: str | os.PathLike[str] | None) -> Iterator[str]:
+def text_pieces(path: str | os.PathLike[str] | None, encoding: str | None = None) -> Iterator[str]:
     """Yields the text in lines; for None, that of the Python reference manual.
 
     A folder's files come in the order of their paths, hidden ones apart, each on a new line.
@@ -27,7 +27,7 @@ def text_pieces(path: str | os.PathLike[str] | None) -> Iterator[str]:
         if not is_at_line_start:
             yield "\n"
             is_at_line_start = True
-        for piece in read_lines(file, _LONGEST_PIECE):
+        for piece in TextFile.at(file, encoding).pieces(_LONGEST_PIECE):
             yield piece
             is_at_line_start = piece.endswith("\n")
 
