@@ -1,4 +1,5 @@
-"""Shows how the time and the memory to read a file grow when it is ten times larger."""
+"""Shows how the time and the memory to read a file grow when it is ten times larger, and
+the time to read a table as large as MNIST."""
 
 import gzip
 import tempfile
@@ -6,6 +7,8 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from stackwise import data
 
@@ -32,6 +35,21 @@ def peak_megabytes(read: Callable[[Path], object], path: Path) -> float:
     return peak / 1e6
 
 
+def time_a_wide_table(path: Path, n_rows: int = 60_000, n_columns: int = 784) -> None:
+    generator = np.random.default_rng(0)
+    with path.open("w") as file:
+        file.write(",".join([*(f"pixel{i}" for i in range(n_columns)), "label"]) + "\n")
+        for _ in range(n_rows):
+            file.write(
+                ",".join(map(str, generator.integers(256, size=n_columns + 1).tolist())) + "\n"
+            )
+    start = time.process_time()
+    data.array_inputs(path)
+    print(
+        f"{n_rows:,} rows of {n_columns} numbers: {time.process_time() - start:.0f} s of CPU time"
+    )
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name, (read, header, row) in READERS.items():
@@ -44,6 +62,7 @@ def main() -> None:
                 )
             _, (short, small), (long, large) = results
             print(f"{name:<15} {long / short:4.1f}x the time; {small:.2f} MB, then {large:.2f} MB")
+        time_a_wide_table(Path(folder, "wide.csv"))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Labels of categories, as ids."""
 
 import collections
+import decimal
 import re
 import unicodedata
 import warnings
@@ -11,10 +12,11 @@ import numpy as np
 
 from stackwise.data.fields.base import Field, Prediction
 from stackwise.data.fields.registry import register_field
-from stackwise.data.readers.rows import Row
+from stackwise.data.readers.rows import Row, require_whole_characters
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(\.0*)?")
-_REAL_NUMBER = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?|nan|-?inf")
+_CODE = re.compile(r"[-+]?0\d+(\.0*)?")
+_REAL_NUMBER = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d{1,3})?|nan|-?inf")
 _MOST_LABELS = 100_000
 _MOST_REAL_LABELS = 20
 
@@ -23,8 +25,8 @@ _MOST_REAL_LABELS = 20
 class CategoryField(Field[str]):
     """Encodes a column of labels as int32 `[batch]`: their indices among the sorted labels.
 
-    Labels that differ only in case or in spacing, or as 1 and 1.0 do, are one. Its values are keys:
-    the normalised labels, in lower case.
+    Labels that differ only in case or in spacing, or as 1 and 1.0 do, are one. Codes such as 007
+    keep their zeros. Its values are keys: the normalised labels, in lower case.
 
     Attributes:
         names: Each label by its id, in its commonest spelling.
@@ -41,6 +43,7 @@ class CategoryField(Field[str]):
 
     def parse(self, row: Row) -> str:
         """Returns the label's key, and notes how it is spelt and where it first occurs."""
+        require_whole_characters(row, self.columns[0])
         name = _label_name(row.cells[self.columns[0]], row.place)
         if len(self._spellings) > _MOST_LABELS:
             raise ValueError(
@@ -61,7 +64,7 @@ class CategoryField(Field[str]):
         self._refuse_measurements()
         self._warn_of_lookalikes()
         are_numbers = all(_WHOLE_NUMBER.fullmatch(x) or _REAL_NUMBER.fullmatch(x) for x in keys)
-        keys.sort(key=float if are_numbers else str)
+        keys.sort(key=(lambda x: (decimal.Decimal(x), x)) if are_numbers else None)
         return [self._spellings[key].most_common(1)[0][0] for key in keys]
 
     def load(self, learned: list[str]) -> None:
@@ -72,7 +75,13 @@ class CategoryField(Field[str]):
     def check(self, values: Sequence[str]) -> None:
         """Refuses any parsed label that has no id, as when the data has changed since `fit`."""
         for key, place in self._first_places.items():
-            if key not in self._ids:
+            if key not in self._ids and (number := _as_a_number(key)) in self._ids:
+                # Earlier releases dropped the zeros, and so do spreadsheets.
+                self._ids[key] = self._ids[number]
+                warnings.warn(
+                    f"{place}: the label {key!r} is read as the run's {number!r}.", stacklevel=2
+                )
+            elif key not in self._ids:
                 raise ValueError(
                     f"{place}: the label {next(iter(self._spellings[key]))!r} is not among those "
                     f"of the run, {self.names[:20]}. Mend it, or start a new run."
@@ -102,21 +111,22 @@ class CategoryField(Field[str]):
         """Refuses the label NaN, and many labels that are mostly real numbers."""
         reals = [key for key in self._spellings if _REAL_NUMBER.fullmatch(key)]
         if "nan" in reals:
-            key = "nan"
-        elif len(reals) > max(_MOST_REAL_LABELS, len(self._spellings) / 2):
-            key = reals[0]
-        else:
-            return
-        raise ValueError(
-            f"{self._first_places[key]}: the label {key} is no category. Fill it in; or to "
-            "predict numbers, set `regression=True`."
-        )
+            raise ValueError(
+                f"{self._first_places['nan']}: the label nan is no category. Fill it in."
+            )
+        if len(reals) > max(_MOST_REAL_LABELS, len(self._spellings) / 2):
+            raise ValueError(
+                f"{self._first_places[reals[0]]}: the label {reals[0]} is no category. To predict "
+                "numbers, give the inputs `regression=True`; then the model needs one output in "
+                "place of `n_labels`, and a loss and metrics such as L2Loss."
+            )
 
     def _warn_of_lookalikes(self) -> None:
-        """Warns of labels that differ only in a final full stop, or in the forms of characters."""
+        """Warns of labels that differ only in a final full stop, zeros or characters' forms."""
         first_by_look: dict[str, str] = {}
         for key, place in self._first_places.items():
-            first = first_by_look.setdefault(unicodedata.normalize("NFKC", key).rstrip("."), key)
+            look = _as_a_number(unicodedata.normalize("NFKC", key).rstrip("."))
+            first = first_by_look.setdefault(look, key)
             if first != key:
                 warnings.warn(
                     f"{place}: the labels {key!r} and {first!r} count as two. If they are one, "
@@ -135,4 +145,12 @@ def _label_name(label: Any, place: str) -> str:
     name = " ".join(unicodedata.normalize("NFC", str(label)).split())
     if label is None or not name:
         raise ValueError(f"{place}: the label is empty. {advice}")
-    return str(int(name.partition(".")[0])) if _WHOLE_NUMBER.fullmatch(name) else name
+    return name if _CODE.fullmatch(name) else _as_a_number(name)
+
+
+def _as_a_number(name: str) -> str:
+    """Returns a whole number in its shortest form, and any other name as it is."""
+    if not _WHOLE_NUMBER.fullmatch(name):
+        return name
+    number = decimal.Decimal(name.partition(".")[0])  # Unlike `int`, it takes any number of digits.
+    return str(number) if number else "0"

@@ -1,6 +1,7 @@
 """Texts, as the ids of a tokenizer that is trained on them."""
 
 import json
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -9,9 +10,11 @@ import numpy as np
 from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
 from stackwise.data.fields.base import Field, Json, Prediction
 from stackwise.data.fields.registry import register_field
-from stackwise.data.readers.rows import Row
+from stackwise.data.readers.rows import Row, require_whole_characters
 
 _N_TEXTS_TO_CHECK = 200
+_MOST_CHARACTERS_TO_FIT = 2**16  # Of each text, so that no one text outweighs the others.
+_TOKENS_BEFORE_A_CUT = 100
 
 
 @register_field
@@ -36,15 +39,20 @@ class TextField(Field[str]):
     def parse(self, row: Row) -> str:
         """Returns the joined text. A number counts as text."""
         for column in self.columns:
-            if not isinstance(row.cells[column], (str, int, float)):
+            cell = row.cells[column]
+            if not (
+                isinstance(cell, (str, int)) or (isinstance(cell, float) and math.isfinite(cell))
+            ):
                 raise ValueError(f"{row.place}: {column!r} holds no text. Mend or remove the row.")
+            require_whole_characters(row, column)
         return "\n".join(str(row.cells[column]).strip() for column in self.columns)
 
     def fit(self, values: Sequence[str]) -> Json:
         """Trains a tokenizer that ignores letter case, and returns its `tokenizer.json`."""
         if not any(values):
             raise ValueError(f"All the texts in {self.columns} are empty. Is it the right column?")
-        tokenizer = train_tokenizer(iter(values), self._vocab_size, lowercase=True)
+        texts = (text[:_MOST_CHARACTERS_TO_FIT] for text in values)
+        tokenizer = train_tokenizer(texts, self._vocab_size, lowercase=True)
         return json.loads(tokenizer.to_str())
 
     def load(self, learned: Json) -> None:
@@ -63,7 +71,7 @@ class TextField(Field[str]):
         """Returns the ids of each text, cut or padded to `length`."""
         ids = np.zeros((len(values), self._length), np.int32)
         for row, text in zip(ids, values, strict=True):
-            tokens = self.tokenizer.encode(text).ids[: self._length]
+            tokens = self._first_ids(text)
             row[: len(tokens)] = tokens
         return ids
 
@@ -71,3 +79,13 @@ class TextField(Field[str]):
         """Returns the texts of ids `[batch, length]`, as the tokenizer normalises them."""
         texts = (self.tokenizer.decode(ids[ids != 0].tolist()) for ids in outputs)
         return [{"prediction": text.strip()} for text in texts]
+
+    def _first_ids(self, text: str) -> list[int]:
+        """Returns up to `length` ids, and tokenizes little more of a long text than they take."""
+        n_ids = self._length + _TOKENS_BEFORE_A_CUT  # A cut changes the tokens just before it.
+        n_characters = 8 * n_ids
+        while True:
+            ids = self.tokenizer.encode(text[:n_characters]).ids
+            if len(ids) >= n_ids or n_characters >= len(text):
+                return ids[: self._length]
+            n_characters *= 4

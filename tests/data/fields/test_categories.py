@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from stackwise import data
 from stackwise.data.fields import CategoryField
+from stackwise.data.readers.rows import Row
 
 
 def test_labels_are_named_in_order_whatever_their_spelling(tmp_path):
@@ -51,3 +52,22 @@ def test_outputs_that_fit_no_label_are_refused(outputs, message):
     field.load(["a", "b"])
     with pytest.raises(ValueError, match=rf"each of the labels \['a', 'b'\].*{message}"):
         field.decode(np.array(outputs))
+
+
+def test_codes_and_large_integers_come_back_as_typed():
+    labels = ["010", "007", str(2**64 + 1), str(2**64), "0"]
+    field = CategoryField("code")
+    ids = fitted_and_encoded(field, labels)
+    assert ids.tolist() == [2, 1, 4, 3, 0]
+    assert [x["prediction"] for x in field.decode(np.eye(5)[ids])] == labels
+    with pytest.warns(UserWarning, match="row 1: the labels '7' and '07' count as two"):
+        assert fitted_and_encoded(CategoryField("code"), ["07", "7"]).tolist() == [0, 1]
+
+
+def test_a_run_that_stored_codes_without_their_zeros_keeps_their_ids():
+    field = CategoryField("code")
+    field.load(["7", "10"])
+    values = [field.parse(Row("a.csv:2", {"code": "010"}))]
+    with pytest.warns(UserWarning, match="a.csv:2: the label '010' is read as the run's '10'"):
+        field.check(values)
+    assert field.encode(values).tolist() == [1]

@@ -32,3 +32,8 @@ def test_decoding_rounds_nothing_and_refuses_nan():
     assert NumberField("price").decode(np.array([0.1])) == [{"prediction": 0.1}]
     with pytest.raises(ValueError, match="with NaN"):
         NumberField("price").decode(np.array([1, np.nan]))
+
+
+def test_another_count_of_numbers_is_refused_with_its_row():
+    with pytest.raises(ValueError, match="row 1: 'price' holds 2 number"):
+        fitted_and_encoded(NumberField("price"), [[1], [1, 2]])

@@ -27,3 +27,15 @@ def test_columns_are_joined_in_the_order_given():
     assert field.parse(Row("row 0", {"body": "b ", "title": " a"})) == "a\nb"
     with pytest.raises(ValueError, match="No column of texts"):
         TextField([], length=3, vocab_size=257)
+
+
+@pytest.mark.parametrize("unit", ["the lazy dog ", "日本語", "a", "word" + " " * 500])
+def test_a_long_text_starts_with_the_ids_of_the_whole(unit):
+    field, text = TextField("text", length=16, vocab_size=262), unit * (100_000 // len(unit))
+    field.load(field.fit([text]))
+    assert field.encode([text])[0].tolist() == field.tokenizer.encode(text).ids[:16]
+
+
+def test_half_a_character_is_refused_with_its_row():
+    with pytest.raises(ValueError, match=r"row 1: 'text' holds '\\ud83d', a lone surrogate"):
+        fitted_and_encoded(TextField("text", length=3, vocab_size=257), ["😀", "\ud83d"])
