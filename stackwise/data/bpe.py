@@ -8,7 +8,8 @@ from typing import Any, Protocol, cast
 from stackwise.data.readers.text_files import text_pieces
 from stackwise.extras import import_extra, install_advice
 
-_PADDING = "<pad>"
+_SPECIAL_TOKENS = ["<pad>", "<eos>"]  # Ids 0 and 1, as in Trax's vocabularies.
+_UNUSED_BYTE = "\xff"  # UTF-8 never has it, so 257 ids are enough.
 
 
 class Encoding(Protocol):
@@ -29,27 +30,34 @@ class Tokenizer(Protocol):
 
 
 def train_tokenizer(
-    texts: str | os.PathLike[str] | Iterable[str], vocab_size: int, *, lowercase: bool = False
+    texts: str | os.PathLike[str] | Iterable[str],
+    vocab_size: int,
+    *,
+    lowercase: bool = False,
+    encoding: str | None = None,
 ) -> Tokenizer:
     """Returns a `tokenizers.Tokenizer` with up to `vocab_size` ids. It needs the extra `hf`.
 
-    It merges pairs of bytes, so it can encode any text. Id 0 is for padding.
+    It merges pairs of bytes, so it can encode any text. Id 0 is `<pad>`, for padding, and id 1 is
+    `<eos>`, to end a text. No text is encoded as them, and decoding leaves them out.
 
     Args:
         texts: Strings, or the path of a text file or of a folder of them.
         vocab_size: At least 257.
         lowercase: Whether to ignore letter case, and the forms of characters and of spaces.
             Without it, decoding gives the text back.
+        encoding: That of the files; by default it is detected.
     """
     if not isinstance(vocab_size, int) or vocab_size < 257:
         raise ValueError(f"vocab_size must be at least 257, for the bytes; got {vocab_size!r}.")
     if isinstance(texts, (str, os.PathLike)):
-        texts = text_pieces(texts)
+        texts = text_pieces(texts, encoding)
     library = _import_tokenizers()
     byte_level, normalizers = library.pre_tokenizers.ByteLevel, library.normalizers
     tokenizer = library.Tokenizer(library.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=lowercase)
-    tokenizer.decoder = library.decoders.ByteLevel()
+    removals = [library.decoders.Replace(token, "") for token in _SPECIAL_TOKENS]
+    tokenizer.decoder = library.decoders.Sequence([*removals, library.decoders.ByteLevel()])
     if lowercase:
         single_spaces = normalizers.Replace(library.Regex(r"\s+"), " ")
         tokenizer.normalizer = normalizers.Sequence(
@@ -57,12 +65,12 @@ def train_tokenizer(
         )
     trainer = library.trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=[_PADDING],
-        initial_alphabet=byte_level.alphabet(),
+        special_tokens=_SPECIAL_TOKENS,
+        initial_alphabet=[x for x in byte_level.alphabet() if x != _UNUSED_BYTE],
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    # The padding token stays in the vocabulary only, or the text "<pad>" would be encoded as it.
+    # The special tokens stay in the vocabulary only, or the text "<pad>" would be encoded as one.
     return tokenizer_from(json.loads(tokenizer.to_str()) | {"added_tokens": []})
 
 
