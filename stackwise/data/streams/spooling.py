@@ -1,9 +1,10 @@
 """Sequences that may be larger than memory: computed on demand, or spooled to a temporary file."""
 
+import contextlib
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, TypeVar, overload
+from typing import TypeVar, overload
 
 import numpy as np
 
@@ -34,27 +35,56 @@ class LazySequence(Sequence[Item]):
 
 def spooled_bytes(pieces: Iterable[bytes]) -> np.ndarray:
     """Writes the pieces to a temporary file, and returns it as one array of uint8."""
-    with tempfile.TemporaryFile() as file:
-        file.writelines(pieces)
-        return _memory_mapped(file)
+    with contextlib.closing(_Spool()) as spool:
+        for piece in pieces:
+            spool.write(piece)
+        return spool.mapped()
 
 
 def spooled(items: Iterable[Item]) -> Sequence[Item]:
     """Pickles the items to a temporary file, and returns a sequence that reads them from there."""
-    with tempfile.TemporaryFile() as content_file, tempfile.TemporaryFile() as offset_file:
-        offset = 0
-        offset_file.write(offset.to_bytes(8, "little"))
+    with contextlib.closing(_Spool()) as pickles, contextlib.closing(_Spool()) as ends:
+        ends.write(bytes(8))
         for item in items:
-            offset += content_file.write(pickle.dumps(item))
-            offset_file.write(offset.to_bytes(8, "little"))
-        content, offsets = _memory_mapped(content_file), _memory_mapped(offset_file).view("<u8")
+            pickles.write(pickle.dumps(item))
+            ends.write(pickles.size.to_bytes(8, "little"))
+        content, offsets = pickles.mapped(), ends.mapped().view("<u8")
     return LazySequence(
         len(offsets) - 1, lambda i: pickle.loads(content[offsets[i] : offsets[i + 1]].data)
     )
 
 
-def _memory_mapped(file: IO[bytes]) -> np.ndarray:
-    file.flush()
-    if not file.tell():  # An empty file cannot be mapped.
-        return np.zeros(0, np.uint8)
-    return np.asarray(np.memmap(file, np.uint8, "r"))
+class _Spool:
+    """A temporary file, whose errors name its folder. Those of what is being read do not."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it.
+        self.size = 0
+
+    def write(self, piece: bytes) -> None:
+        try:
+            self.size += self._file.write(piece)
+        except OSError as error:
+            raise _with_the_folder(error) from error
+
+    def mapped(self) -> np.ndarray:
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise _with_the_folder(error) from error
+        if not self.size:  # An empty file cannot be mapped.
+            return np.zeros(0, np.uint8)
+        return np.asarray(np.memmap(self._file, np.uint8, "r"))
+
+    def close(self) -> None:
+        # Bytes are left to flush only if an error is on its way, which this one would replace.
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+def _with_the_folder(error: OSError) -> OSError:
+    return OSError(
+        error.errno,
+        f"The data's temporary file in {tempfile.gettempdir()} cannot be written "
+        f"({error.strerror}). Make room there, or set TMPDIR to another folder.",
+    )
