@@ -1,5 +1,6 @@
 """Stages that drop examples."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,18 +27,19 @@ def length_function(keys: Sequence[int] | None, axis: int) -> Callable[[Example]
 
 @configurable("trax.data")
 def FilterByLength(
-    max_length: int,
-    min_length: int = 0,
+    max_length: int | None,
+    min_length: int | None = 0,
     length_keys: Sequence[int] | None = None,
     length_axis: int = 0,
 ) -> Stage:
     """Keeps examples whose length is from `min_length` to `max_length`, both included.
 
     The length is the greatest size along `length_axis` of the arrays at `length_keys`, by default
-    the first two.
+    the first two. A limit of None is no limit.
     """
     length = length_function(length_keys, length_axis)
-    return lambda stream: filtered(lambda x: min_length <= length(x) <= max_length, stream)
+    least, most = min_length or 0, math.inf if max_length is None else max_length
+    return lambda stream: filtered(lambda x: least <= length(x) <= most, stream)
 
 
 @configurable("trax.data")
