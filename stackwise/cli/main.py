@@ -11,6 +11,7 @@ from pathlib import Path
 import stackwise
 from stackwise import compat
 from stackwise.cli.commands import COMMANDS
+from stackwise.cli.output import complain
 from stackwise.cli.parser import make_parser
 from stackwise.config.reports import explain
 from stackwise.errors import ConfigError
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             command.main(arguments)
     except KeyboardInterrupt:
-        print("\nInterrupted. A training run resumes from its last finished step.", file=sys.stderr)
+        complain("\nInterrupted. A training run resumes from its last finished step.")
         return 130
     except BrokenPipeError:  # The reader, such as `head`, has had enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if arguments.traceback:
             raise
-        print(f"error: {_message(error)}", file=sys.stderr, flush=True)
+        complain(f"error: {_message(error)}")
         if getattr(arguments, "has_peers", False):
             os._exit(1)  # An orderly exit would wait for the others, which wait for this one.
         return 1
@@ -74,9 +75,11 @@ def _message(error: Exception) -> str:
     line, message = explain(error)
     if isinstance(error, (AttributeError, LookupError, NameError, ZeroDivisionError)):
         message = f"{type(error).__name__}: {message} (--traceback shows where)"
-    has_no_line = line is None or isinstance(error, (ConfigError, FloatingPointError))
+    # A config may name a missing file, but it is not why a disk is full.
+    is_the_systems = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+    has_no_line = not line or is_the_systems or isinstance(error, (ConfigError, FloatingPointError))
     return message if has_no_line else f"{line}: {message}"
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    complain(f"warning: {message}")

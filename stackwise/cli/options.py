@@ -20,11 +20,12 @@ def add_run(parser: argparse.ArgumentParser, meaning: str = A_RUN) -> None:
 
 
 def add_data(parser: argparse.ArgumentParser, meaning: str, is_required: bool = False) -> None:
-    """Adds `data`, `input_column` and `label_column`."""
+    """Adds `data`, `input_column`, `label_column` and `encoding`."""
     add = parser.add_argument
     add("--data", metavar="PATH", required=is_required, help=meaning)
     add("--input-column", metavar="NAME", action="append", help="its inputs; may be repeated")
     add("--label-column", metavar="NAME", help="its labels")
+    add("--encoding", metavar="NAME", help="its encoding, such as cp1251 (default: detected)")
 
 
 def add_bindings(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +58,7 @@ def at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]
 
 def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
     """Binds gin files, and then what the options of `add_bindings` and `add_data` say."""
-    from stackwise.supervised.from_gin import bind_data, is_bound
+    from stackwise.supervised.from_gin import bind_data, bind_encoding, is_bound
 
     source = ", ".join(files) or "--gin"
     alias_imports()  # The config may import modules that were written for Trax.
@@ -71,6 +72,8 @@ def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
             f"{source}: {' and '.join(missing)} must be set, as in "
             "`train.model = @TransformerLM` and `train.inputs = @text_inputs`."
         )
+    if arguments.encoding is not None:
+        bind_encoding(source, arguments.encoding)
 
 
 def is_a_run(name: str) -> bool:

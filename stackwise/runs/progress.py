@@ -10,6 +10,8 @@ from typing import Any
 import rich.progress
 from rich.console import Console
 
+from stackwise.inert_text import printable
+
 _SECONDS_BETWEEN_REDRAWS = 0.2
 
 
@@ -82,7 +84,7 @@ class Display:
     def say(self, line: str) -> None:
         """Prints a line, above the bar if there is one."""
         if not self._is_silent:
-            print(line, flush=True)
+            print(printable(line), flush=True)
 
     def report(self, step: int, metrics: dict[str, float]) -> None:
         """Prints one line for an evaluation."""

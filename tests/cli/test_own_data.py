@@ -10,7 +10,7 @@ import pytest
 from helpers import logged
 from numpy.testing import assert_allclose
 
-pytestmark = pytest.mark.filterwarnings("always::UserWarning")
+pytestmark = pytest.mark.filterwarnings("always::UserWarning", "always::UnicodeWarning")
 
 WORDS = {"Good": ["fine", "great", "lovely"], "Bad": ["dull", "awful", "poor"]}
 TABLE = """\
@@ -129,3 +129,66 @@ def test_a_language_model_keeps_its_tokenizer(stackwise):
         stackwise("generate", "runs/tiny-abc", *options)[1]
         == " two" + " three one two" * 3 + " three\n"
     )
+
+
+def test_predictions_and_messages_stay_text(stackwise, regression):
+    Path("new.csv").write_text("=id,a,b,note,note\n@SUM(A1),-3,-1,\x1b[2J,007\n")
+    status, output, _ = stackwise("predict", "run", "--data", "new.csv")
+    header, (*cells, prediction) = csv.reader(io.StringIO(output))
+    assert (status, header) == (0, ["'=id", "a", "b", "note", "note.1", "prediction"])
+    assert cells == ["'@SUM(A1)", "-3", "-1", "\\x1b[2J", "007"]
+    assert float(prediction) == pytest.approx(-5, abs=1e-3)
+    assert "\\x1b[2J.csv does not exist" in stackwise("eval", "run", "--data", "\x1b[2J.csv")[2]
+
+
+def test_an_encoding_holds_for_the_file_that_it_is_given_with(stackwise):
+    Path("table.gin").write_text(TABLE)
+    text = "длина,label\n" + "".join(f"{i / 10},{i / 5}\n" for i in range(10))
+    Path("old.csv").write_text(text, "cp1251")
+    Path("new.csv").write_text(text, "utf-8")
+    old = "--data", "old.csv", "--encoding", "cp1251"
+    assert stackwise("summary", "table.gin", *old)[::2] == (0, "")
+    assert stackwise("train", "table.gin", *old, "--output-dir", "run")[::2] == (0, "")
+    assert stackwise("eval", "run")[::2] == (0, "")
+    for command in ("eval", "predict"):
+        result = stackwise(command, "run", *old)
+        assert (result, result[::2]) == (stackwise(command, "run", "--data", "new.csv"), (0, ""))
+    assert "old.csv:1: the file is not UTF-8" in stackwise("predict", "run", *old[:2])[2]
+
+
+def test_the_advice_for_numeric_labels_works(stackwise):
+    pytest.importorskip("tokenizers")
+    rows = (f"{'good' if i % 2 else 'bad'},{i % 2 * 2 - 1 + i / 1e4}\n" for i in range(60))
+    Path("a.csv").write_text("text,label\n" + "".join(rows))
+    train = (
+        "train",
+        "text_classifier",
+        "--data",
+        "a.csv",
+        "--output-dir",
+        "run",
+        "--gin=VOCAB_SIZE=300",
+    )
+    train += (
+        "--steps=150",
+        "--gin=text_classification_inputs.length=4",
+        "--gin=BagOfTokens.dropout=0",
+    )
+    assert "`regression=True`" in stackwise(*train)[2]
+    bindings = [
+        "--gin=text_classification_inputs.regression = True",
+        "--gin=BagOfTokens.n_classes = 1",
+        "--gin=train.loss_fn = @L2Loss",
+        "--gin=train.metrics = {}",
+    ]
+    assert stackwise(*train, *bindings)[::2] == (0, "")
+    predictions = table(stackwise("predict", "run", "--data", "a.csv")[1])[:2]
+    assert [float(x["prediction"]) for x in predictions] == pytest.approx([-1, 1], abs=0.2)
+
+
+def test_a_full_disk_is_not_blamed_on_the_config(stackwise, monkeypatch):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("stackwise.data.streams.spooling._Spool.write", fail)
+    assert stackwise("train", "tiny.gin")[2] == "error: [Errno 28] No space left on device\n"

@@ -4,6 +4,7 @@ import argparse
 
 import stackwise
 from stackwise.cli import options
+from stackwise.cli.output import show
 
 SUMMARY = "measure a trained model"
 COMPUTES = True
@@ -21,7 +22,10 @@ def main(arguments: argparse.Namespace) -> None:
 
     run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
     results = run.evaluate(
-        arguments.data, input_columns=arguments.input_column, label_column=arguments.label_column
+        arguments.data,
+        input_columns=arguments.input_column,
+        label_column=arguments.label_column,
+        encoding=arguments.encoding,
     )
     for name, value in results.items():
-        print(f"{name:<{max(map(len, results))}}  {formatted(value)}")
+        show(f"{name:<{max(map(len, results))}}  {formatted(value)}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import stackwise
 from stackwise.cli import options
+from stackwise.cli.output import show
 
 SUMMARY = "write a model that runs without this library"
 COMPUTES = True
@@ -25,11 +26,11 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.transformers:
         path = arguments.output or folder / "transformers"
         interop.save_pretrained(run.model, path)
-        print(f"Wrote {path}, which transformers' `from_pretrained` loads.")
+        show(f"Wrote {path}, which transformers' `from_pretrained` loads.")
         return
     path = arguments.output or folder / "model.stablehlo"
     run.export(path)
-    print(
+    show(
         f"Wrote {path}. With JAX and flatbuffers alone, run it as\n"
         f"  jax.export.deserialize(bytearray(open({str(path)!r}, 'rb').read())).call(*inputs)"
     )

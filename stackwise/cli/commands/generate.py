@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import stackwise
 from stackwise.cli import options
+from stackwise.cli.output import show
 
 SUMMARY = "continue a text"
 COMPUTES = True
@@ -41,12 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     pieces = _pieces(arguments)
-    print(arguments.prompt, end="", flush=True)
+    show(arguments.prompt, end="")
     try:
         for piece in pieces:
-            print(piece, end="", flush=True)
+            show(piece, end="")
     finally:
-        print(flush=True)
+        show()
 
 
 def _pieces(arguments: argparse.Namespace) -> Iterator[str]:

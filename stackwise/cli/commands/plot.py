@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from stackwise.cli import options
+from stackwise.cli.output import show
 
 SUMMARY = "draw the curves of losses and metrics"
 COMPUTES = False
@@ -22,4 +23,4 @@ def main(arguments: argparse.Namespace) -> None:
     folder = arguments.runs[0] if len(arguments.runs) == 1 else ""
     path = Path(arguments.output or Path(folder, "curves.png"))
     plot_curves(arguments.runs, path, arguments.metric)
-    print(f"Wrote {path}.")
+    show(f"Wrote {path}.")

@@ -6,6 +6,7 @@ import sys
 
 import stackwise
 from stackwise.cli import options
+from stackwise.cli.output import show
 
 SUMMARY = "write a classifier's predictions, or a regression's"
 COMPUTES = True
@@ -23,13 +24,17 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise.checkpoints.files import replacing
 
     run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
-    columns = {"input_columns": arguments.input_column, "label_column": arguments.label_column}
+    reading = {
+        "input_columns": arguments.input_column,
+        "label_column": arguments.label_column,
+        "encoding": arguments.encoding,
+    }
     if arguments.output is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # As in a file, so that no label is garbled.
-        run.write_predictions(arguments.data, sys.stdout, **columns)
+        run.write_predictions(arguments.data, sys.stdout, **reading)
         return
     path = options.output_path(arguments.output, arguments.data)
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        n_rows = run.write_predictions(arguments.data, file, **columns)
-    print(f"Wrote {n_rows:,} predictions to {path}.")
+        n_rows = run.write_predictions(arguments.data, file, **reading)
+    show(f"Wrote {n_rows:,} predictions to {path}.")

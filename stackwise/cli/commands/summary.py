@@ -5,6 +5,7 @@ from pathlib import Path
 
 import stackwise
 from stackwise.cli import options
+from stackwise.cli.output import show
 from stackwise.config import shipped_configs
 
 SUMMARY = "list a model's layers"
@@ -27,17 +28,17 @@ def main(arguments: argparse.Namespace) -> None:
     if not Path(name).expanduser().is_dir() or name in shipped_configs():
         options.load_configs([name], arguments)
         model, batch = untrained_model()
-        print(model.summary(batch))
+        show(model.summary(batch))
     elif arguments.gin:
         raise ValueError("--gin changes a config, and not a trained model. Leave it out.")
     elif options.is_a_run(name):
         run = stackwise.load(name, allow_imports=arguments.allow_imports)
         model = run.model
-        print(run.summary())
+        show(run.summary())
     else:
         model = interop.from_pretrained(name)
-        print(model.summary(shapes.ShapeDtype((1, 8), "int32")))
+        show(model.summary(shapes.ShapeDtype((1, 8), "int32")))
     if arguments.diagram:
         with replacing(options.output_path(arguments.diagram, arguments.data)) as partial:
             partial.write_text(inspection.diagram(model), encoding="utf-8")
-        print(f"Wrote {arguments.diagram}.")
+        show(f"Wrote {arguments.diagram}.")
