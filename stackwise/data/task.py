@@ -25,7 +25,8 @@ from stackwise.data.fields import Field, TextField
 from stackwise.data.fields.registry import file_name_of
 from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.readers.arrays import ArrayNames, array_splits, is_array_source
-from stackwise.data.readers.rows import Row, iterable_rows, row_with_columns
+from stackwise.data.readers.input_columns import choose_inputs
+from stackwise.data.readers.rows import Row, iterable_rows
 from stackwise.data.readers.tables import table_rows
 from stackwise.data.split_rows import SplitRows
 from stackwise.data.stages.batching import Group
@@ -50,11 +51,13 @@ class Task:
             that no other field reads.
         target: The field of the labels.
         array_names: Lets a source be arrays instead of rows, and says which to take from files.
+        encoding: That of the tables; by default it is detected.
     """
 
     inputs: Sequence[Field[Any]]
     target: Field[Any]
     array_names: ArrayNames | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         file_names = [name for name in map(file_name_of, self.fields) if name is not None]
@@ -154,7 +157,7 @@ class _Reader:
 
     def _rows(self, source: Path | Iterable[Any]) -> Iterator[Row]:
         if isinstance(source, Path):
-            rows = table_rows(source, _columns_of(self._fields_in_data))
+            rows = table_rows(source, _columns_of(self._fields_in_data), self._task.encoding)
         else:
             rows = iterable_rows(source, _columns_of(self._task.inputs), self._task.target.columns)
         for field in self._task.inputs:
@@ -163,17 +166,11 @@ class _Reader:
         return rows
 
     def _assign_other_columns(self, field: Field[Any], rows: Iterator[Row]) -> Iterator[Row]:
-        """Passes the rows on. The first gives the field its columns; later ones must have them."""
-        for row in rows:
-            field.columns = field.columns or self._other_columns(row)
-            yield row_with_columns(row.cells, field.columns, row.place)
-
-    def _other_columns(self, row: Row) -> list[str]:
-        taken = _columns_of(self._task.fields)
-        others = [name for name in row.cells if name not in taken]
-        if "" in others:
-            raise ValueError(f"{row.place}: a column has no name. Give `input_columns`.")
-        return list(self._files.get_or_create(run_files.COLUMNS, lambda: others))
+        """Passes the rows on. The first give the field its columns; later ones must have them."""
+        field.columns, rows = choose_inputs(rows, _columns_of(self._task.fields))
+        if field.columns:
+            self._files.get_or_create(run_files.COLUMNS, lambda: field.columns)
+        return rows
 
     def _parse_row(self, row: Row) -> ParsedRow:
         values = [field.parse(row) for field in self._fields_in_data]

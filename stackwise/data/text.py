@@ -38,6 +38,7 @@ def text_inputs(
     vocab_size: int | None = None,
     tokenizer: Tokenizer | None = None,
     next_token: bool = False,
+    encoding: str | None = None,
 ) -> FileInputs:
     """Returns batches `(ids, ids, weights)` of `[batch_size, length]`, for a language model.
 
@@ -56,6 +57,7 @@ def text_inputs(
         vocab_size: Trains a tokenizer with up to so many ids. By default tokens are the 256 bytes.
         tokenizer: In place of that, a `tokenizers.Tokenizer`.
         next_token: Makes the targets the ids one place later, as `GPT2` and `Llama` need them.
+        encoding: That of the files; by default it is detected, with a warning unless it is UTF-8.
     """
     if vocab_size is not None and tokenizer is not None:
         raise ValueError("Give vocab_size, which trains a tokenizer, or a tokenizer; not both.")
@@ -65,7 +67,7 @@ def text_inputs(
         return windows[:, :length], targets, np.ones(targets.shape, np.float32)
 
     require_positive(length=length, batch_size=batch_size, max_eval_batches=max_eval_batches)
-    corpus = _Corpus(path, held_out)
+    corpus = _Corpus(path, held_out, encoding)
     if tokenizer is not None:
         corpus.tokenize(lambda _: tokenizer)
     elif vocab_size is not None:
@@ -83,6 +85,7 @@ def text_pair_inputs(
     held_out: float = 0.1,
     max_eval_batches: int = 200,
     seed: int | None = None,
+    encoding: str | None = None,
 ) -> FileInputs:
     """Returns batches `(first, second)`, in which each row of `second` continues that of `first`.
 
@@ -93,7 +96,8 @@ def text_pair_inputs(
         return windows[:, :length], windows[:, length:]
 
     require_positive(length=length, batch_size=batch_size, max_eval_batches=max_eval_batches)
-    return _Corpus(path, held_out).inputs(2 * length, batch_size, max_eval_batches, seed, as_batch)
+    corpus = _Corpus(path, held_out, encoding)
+    return corpus.inputs(2 * length, batch_size, max_eval_batches, seed, as_batch)
 
 
 class _Corpus(SplitData):
@@ -101,7 +105,9 @@ class _Corpus(SplitData):
 
     unit = "bytes"
 
-    def __init__(self, path: str | os.PathLike[str] | None, held_out: float) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] | None, held_out: float, encoding: str | None
+    ) -> None:
         if not 0 < held_out < 1:
             raise ValueError(f"held_out must lie strictly between 0 and 1; got {held_out}.")
         super().__init__([path])
@@ -109,7 +115,7 @@ class _Corpus(SplitData):
         self._tokenizer: Tokenizer | None = None
         self._files = run_files.current_files()
         self._is_for_training = self._files.purpose == "training"
-        text = spooled_bytes(piece.encode() for piece in text_pieces(path))
+        text = spooled_bytes(piece.encode() for piece in text_pieces(path, encoding))
         n_training = int(len(text) * (1 - held_out)) if self._is_for_training else 0
         self._training, self._evaluation = text[:n_training], text[n_training:]
         self._training_bytes = self._training

@@ -77,9 +77,10 @@ def test_includes_and_imports_are_found_beside_the_file_and_among_shipped_config
     assert "import beside_the_config" in gin.config_str()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(load, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_as_windows_saves_them(load, encoding, recwarn):
     load("# größe\r\nheld.value = [\r\n 'é',\r\n]", encoding)
+    assert len(recwarn) == (encoding != "utf-8-sig")
     assert held() == ["é"]
 
 

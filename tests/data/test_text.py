@@ -41,23 +41,25 @@ def test_the_training_stream_can_go_on_from_its_state(text_file):
     assert_array_equal(next(other)[0], next(stream)[0])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_text_reads_alike_however_it_was_saved(text_file, encoding, newline):
+def test_text_reads_alike_however_it_was_saved(text_file, encoding, newline, recwarn):
     expected = data.text_inputs(text_file).eval_stream(1)
     text_file.write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert_array_equal(data.text_inputs(text_file).eval_stream(1), expected)
+    for given in (None, encoding):
+        assert_array_equal(data.text_inputs(text_file, encoding=given).eval_stream(1), expected)
+    assert len(recwarn) == (encoding != "utf-8-sig")
 
 
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        (b"fine\n" + TEXT.encode("cp1252"), r"text.txt:2: the file is not UTF-8 text \(byte 0xfc"),
-        (("abc" * 999).encode("utf-16-le"), "text.txt:1: the file holds zero bytes"),
+        (b"fine\n\x81", r"text.txt:2: the file is not UTF-8 text \(byte 0x81"),
+        (b"abc" * 999 + b"\0", "text.txt:1: the file holds zero bytes"),
         (b"", "has 0 bytes.* takes 640"),
         (b"x" * 600, "has 600 bytes"),
     ],
-    ids=["cp1252", "unmarked UTF-16", "empty", "short"],
+    ids=["unknown encoding", "zero byte", "empty", "short"],
 )
 def test_unusable_text_is_refused_with_the_reason(text_file, content, reason):
     text_file.write_bytes(content)
