@@ -26,6 +26,7 @@ from stackwise.data.fingerprints import Fingerprint
 from stackwise.decoding.text import sample_text
 from stackwise.distributed.layout import Layout
 from stackwise.errors import ConfigError
+from stackwise.inert_text import csv_cells
 from stackwise.inspection import Summary
 from stackwise.runs import saved_config
 from stackwise.runs.folder import refuse_to_replace_a_runs_file
@@ -112,14 +113,15 @@ class TrainedRun:
         *,
         input_columns: Sequence[str] | None = None,
         label_column: str | None = None,
+        encoding: str | None = None,
     ) -> dict[str, float]:
         """Returns the run's metrics on all of a labelled file, or else on its held-out data.
 
-        The columns are by default those that it was trained on. If the run's own data has changed,
-        there is a warning.
+        The columns are by default those that it was trained on. A file's encoding is detected. If
+        the run's own data has changed, there is a warning.
         """
         purpose: Literal["training", "evaluation"] = "evaluation" if source else "training"
-        with self._reading(purpose, source, input_columns, label_column) as inputs:
+        with self._reading(purpose, source, input_columns, label_column, encoding) as inputs:
             batches = inputs.eval_stream(1)
             n_batches = None if isinstance(batches, Sequence) else from_gin.configured("eval_steps")
             model, sample = self.model, EvalTask(batches, []).sample_batch
@@ -131,14 +133,18 @@ class TrainedRun:
                 return Evaluator(model, task, loss, "eval/", key, layout, lambda _: None).evaluate()
 
     def predict(
-        self, source: FilePath, *, input_columns: Sequence[str] | None = None
+        self,
+        source: FilePath,
+        *,
+        input_columns: Sequence[str] | None = None,
+        encoding: str | None = None,
     ) -> list[Prediction]:
         """Returns a dict for each row of a file, in the labels and units of the training data.
 
         A classifier gives `prediction` and `probability`. A regression gives `prediction`, or for
         several numbers `prediction_0` and so on.
         """
-        with self._reading("prediction", source, input_columns, None) as inputs:
+        with self._reading("prediction", source, input_columns, None, encoding) as inputs:
             return list(self._predictions(_with_rows(inputs)))
 
     def write_predictions(
@@ -148,20 +154,22 @@ class TrainedRun:
         *,
         input_columns: Sequence[str] | None = None,
         label_column: str | None = None,
+        encoding: str | None = None,
     ) -> int:
         """Writes each row with what `predict` gives for it, as CSV; returns the number of rows.
 
         It needs no more memory for a longer file. `label_column` names a column that is no input.
+        A cell that a spreadsheet would run as a formula gets an apostrophe before it.
         """
-        with self._reading("prediction", source, input_columns, label_column) as given:
+        with self._reading("prediction", source, input_columns, label_column, encoding) as given:
             inputs, writer = _with_rows(given), csv.writer(file, lineterminator="\n")
             columns = list(dict.fromkeys(name for cells in inputs.cells for name in cells))
             pairs = zip(inputs.cells, self._predictions(inputs), strict=True)
             for i, (cells, results) in enumerate(pairs):
                 if i == 0:
                     added = [f"new_{name}" if name in columns else name for name in results]
-                    writer.writerow([*columns, *added])
-                writer.writerow([*(cells.get(name, "") for name in columns), *_as_texts(results)])
+                    writer.writerow(csv_cells([*columns, *added]))
+                writer.writerow(csv_cells([*map(cells.get, columns), *_as_texts(results)]))
             return len(inputs.cells)
 
     def generate(
@@ -230,12 +238,15 @@ class TrainedRun:
         source: FilePath | None,
         input_columns: Sequence[str] | None,
         label_column: str | None,
+        encoding: str | None,
     ) -> Iterator[Inputs]:
         """Yields data that is read with the run's tokenizer, labels and bindings."""
         if source is not None and not isinstance(source, (str, os.PathLike)):
             raise TypeError(f"The data must be the path of a file; got a {type(source).__name__}.")
         with self._read_config().in_use():
             from_gin.bind_data(str(self._config), source, input_columns, label_column)
+            if source or encoding:  # The training file's encoding says nothing about another's.
+                from_gin.bind_encoding(str(self._config), encoding)
             files = dataclasses.replace(self._files, purpose=purpose, data=[])
             with files.in_use():
                 inputs = building.build("inputs", from_gin.configured("inputs"), Inputs)

@@ -74,6 +74,24 @@ def bind_data(
         _bind_macro(config_name, "LABEL_COLUMN", label_column, "--label-column", example)
 
 
+def bind_encoding(config_name: str, encoding: str | None) -> None:
+    """Sets `encoding` for Stackwise's readers in `train.inputs`; None has it detected."""
+    inputs = dict(registry.bindings()).get(registry.BindingKey("", TRAIN, "inputs"))
+    readers = [
+        reference
+        for reference in gin.config.iterate_references(inputs)
+        if reference.configurable.selector.startswith("trax.data.")
+        and "encoding" in inspect.signature(reference.configurable.wrapper).parameters
+    ]
+    if encoding is not None and not readers:
+        raise ConfigError(
+            f"{config_name}: --encoding is for inputs that read a file, such as `train.inputs = "
+            "@text_inputs`. Leave it out, and tell your own inputs the encoding."
+        )
+    for reader in readers:
+        gin.bind_parameter((*reader.config_key, "encoding"), encoding)
+
+
 def _bind_macro(config_name: str, macro: str, value: object, flag: str, example: str) -> None:
     if not macro_is_referenced(macro):
         raise ConfigError(
