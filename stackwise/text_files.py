@@ -20,7 +20,8 @@ _DETECTED_ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
     *("utf-32", "utf-32-le", "utf-32-be", "windows-1252"),
 )
-_BLOCK_SIZE, _N_BLOCKS_IN_A_SAMPLE = 2**12, 32
+_BLOCK_SIZE, _SAMPLE_SIZE = 2**12, 2**17
+_N_BLOCKS_SEARCHED = 2**16  # So that a huge file with an early mistake is refused soon.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Surrogates stand for what could not be decoded.
 _NOT_ASCII = re.compile(r"\w{0,20}[^\0-\x7f]\S{0,20}")
 _REMEDY = "Save it as plain text in UTF-8, or for data name its encoding (--encoding, `encoding=`)"
@@ -126,8 +127,9 @@ class TextFile:
         with self._open_bytes() as file:
             # The sample starts where the encodings begin to differ, which may be far into a file.
             blocks = iter(functools.partial(file.read, _BLOCK_SIZE), b"")
-            blocks = itertools.dropwhile(lambda x: x.isascii() and b"\0" not in x, blocks)
-            sample = b"".join(itertools.islice(blocks, _N_BLOCKS_IN_A_SAMPLE))
+            searched = itertools.islice(blocks, _N_BLOCKS_SEARCHED)
+            first = next((x for x in searched if not x.isascii() or b"\0" in x), b"")
+            sample = first and first + file.read(_SAMPLE_SIZE)
         found = chardet.detect(
             sample, include_encodings=_DETECTED_ENCODINGS, no_match_encoding=None
         )

@@ -52,7 +52,7 @@ class NumberParser:
             parts = [self.number(x, name, place) for x, name in zip(cells, columns, strict=True)]
             numbers = np.array(parts) if set(map(type, parts)) == {float} else np.hstack(parts)
         elif not np.abs(numbers).max() <= _GREATEST_EXACT_INTEGER:  # Or if one is NaN.
-            for i in np.flatnonzero(~(np.abs(numbers) <= _GREATEST_EXACT_INTEGER)):
+            for i in np.flatnonzero(~(np.abs(numbers) <= _GREATEST_EXACT_INTEGER)).tolist():
                 self.number(cells[i], columns[i], place)
         return numbers.astype(np.float32)
 
@@ -94,8 +94,8 @@ class NumberParser:
         """Warns if an array has an integer that float32 cannot hold exactly."""
         if array.dtype.kind not in "iu":
             return
-        flags = ["external_loop", "buffered", "zerosize_ok"]
-        for part in map(np.asarray, np.nditer(array, flags)):
+        parts = np.nditer(array, ["external_loop", "buffered", "zerosize_ok"])
+        for part in map(np.asarray, parts):
             for integer in part[np.abs(part.astype(float)) > _GREATEST_EXACT_INTEGER].tolist():
                 if self._has_warned_of_rounding:
                     return

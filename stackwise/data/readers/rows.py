@@ -111,6 +111,7 @@ def distinct_names(header: Iterable[str]) -> list[str]:
 
 def normalised_name(name: str) -> str:
     """Returns a column's name without regard to letter case, underscores and spacing."""
+    name = name.removeprefix("\ufeff")  # A byte-order mark stays where files were joined.
     return " ".join(name.replace("_", " ").casefold().split())
 
 

@@ -203,9 +203,12 @@ def _records(
                 )
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        lines(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+        lines(),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
     )
     try:
         for cells in reader:

@@ -106,6 +106,7 @@ def test_bare_quotes_in_a_tsv_swallow_no_row(texts, tmp_path):
         ("a.csv", CSV + "Total\n", "a.csv:6: the row has 1 cell"),
         ("a.csv", CSV + '"Open,neg\nx,pos\n', "a.csv:6: the row's quotes"),
         ("a.csv", CSV + CSV, "a.csv:6: the header comes again"),
+        ("a.csv", CSV + "\ufeff" + CSV, "a.csv:6: the header comes again"),
         ("a.csv", CSV + "Hm,\n", "a.csv:6: the label is empty"),
         ("a.csv", "text,label,label\nx,a,b\n", "a.csv:1: there is more than one column 'label'"),
         ("a.csv", "text,label,\nx,a,b\n", "a.csv:2: the row has 3 cell.*header names 2"),
@@ -131,7 +132,7 @@ def test_bare_quotes_in_a_tsv_swallow_no_row(texts, tmp_path):
         ("a.jsonl", '{"text": null, "label": 1}', "a.jsonl:1: 'text' holds no text"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text', "a.jsonl:2: the line is not JSON"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_what_is_unclear_is_refused_with_its_line(name, content, message, tmp_path):
     with pytest.raises(ValueError, match=message):
