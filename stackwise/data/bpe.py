@@ -8,8 +8,8 @@ from typing import Any, Protocol, cast
 from stackwise.data.readers.text_files import text_pieces
 from stackwise.extras import import_extra, install_advice
 
-_SPECIAL_TOKENS = ["<pad>", "<eos>"]  # Ids 0 and 1, as in Trax's vocabularies.
-_UNUSED_BYTE = "\xff"  # UTF-8 never has it, so 257 ids are enough.
+_PADDING, _END_OF_TEXT = "<pad>", "<eos>"  # Ids 0 and 1, as in Trax's vocabularies.
+_UNUSED_BYTE = "\xff"  # UTF-8 never has it.
 
 
 class Encoding(Protocol):
@@ -48,15 +48,27 @@ def train_tokenizer(
             Without it, decoding gives the text back.
         encoding: That of the files; by default it is detected.
     """
-    if not isinstance(vocab_size, int) or vocab_size < 257:
-        raise ValueError(f"vocab_size must be at least 257, for the bytes; got {vocab_size!r}.")
     if isinstance(texts, (str, os.PathLike)):
         texts = text_pieces(texts, encoding)
+    content = json.loads(train_bpe(texts, vocab_size, lowercase=lowercase).to_str())
+    # The token that had id 1 moves to the unused byte's id, so all others keep theirs.
+    ids = content["model"]["vocab"]
+    ids["!"], ids[_END_OF_TEXT] = ids.pop(_UNUSED_BYTE), ids["!"]
+    return tokenizer_from(content)
+
+
+def train_bpe(texts: Iterable[str], vocab_size: int, *, lowercase: bool = False) -> Tokenizer:
+    """Like `train_tokenizer`, without `<eos>`, for inputs that end no text.
+
+    Its ids must stay as they are: a `Loop` that resumes trains its inputs' tokenizer again.
+    """
+    if not isinstance(vocab_size, int) or vocab_size < 257:
+        raise ValueError(f"vocab_size must be at least 257, for the bytes; got {vocab_size!r}.")
     library = _import_tokenizers()
     byte_level, normalizers = library.pre_tokenizers.ByteLevel, library.normalizers
     tokenizer = library.Tokenizer(library.models.BPE())
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=lowercase)
-    removals = [library.decoders.Replace(token, "") for token in _SPECIAL_TOKENS]
+    removals = [library.decoders.Replace(token, "") for token in (_PADDING, _END_OF_TEXT)]
     tokenizer.decoder = library.decoders.Sequence([*removals, library.decoders.ByteLevel()])
     if lowercase:
         single_spaces = normalizers.Replace(library.Regex(r"\s+"), " ")
@@ -65,12 +77,12 @@ def train_tokenizer(
         )
     trainer = library.trainers.BpeTrainer(
         vocab_size=vocab_size,
-        special_tokens=_SPECIAL_TOKENS,
-        initial_alphabet=[x for x in byte_level.alphabet() if x != _UNUSED_BYTE],
+        special_tokens=[_PADDING],
+        initial_alphabet=byte_level.alphabet(),
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    # The special tokens stay in the vocabulary only, or the text "<pad>" would be encoded as one.
+    # The padding token stays in the vocabulary only, or the text "<pad>" would be encoded as it.
     return tokenizer_from(json.loads(tokenizer.to_str()) | {"added_tokens": []})
 
 

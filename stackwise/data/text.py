@@ -14,7 +14,7 @@ import numpy as np
 from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data import run_files
-from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
+from stackwise.data.bpe import Tokenizer, tokenizer_from, train_bpe
 from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
 from stackwise.data.readers.text_files import text_pieces
@@ -71,7 +71,7 @@ def text_inputs(
     if tokenizer is not None:
         corpus.tokenize(lambda _: tokenizer)
     elif vocab_size is not None:
-        corpus.tokenize(lambda texts: train_tokenizer(texts, vocab_size))
+        corpus.tokenize(lambda texts: train_bpe(texts, vocab_size))
     window_length = length + 1 if next_token else length
     return corpus.inputs(window_length, batch_size, max_eval_batches, seed, as_batch)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stackwise.data.bpe import Tokenizer, tokenizer_from, train_tokenizer
+from stackwise.data.bpe import Tokenizer, tokenizer_from, train_bpe
 from stackwise.data.fields.base import Field, Json, Prediction
 from stackwise.data.fields.registry import register_field
 from stackwise.data.readers.rows import Row, require_whole_characters
@@ -52,7 +52,7 @@ class TextField(Field[str]):
         if not any(values):
             raise ValueError(f"All the texts in {self.columns} are empty. Is it the right column?")
         texts = (text[:_MOST_CHARACTERS_TO_FIT] for text in values)
-        tokenizer = train_tokenizer(texts, self._vocab_size, lowercase=True)
+        tokenizer = train_bpe(texts, self._vocab_size, lowercase=True)
         return json.loads(tokenizer.to_str())
 
     def load(self, learned: Json) -> None:
