@@ -22,7 +22,10 @@ _NOW_TRAITS = {
     "_predicts_next_token": "predicts_next_token",
     "_title": "title",
 }
-_SERIAL_LOSSES = ("CrossEntropyLoss", "CrossEntropyLossWithLogSoftmax", "CrossEntropySum")
+_SERIAL_LOSSES = (
+    *("BinaryCrossEntropyLoss", "BinaryCrossEntropySum"),
+    *("CrossEntropyLoss", "CrossEntropyLossWithLogSoftmax", "CrossEntropySum"),
+)
 
 
 def upgrade_layer(layer: Layer) -> None:
@@ -38,6 +41,12 @@ def upgrade_layer(layer: Layer) -> None:
         _declare_pure_layer(layer)
     elif type(layer) is tl.Serial:
         _declare_serial(layer)
+    elif isinstance(layer, tl.LoRA):
+        declare(layer, weights_assume=f"alpha / rank = {members['_scale']:g}")
+    elif isinstance(layer, tl.PureAttention):
+        declare(layer, weights_assume=f"n_heads = {members['_n_heads']}")
+    elif isinstance(layer, tl.RotaryPositions):
+        declare(layer, weights_assume=f"base = {members['_base']:g}")
     for old in _NOW_TRAITS.keys() & members.keys():
         declare(layer, **{_NOW_TRAITS[old]: members.pop(old)})
 
@@ -51,6 +60,10 @@ def _declare_pure_layer(layer: PureLayer) -> None:
         layer.traits = STOCK
     if layer.name == "LogSoftmax":
         layer.traits = tl.LogSoftmax(function.args[0].keywords["axis"]).traits
+    if layer.name == "SplitIntoHeads":
+        declare(layer, weights_assume=f"n_heads = {function.args[0].keywords['n_heads']}")
+    if layer.name == "BinaryCrossEntropy":
+        layer.traits = tl.BinaryCrossEntropy().traits
     if layer.name.endswith("CategoryCrossEntropy"):
         layer.traits = STOCK.replace(
             cross_entropy_of="logits", loss_per_position=members.pop("losses")

@@ -31,9 +31,10 @@ def test_nothing_is_read_from_the_device_between_log_points(monkeypatch, is_opti
 
     def run(call, run=trainer._run):
         result = run(call)
-        return dict.fromkeys(result, Unreadable()) if isinstance(result, dict) else result
+        return jax.tree.map(lambda _: Unreadable(), result) if isinstance(result, dict) else result
 
     monkeypatch.setattr(trainer, "_run", run)
+    monkeypatch.setattr(loop, "_report_the_end", lambda step: None)  # That is a log point.
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     with jax.transfer_guard_device_to_host("disallow"):
         loop.run(1100)
