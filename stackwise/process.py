@@ -3,7 +3,10 @@
 import ctypes
 import os
 import platform
+import warnings
 from pathlib import Path
+
+from stackwise.storage import is_url, local_path
 
 # The parameters of glibc's `mallopt`, from malloc.h.
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
@@ -23,17 +26,34 @@ def tune_allocator() -> bool:
     return all([mallopt(parameter, value) for parameter, value in settings.items()])  # noqa: C419
 
 
-def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path:
+def cache_compilations(
+    folder: str | os.PathLike[str] | None = None, *, max_bytes: int = 2**31
+) -> Path:
     """Keeps JAX's compiled programs in a folder, so that later processes start sooner; returns it.
 
     The default is `JAX_COMPILATION_CACHE_DIR`, or else `stackwise` in the user's cache folder. The
     files are programs, so nobody else should be able to write there. They can be deleted any time.
+    Each call deletes those that are damaged, and the least recently used beyond `max_bytes`.
     """
     from stackwise.fastmath.backends.jax.backend import cache_compilations_in
+    from stackwise.fastmath.backends.jax.cache_upkeep import prune_cache
 
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    path = Path(folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or home / "stackwise")
-    path = path.expanduser().absolute()
+    path = local_path(folder or _default_cache_folder(), "The compilation cache").absolute()
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if os.access(path, os.W_OK):
+        prune_cache(path, max_bytes)
     cache_compilations_in(path)
     return path
+
+
+def _default_cache_folder() -> str:
+    own = f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/stackwise"
+    chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR") or own
+    if not is_url(chosen):
+        return chosen
+    warnings.warn(
+        f"Compiled programs are kept in {own}, since {chosen} is a URL. To leave that to JAX, "
+        "pass --no-compilation-cache, or do not call `cache_compilations`.",
+        stacklevel=3,
+    )
+    return own

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from stackwise.storage import local_copy
+
 LONGEST_LINE = 2**26  # In characters, with the line's end.
 
 # Among more code pages, a few accents in a table are often taken for the letters of another one.
@@ -33,7 +35,7 @@ def opened(path: Path) -> Iterator[Any]:
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
         raise FileNotFoundError(f"{path} {problem}. Give the path of a file.")
-    with path.open("rb") as file:
+    with local_copy(path) as copy, copy.open("rb") as file:
         try:
             yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:

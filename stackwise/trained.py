@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Literal, TextIO, TypeAlias
 
 import numpy as np
@@ -30,6 +29,7 @@ from stackwise.inert_text import csv_cells
 from stackwise.inspection import Summary
 from stackwise.runs import saved_config
 from stackwise.runs.folder import refuse_to_replace_a_runs_file
+from stackwise.storage import as_path, is_file
 from stackwise.supervised import building, from_gin
 from stackwise.supervised.training.data_positions import positions_in
 from stackwise.supervised.training.evaluation import Evaluator
@@ -62,8 +62,8 @@ class TrainedRun:
     """
 
     def __init__(self, folder: FilePath, *, allow_imports: bool = False) -> None:
-        self.folder = Path(folder).expanduser().absolute()
-        if self.folder.is_file():
+        self.folder = as_path(folder).absolute()
+        if is_file(self.folder):
             raise NotADirectoryError(f"{self.folder} is a file. Give the run's folder.")
         self._config, self._allow_imports = self.folder / saved_config.FILE_NAME, allow_imports
         is_there = self.folder.is_dir()
@@ -221,7 +221,7 @@ class TrainedRun:
 
     def export(self, path: FilePath) -> None:
         """Writes the model as StableHLO; see `interop.export`."""
-        refuse_to_replace_a_runs_file(Path(path).expanduser())
+        refuse_to_replace_a_runs_file(as_path(path))
         with self._bindings.in_use():
             interop.export(self.model, path)
 

@@ -6,7 +6,6 @@ import functools
 import os
 import random as python_random
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from stackwise import fastmath, shapes
@@ -19,6 +18,7 @@ from stackwise.base.traits import Traits, has_code_beyond_its_traits
 from stackwise.base.variables import Variable
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Key, Tree
+from stackwise.storage import as_path
 
 if TYPE_CHECKING:
     from stackwise.inspection import Summary
@@ -304,7 +304,7 @@ class Layer:
         A name that ends in `.pkl` or `.gz` gives a file that Trax can load; under the `trax` alias,
         so does any but `.safetensors`. The signature defaults to that of the last `init`.
         """
-        saving.save(self, Path(file_name).expanduser(), weights_only, input_signature)
+        saving.save(self, as_path(file_name), weights_only, input_signature)
 
     def init_from_file(
         self,
@@ -323,7 +323,7 @@ class Layer:
         Raises:
             CheckpointError: If the file is damaged or does not fit. The model is then unchanged.
         """
-        saving.load(self, Path(file_name).expanduser(), weights_only, input_signature, averaged)
+        saving.load(self, as_path(file_name), weights_only, input_signature, averaged)
         return self.weights, self.state
 
     # Copying and pickling

@@ -12,13 +12,14 @@ import numpy as np
 from stackwise.checkpoints.files import naming_damage, replacing
 from stackwise.checkpoints.limits import is_readable, refuse_a_bomb
 from stackwise.fastmath.types import Array
+from stackwise.storage import as_path, local_copy
 
 
 def np_to_file(
     list_of_nparrays: Iterable[Array], file_path: str | os.PathLike[str], compresslevel: int
 ) -> None:
     """Writes arrays atomically. The format lacks bfloat16, so its bits are stored as uint16."""
-    path, arrays = Path(file_path), list(list_of_nparrays)
+    path, arrays = as_path(file_path), list(list_of_nparrays)
     with writing_gzip(path, compresslevel) as file:
         for array in map(np.asarray, arrays):
             bits = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
@@ -30,11 +31,11 @@ def np_to_file(
 
 def np_from_file(file_path: str | os.PathLike[str], compresslevel: int = 0) -> list[np.ndarray]:
     """Reads what `np_to_file` wrote, and refuses a truncated file. `compresslevel` is ignored."""
-    arrays = []
-    with naming_damage(Path(file_path)), gzip.open(file_path) as file:
-        if Path(file_path).stat().st_size == 0:  # A file of no arrays still has a gzip header.
+    arrays, path = [], as_path(file_path)
+    with local_copy(path) as copy, naming_damage(path), gzip.open(copy) as file:
+        if copy.stat().st_size == 0:  # A file of no arrays still has a gzip header.
             raise EOFError("the file is empty")
-        refuse_a_bomb(Path(file_path))
+        refuse_a_bomb(copy)
         try:
             while file.peek(1):
                 arrays.append(np.lib.format.read_array(file, allow_pickle=False))

@@ -18,9 +18,10 @@ import safetensors
 import safetensors.numpy
 
 from stackwise import fastmath, shapes
-from stackwise.checkpoints.files import damaged, naming_damage, replacing
+from stackwise.checkpoints.files import UNFINISHED_SHARDS, damaged, naming_damage, replacing
 from stackwise.errors import CheckpointError
 from stackwise.fastmath.types import Array, Tree
+from stackwise.storage import is_url
 
 FORMAT_VERSION = 1
 # safetensors writes these from NumPy's arrays, but does not read them as such.
@@ -73,11 +74,14 @@ def write_record(path: Path, record: Record) -> None:
     index = None
     scattered = {name: array for name, array in arrays.items() if _spans_processes(array)}
     if scattered:
-        from stackwise.checkpoints.shards import write_shards
+        from stackwise.checkpoints.shards import gathered_in_the_first_process, write_shards
 
         arrays = {name: array for name, array in arrays.items() if name not in scattered}
-        index = write_shards(path, scattered)
-        metadata["shards"] = json.dumps(index)
+        if is_url(path):  # Orbax does not write through fsspec.
+            arrays |= gathered_in_the_first_process(scattered)
+        else:
+            index = write_shards(path, scattered)
+            metadata["shards"] = json.dumps(index)
         if fastmath.process_index() != 0:
             return
     metadata["checksum"] = checksum(metadata, arrays)
@@ -86,23 +90,29 @@ def write_record(path: Path, record: Record) -> None:
             safetensors.numpy.save_file(arrays, partial, metadata)
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"Cannot write {path}, which is unchanged: {error}") from error
-    # Removes the shards of the checkpoints that this one replaces.
-    for folder in path.parent.glob(f"{glob.escape(path.name)}.*.shards"):
-        if index is None or folder.name != index["folder"]:
-            shutil.rmtree(folder, ignore_errors=True)
+    if not is_url(path):
+        _remove_shards(path, but=index["folder"] if index else None)
 
 
-def read_record(path: Path, like: Record | None = None) -> Record:
+def _remove_shards(path: Path, but: str | None) -> None:
+    """Removes the shards of the checkpoints that `path` has replaced, and of killed saves."""
+    for suffix in (".shards", UNFINISHED_SHARDS):
+        for folder in path.parent.glob(f"{glob.escape(path.name)}.*{suffix}"):
+            if folder.name != but:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def read_record(path: Path, like: Record | None = None, *, copy: Path | None = None) -> Record:
     """Reads a file that `write_record` wrote. Nothing in the file is run.
 
     An array that was sharded across processes is sharded like the array of the same name in `like`,
-    if there is one.
+    if there is one. `copy` is the `local_copy` of a file in a bucket.
     """
-    with naming_damage(path), safetensors.safe_open(path, framework="np") as file:
+    with naming_damage(path), safetensors.safe_open(copy or path, framework="np") as file:
         metadata, names = file.metadata() or {}, file.keys()
         _check_version(path, metadata.get("stackwise_format"))
         small = [name for name in names if file.get_slice(name).get_dtype() in _FLOAT8]
-        arrays = _float8_arrays(path) if small else {}
+        arrays = _float8_arrays(copy or path) if small else {}
         arrays |= {name: file.get_tensor(name) for name in names if name not in arrays}
         if metadata.get("checksum") != checksum(metadata, arrays):
             raise damaged(path, "its checksum is wrong")

@@ -15,8 +15,9 @@ from stackwise.checkpoints.files import damaged
 from stackwise.errors import CheckpointError
 from stackwise.extras import require_extra
 from stackwise.fastmath.backends.jax.lazy import jax, jnp, multihost_utils
-from stackwise.fastmath.backends.jax.sharding import is_spread
+from stackwise.fastmath.backends.jax.sharding import is_spread, to_host
 from stackwise.fastmath.types import Array
+from stackwise.storage import is_url
 
 
 def require_orbax() -> None:
@@ -36,10 +37,21 @@ def write_shards(path: Path, arrays: Mapping[str, Array]) -> dict[str, Any]:
     return {"folder": folder.name, "arrays": entries}
 
 
+def gathered_in_the_first_process(arrays: Mapping[str, Array]) -> dict[str, np.ndarray]:
+    """Returns the whole arrays there, and none in the others, which hold only one at a time."""
+    whole = ((name, np.asarray(to_host(x), order="C")) for name, x in arrays.items())
+    return {name: x for name, x in whole if jax.process_index() == 0}
+
+
 def read_shards(
     path: Path, index: Mapping[str, Any], like: Mapping[str, Array]
 ) -> dict[str, Array]:
     """Returns the arrays by name, each sharded like `like[name]` if it can be, or on the host."""
+    if is_url(path):
+        raise CheckpointError(
+            f"{path} keeps arrays in {index['folder']}, which cannot be read from a bucket. Copy "
+            "both to a disk."
+        )
     require_orbax()
     import orbax.checkpoint as ocp
 

@@ -30,16 +30,21 @@ from stackwise.checkpoints.trax_arrays import FlatCheckpoint
 from stackwise.errors import CheckpointError
 from stackwise.fastmath.trees import tree_flatten, tree_leaves
 from stackwise.fastmath.types import Tree
+from stackwise.storage import is_file
 
 SUFFIX = ".pkl.gz"
 _OWN_ENTRY = "stackwise"
 
 
-def read_trax_checkpoint(path: Path) -> FlatCheckpoint | Record:
-    """Reads a file of Trax's `Loop`, `Trainer` or `save_to_file`, or of `write_trax_checkpoint`."""
+def read_trax_checkpoint(path: Path, *, copy: Path | None = None) -> FlatCheckpoint | Record:
+    """Reads a file of Trax's `Loop`, `Trainer` or `save_to_file`, or of `write_trax_checkpoint`.
+
+    `copy` is the `local_copy` of a file in a bucket.
+    """
+    file = copy or path
     with naming_damage(path):
-        refuse_a_bomb(path)
-        content = load_pickle(gzip.decompress(path.read_bytes()), path)
+        refuse_a_bomb(file)
+        content = load_pickle(gzip.decompress(file.read_bytes()), path)
         if _OWN_ENTRY in content:
             own = content[_OWN_ENTRY]
             arrays = dict(own["other_arrays"])
@@ -105,7 +110,7 @@ def _read_slots(path: Path, slots_per_task: int | list[Any]) -> list[list[np.nda
     if not isinstance(slots_per_task, int):
         return [tree_leaves(slots) for slots in slots_per_task]
     slots = [_read_side_file(path, "opt_slots0")]
-    while _side_file(path, f"opt_slots{len(slots)}").exists():
+    while is_file(_side_file(path, f"opt_slots{len(slots)}")):
         slots.append(_read_side_file(path, f"opt_slots{len(slots)}"))
     return slots
 
@@ -116,7 +121,7 @@ def _side_file(path: Path, part: str) -> Path:
 
 def _read_side_file(path: Path, part: str) -> list[np.ndarray]:
     side_file = _side_file(path, part)
-    if not side_file.is_file():
+    if not is_file(side_file):
         raise CheckpointError(
             f"{path} keeps its arrays in {side_file.name}, which is missing. Put it there."
         )

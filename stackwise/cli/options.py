@@ -8,6 +8,7 @@ from pathlib import Path
 from stackwise.compat.alias import alias_imports
 from stackwise.config import load_config, registry
 from stackwise.errors import ConfigError
+from stackwise.storage import as_path, is_url
 
 A_RUN = "a run folder that `stackwise train` wrote"
 
@@ -78,18 +79,18 @@ def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
 
 def is_a_run(name: str) -> bool:
     """Tells a run, even one that is missing or incomplete, from a pretrained model."""
-    path = Path(name).expanduser()
+    path = as_path(name)
     if path.is_dir():
         return not (path / "config.json").exists()
-    return len(path.parts) != 2 or path.parent.is_dir() or path.parts[0] == "runs"
+    return is_url(path) or len(path.parts) != 2 or path.parent.is_dir() or path.parts[0] == "runs"
 
 
 def output_path(name: str | Path, data: str | None = None) -> Path:
     """Returns where a command may write, which is neither its data nor a file that a run needs."""
     from stackwise.runs.folder import refuse_to_replace_a_runs_file
 
-    path = Path(name).expanduser()
-    if path.is_file() and data and path.samefile(Path(data).expanduser()):
+    path = as_path(name)
+    if data and not is_url(path) and path.is_file() and path.samefile(Path(data).expanduser()):
         raise ValueError(f"The output would replace the data, {path}. Choose another file.")
     refuse_to_replace_a_runs_file(path)
     return path

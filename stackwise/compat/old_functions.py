@@ -5,7 +5,6 @@ import logging
 import os
 import pickle
 import pickletools
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +17,7 @@ from stackwise.checkpoints.pickles import load_pickle
 from stackwise.config import registry
 from stackwise.fastmath.types import Array, Key
 from stackwise.runs.seeds import use_seed
+from stackwise.storage import as_path, local_copy
 
 
 def layer_configure(*args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ def log(s: str, stdout: bool = True) -> None:
 def pickle_to_file(obj: Any, file_path: str | os.PathLike[str], gzip: bool = False) -> None:
     """Pickles `obj` atomically."""
     content = pickle.dumps(obj)
-    with replacing(Path(file_path)) as partial:
+    with replacing(as_path(file_path)) as partial:
         partial.write_bytes(_compressed(content) if gzip else content)
 
 
@@ -94,7 +94,8 @@ def _compressed(pickled: bytes) -> bytes:
 
 def unpickle_from_file(file_path: str | os.PathLike[str], gzip: bool = False) -> Any:
     """Unpickles arrays and plain data. A file that could run code is refused."""
-    if gzip:
-        refuse_a_bomb(Path(file_path))
-    content = Path(file_path).read_bytes()
-    return load_pickle(gzip_module.decompress(content) if gzip else content, Path(file_path))
+    with local_copy(as_path(file_path)) as path:
+        if gzip:
+            refuse_a_bomb(path)
+        content = path.read_bytes()
+        return load_pickle(gzip_module.decompress(content) if gzip else content, path)

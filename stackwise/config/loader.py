@@ -47,7 +47,7 @@ def load_config(
     """
     if isinstance(bindings, str):
         bindings = [bindings]
-    sources = [read_config(os.fspath(x), allow_imports=allow_imports) for x in configs]
+    sources = [read_config(x, allow_imports=allow_imports) for x in configs]
     sources += [read_text(x, f"<{x}>", Path(), allow_imports=allow_imports) for x in bindings]
 
     registry.register_built_ins()  # So that a config needs no `import` for them.

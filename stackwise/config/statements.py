@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import os
 import tokenize
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
@@ -12,6 +13,7 @@ from gin import config_parser
 
 from stackwise.config.registry import find_as_gin_does, suggestion
 from stackwise.errors import ConfigError
+from stackwise.storage import as_path, is_file, is_url
 from stackwise.text_files import decode_text
 
 
@@ -59,43 +61,46 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def read_config(
-    name: str,
+    config: str | os.PathLike[str],
     folders: Sequence[Path] = (Path(),),
     *,
     allow_imports: bool = True,
     including: tuple[str, ...] = (),
     line: str | None = None,
 ) -> Iterator[Assignment | Import]:
-    """Yields the statements of the file `name`.
+    """Yields the statements of the file `config`.
 
     That is the first one in `folders`, or else where gin would look, or else the shipped config.
 
     Args:
-        name: The file's name or path.
+        config: The file's name, path or URL.
         folders: Where to look first.
         allow_imports: Whether to look in Python's packages, which runs them.
         including: The files whose includes led to it.
         line: The `file:line` of the last of those includes.
     """
     place = f"{line}: " if line else ""
-    paths = (folder / Path(name).expanduser() for folder in folders)
+    name = str(config) if is_url(config) else os.fspath(config)
     shipped = shipped_configs()
-    found = (
-        next(filter(Path.is_file, paths), None)
-        or find_as_gin_does(name, in_packages=allow_imports)
-        or shipped.get(name.removesuffix(".gin"))
-    )
+    if is_url(config):
+        found = find_as_gin_does(name, in_packages=False) or _first_file([as_path(config)])
+    else:
+        found = (
+            _first_file([folder / as_path(name) for folder in folders])
+            or find_as_gin_does(name, in_packages=allow_imports)
+            or shipped.get(name.removesuffix(".gin"))
+        )
     if found is None:
         nearby = [path.name for folder in folders for path in folder.glob("*.gin")]
         advice = (
             suggestion(name, [*shipped, *nearby]) or f" The shipped ones: {', '.join(shipped)}."
         )
         raise ConfigError(f"{place}'{name}' is neither a gin file nor a shipped config.{advice}")
-    identity = str(found.resolve()) if isinstance(found, Path) else found[0]
+    identity = found[0] if isinstance(found, tuple) else str(found.resolve())
     if identity in including:
         raise ConfigError(f"{place}'{name}' ends up including itself. Remove or rename one file.")
     including = (*including, identity)
-    if isinstance(found, Path):
+    if not isinstance(found, tuple):
         yield from read_file(found, including, allow_imports)
     else:
         source, content = found
@@ -113,6 +118,10 @@ def read_file(
         raise ConfigError(str(error)) from error
     text = _decoded(content, str(path))
     yield from read_text(text, str(path), path.parent, including, allow_imports)
+
+
+def _first_file(paths: list[Path]) -> Path | None:
+    return next(filter(is_file, paths), None)
 
 
 def _decoded(content: bytes, source: str) -> str:

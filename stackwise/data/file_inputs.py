@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Self, cast
 
 import numpy as np
@@ -16,6 +15,7 @@ from stackwise.data.fingerprints import Fingerprint, SplitData
 from stackwise.data.inputs import Inputs, StreamMaker
 from stackwise.data.streams.positions import Example, Position, Resumable, Stream
 from stackwise.errors import CheckpointError
+from stackwise.storage import as_path
 
 
 class FileInputs(Inputs):
@@ -90,7 +90,7 @@ class FileInputs(Inputs):
 
     def save_to(self, folder: str | os.PathLike[str]) -> None:
         """Writes `origin.json`, and any `tokenizer.json`, `labels.json` and `columns.json`."""
-        self.files.save_to(Path(folder).expanduser())
+        self.files.save_to(as_path(folder))
 
 
 class FingerprintedStream:

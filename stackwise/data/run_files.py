@@ -19,6 +19,7 @@ from stackwise.data.fields import CategoryField, TextField
 from stackwise.data.fields.base import Json
 from stackwise.data.fields.registry import field_files_in
 from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
+from stackwise.storage import is_file
 
 Purpose: TypeAlias = Literal["training", "evaluation", "prediction"]
 
@@ -50,7 +51,7 @@ class RunFiles:
     @classmethod
     def saved_in(cls, folder: Path) -> Self:
         """Reads the files that a run folder has, and refuses any that the run did not write."""
-        if not (folder / ORIGIN).is_file():
+        if not is_file(folder / ORIGIN):
             paths = [*field_files_in(folder), *folder.glob(COLUMNS)]
             return cls({path.name: _read_json_text(path) for path in paths}, folder=folder)
         origin = json.loads(_read_json_text(folder / ORIGIN))
@@ -60,7 +61,7 @@ class RunFiles:
             raise ValueError(f"{folder / ORIGIN} is damaged ({error!r}). Restore it.") from error
         files = cls(folder=folder, saved=saved)
         for name, digest in digests.items():
-            if not (folder / name).is_file():
+            if not is_file(folder / name):
                 raise files.missing(name)
             files.texts[name] = _read_json_text(folder / name)
             if _digest(files.texts[name]) != digest:
@@ -90,7 +91,7 @@ class RunFiles:
 
     def differs_from(self, path: Path) -> bool:
         """Tells whether a file exists, and the run has one of its name with another content."""
-        if path.name not in self.texts or not path.is_file():
+        if path.name not in self.texts or not is_file(path):
             return False
         return _digest(_read_json_text(path)) != _digest(self.texts[path.name])
 

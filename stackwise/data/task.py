@@ -35,6 +35,7 @@ from stackwise.data.streams.orders import seed_or_random
 from stackwise.data.streams.positions import Stream
 from stackwise.data.streams.sources import FromSequence
 from stackwise.data.streams.spooling import LazySequence, spooled
+from stackwise.storage import local_path
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 # A row's value for each field, and its cells if they are to be shown beside a prediction.
@@ -146,7 +147,7 @@ class _Reader:
     def parse(self, source: Source) -> list[Sequence[ParsedRow]]:
         """Returns a source's rows, and then its held-out rows if it has any, as arrays may."""
         if isinstance(source, (str, os.PathLike)):
-            source = Path(source).expanduser()
+            source = local_path(source, "The data")
         if self._task.array_names is not None and is_array_source(source):
             splits = array_splits(source, self._task.array_names, self._has_targets)
             return [self._parse_arrays(arrays, place) for place, arrays in splits]

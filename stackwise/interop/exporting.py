@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
@@ -13,6 +12,7 @@ from stackwise.extras import require_extra
 from stackwise.fastmath.backends.jax.lazy import jax
 from stackwise.fastmath.settings import without_optimizations
 from stackwise.fastmath.types import Tree
+from stackwise.storage import as_path
 
 
 def export(
@@ -52,5 +52,5 @@ def export(
     # Optimizations depend on the sizes, and on this machine's devices.
     with without_optimizations(), fastmath.use_backend("jax"):
         exported = jax.export.export(jax.jit(forward), platforms=platforms)(*inputs)
-    with replacing(Path(path).expanduser()) as partial:
+    with replacing(as_path(path)) as partial:
         partial.write_bytes(exported.serialize())

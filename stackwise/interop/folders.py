@@ -1,4 +1,4 @@
-"""Finds a model's folder, on disk or on the Hugging Face Hub, and handles its small files."""
+"""Finds a model's folder, on a disk, in a bucket or on the Hub, and handles its small files."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from stackwise.checkpoints.files import replacing
 from stackwise.extras import import_extra
+from stackwise.storage import as_path, is_file, local_copy
 from stackwise.text_files import read_lines
 
 CONFIG_FILE = "config.json"
@@ -31,8 +32,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def fetch_folder(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
-    """Returns a local folder. For a name on the Hub, it downloads the files that match first."""
-    folder, name = Path(name_or_folder).expanduser(), str(name_or_folder)
+    """Returns a folder as it is. For a name on the Hub, it downloads the files that match first."""
+    folder, name = as_path(name_or_folder), str(name_or_folder)
     if folder.is_dir():
         return folder
     if not _HUB_NAME.fullmatch(name):
@@ -72,6 +73,6 @@ def copy_companion_files(source: Path, target: Path) -> None:
         )
         return
     for name in COMPANION_FILES:
-        original, copy = source / name, target / name
-        if original.exists() and not (copy.exists() and copy.samefile(original)):
-            shutil.copyfile(original, copy)
+        if is_file(source / name):
+            with local_copy(source / name) as original, replacing(target / name) as partial:
+                shutil.copyfile(original, partial)

@@ -6,7 +6,6 @@ functions here check that mapping against the model, and move the arrays in eith
 
 import json
 import os
-from pathlib import Path
 
 from stackwise import fastmath
 from stackwise import layers as tl
@@ -20,6 +19,7 @@ from stackwise.interop.families.mapping import tensors_by_address
 from stackwise.interop.folders import COMPANION_FILES, CONFIG_FILE, TOKENIZER_FILE
 from stackwise.interop.template import Template, arrays_of
 from stackwise.interop.tensors import TENSOR_FILES, read_arrays, write_arrays
+from stackwise.storage import as_path, is_file
 
 
 @configurable("trax.interop")
@@ -62,7 +62,7 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
     if not model.traits.origin:
         raise ValueError("Only a model from `from_pretrained` has a form in transformers.")
     origin = json.loads(model.traits.origin)
-    source, target = Path(origin["folder"]), Path(folder).expanduser()
+    source, target = as_path(origin["folder"]), as_path(folder)
     config = Config(origin["config"], source / CONFIG_FILE)
     family = family_of(config)
     template = Template(family.build(dropout=0.0), family.input_signature())
@@ -74,7 +74,7 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
             "The model's layers have been replaced, so transformers has no form for it. Use "
             "`save_to_file` or `interop.export`."
         )
-    if (target / "config.gin").exists():
+    if is_file(target / "config.gin"):
         raise FileExistsError(f"{target} is a run, whose checkpoint would be lost. Use another.")
     write_arrays(target, tensors, arrays_of(model))
     dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}

@@ -21,6 +21,7 @@ from stackwise.interop.families.family import Family
 from stackwise.interop.families.mapping import WHOLE, Part, Tensor
 from stackwise.interop.folders import read_json
 from stackwise.interop.template import Address
+from stackwise.storage import is_file, local_copy
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"  # Lists the files of a model that has several.
@@ -87,8 +88,9 @@ def _open_tensors(folder: Path, optional_prefix: str) -> Iterator[dict[str, _Sto
     with contextlib.ExitStack() as open_files:
         stored = {}
         for path in _tensor_files(folder):
+            copy = open_files.enter_context(local_copy(path))
             with naming_damage(path):
-                file = open_files.enter_context(safetensors.safe_open(path, framework="np"))
+                file = open_files.enter_context(safetensors.safe_open(copy, framework="np"))
             names = file.keys()
             for name in names:
                 stored[name.removeprefix(optional_prefix)] = _StoredTensor(file, name)
@@ -96,9 +98,9 @@ def _open_tensors(folder: Path, optional_prefix: str) -> Iterator[dict[str, _Sto
 
 
 def _tensor_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_FILE).exists():
+    if is_file(folder / _SINGLE_FILE):
         return [folder / _SINGLE_FILE]
-    if not (folder / _INDEX_FILE).exists():
+    if not is_file(folder / _INDEX_FILE):
         raise FileNotFoundError(
             f"{folder} has no {_SINGLE_FILE}. Pickled weights are not read, since they can run "
             "code; convert them with transformers' `save_pretrained`."

@@ -6,8 +6,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from stackwise.checkpoints.files import replacing
 from stackwise.extras import require_extra
 from stackwise.runs.logs import METRICS_FILE
+from stackwise.storage import as_path
 from stackwise.text_files import read_lines
 
 _HIDDEN = ("gradients_l2", "learning_rate", "steps_per_second", "weights_l2")
@@ -21,7 +23,7 @@ def plot_curves(
     metrics: Sequence[str] | None = None,
 ) -> None:
     """Writes a picture with one panel per metric: a colour per run, dashed for training."""
-    runs = {str(x): _read_curves(Path(x).expanduser() / METRICS_FILE) for x in folders}
+    runs = {str(x): _read_curves(as_path(x) / METRICS_FILE) for x in folders}
     known = dict.fromkeys(name.partition("/")[2] for curves in runs.values() for name in curves)
     usual = sorted((x for x in known if not x.endswith(_HIDDEN)), key=lambda x: x != "loss")
     metrics = [x.removeprefix("eval/").removeprefix("train/") for x in metrics or usual]
@@ -44,7 +46,8 @@ def plot_curves(
                     )
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(Path(path).expanduser())
+    with replacing(as_path(path)) as partial:
+        figure.savefig(partial, format=partial.suffix[1:] or "png")
 
 
 def _plain(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Lets Ctrl-C and SIGTERM take effect between steps, where the run can be saved whole."""
+"""Lets Ctrl-C, SIGTERM and SIGHUP take effect between steps, where the run can be saved whole."""
 
 import contextlib
 import signal
@@ -13,6 +13,8 @@ _DEFAULT_HANDLERS: dict[int, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
 }
+if hasattr(signal, "SIGHUP"):  # Windows has none.
+    _DEFAULT_HANDLERS[signal.SIGHUP] = signal.SIG_DFL
 
 
 @contextlib.contextmanager
@@ -20,14 +22,15 @@ def deferring_interrupts() -> Iterator[Callable[[], bool]]:
     """Yields a function that tells whether a signal has come, which then acts as the block ends.
 
     Several processes get the same answer, whichever of them got the signal. A second signal acts at
-    once, in case the step hangs. The program's own handlers are respected.
+    once, in case the step hangs. The program's own handlers are respected, and so is `nohup`.
     """
     received: list[int] = []
     ballot = Ballot() if fastmath.process_count() > 1 else None
 
     def defer(number: int, _frame: object) -> None:
         received.append(number)
-        signal.signal(number, _DEFAULT_HANDLERS[number])
+        if number in (signal.SIGINT, signal.SIGTERM):  # A hangup comes from shell and kernel both.
+            signal.signal(number, _DEFAULT_HANDLERS[number])
 
     def is_interrupted() -> bool:
         if ballot is None:

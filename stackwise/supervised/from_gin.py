@@ -5,7 +5,6 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import gin
@@ -20,6 +19,7 @@ from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
 from stackwise.runs import saved_config
 from stackwise.runs.saved_config import TRAIN
+from stackwise.storage import local_path
 from stackwise.supervised import building
 
 
@@ -61,7 +61,7 @@ def bind_data(
 ) -> None:
     """Binds the macros through which a config takes its data, for the values that are given."""
     if path is not None:
-        path = Path(path).expanduser()
+        path = local_path(path, "The data")
         # An absolute path lets the saved config work from any folder.
         _bind_macro(config_name, "DATA", str(path.absolute()), "--data", "text_inputs.path")
         if not path.exists():

@@ -23,6 +23,7 @@ from stackwise.optimizers.arrays import WeightArrays
 from stackwise.runs.folder import RunFolder
 from stackwise.runs.retention import StepPredicate, at_first_and_every
 from stackwise.runs.seeds import use_seed
+from stackwise.storage import as_path
 from stackwise.supervised import building, from_gin
 from stackwise.supervised.legacy.trainer import (
     OptState,
@@ -225,7 +226,7 @@ def train(
     if folder is not None and (loop.step == 0 or loop.step < steps):
         _save_files(files, folder)
     if init_checkpoint is not None and loop.step == 0:
-        _warn_of_other_files(files, Path(init_checkpoint).expanduser())
+        _warn_of_other_files(files, as_path(init_checkpoint))
     if sharding and init_checkpoint is not None and loop.step == 0:
         train_model.init_from_file(init_checkpoint, weights_only=True)
     config.warn_about_unused_bindings()
@@ -262,7 +263,7 @@ def _inputs_and_files(
     inputs: Inputs | Callable[[], Inputs], output_dir: str | os.PathLike[str] | None
 ) -> tuple[Inputs, RunFiles]:
     """Makes the inputs. A run that goes on keeps its tokenizer, its labels and its split."""
-    folder = Path(output_dir or "").expanduser()
+    folder = as_path(output_dir or "")
     goes_on = output_dir is not None and find_checkpoint(folder)
     saved = RunFiles.saved_in(folder) if goes_on else RunFiles()
     with saved.in_use():

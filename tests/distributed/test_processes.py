@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -278,3 +279,24 @@ def test_a_process_that_is_alone_on_its_machine_sees_all_gpus(environment, gpus,
     with mock.patch.dict(os.environ, environment, clear=True):
         distributed.initialize()
     assert settings["jax_cuda_visible_devices"] == gpus
+
+
+@pytest.mark.slow
+def test_sharded_weights_go_to_a_bucket_as_one_file(start, config, on_one_device, tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    pytest.importorskip("upath")
+    script = f"""
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+import buckets, gin, stackwise.cli
+buckets.stand_in_for_gcs({str(tmp_path / "gcs")!r})
+train = ["train", {str(config)!r}, "--output-dir", "gs://b/run", *{FULL!r}, "--steps"]
+assert stackwise.cli.main([*train, "2", "--num-processes", "2", *sys.argv[1:]]) == 0
+gin.clear_config()
+assert stackwise.cli.main([*train, "4"]) == 0
+"""
+    chief, _ = finish(start(lambda at, i: ["-c", script, "--coordinator", at, "--process-id", i]))
+    assert "Resuming from step 2 of gs://b/run" in chief
+    folder = tmp_path / "gcs" / "b" / "run"
+    assert (saved_step(folder), list(folder.glob("*.shards"))) == (4, [])
+    assert_allclose(losses(folder), on_one_device[:4], rtol=0, atol=1e-5)

@@ -2,6 +2,7 @@
 
 import struct
 
+import pytest
 from helpers import BATCH, X, evaluated_loop, logged, make_loop, saved_step
 from numpy.testing import assert_allclose
 from tensorboardX.proto.event_pb2 import Event
@@ -52,6 +53,18 @@ def test_tensorboard_gets_the_same_numbers(tmp_path):
     evaluated_loop(output_dir=tmp_path).run(1)
     loss = events_in(tmp_path / "eval")[1, "metrics/loss"]
     assert_allclose(loss, logged(tmp_path)[0]["eval/loss"], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_tensorflow_reads_the_events_and_their_checksums(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    for _ in range(2):
+        evaluated_loop(output_dir=tmp_path, eval_at=lambda _: True).run(2)
+    records = tf.data.TFRecordDataset(str(max((tmp_path / "eval").iterdir())))
+    version, restart, *rest = map(Event.FromString, records.as_numpy_iterator())
+    assert version.file_version == "brain.Event:2"
+    assert (restart.step, restart.session_log.status) == (3, restart.session_log.START)
+    assert [event.step for event in rest] == [3, 3, 4, 4]
 
 
 def test_each_of_several_tasks_has_its_own_events(tmp_path):

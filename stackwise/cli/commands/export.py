@@ -1,11 +1,11 @@
 """`stackwise export`: writes a run's model in a form that runs without Stackwise."""
 
 import argparse
-from pathlib import Path
 
 import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
+from stackwise.storage import as_path
 
 SUMMARY = "write a model that runs without this library"
 COMPUTES = True
@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise import interop
 
     run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
-    folder = Path(arguments.run_dir).expanduser()
+    folder = as_path(arguments.run_dir)
     if arguments.transformers:
         path = arguments.output or folder / "transformers"
         interop.save_pretrained(run.model, path)

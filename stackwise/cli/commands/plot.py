@@ -1,10 +1,10 @@
 """`stackwise plot`: draws the curves of one run, or of several together."""
 
 import argparse
-from pathlib import Path
 
 from stackwise.cli import options
 from stackwise.cli.output import show
+from stackwise.storage import as_path
 
 SUMMARY = "draw the curves of losses and metrics"
 COMPUTES = False
@@ -21,6 +21,6 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise.runs.curves import plot_curves
 
     folder = arguments.runs[0] if len(arguments.runs) == 1 else ""
-    path = Path(arguments.output or Path(folder, "curves.png"))
+    path = as_path(arguments.output or as_path(folder) / "curves.png")
     plot_curves(arguments.runs, path, arguments.metric)
     show(f"Wrote {path}.")

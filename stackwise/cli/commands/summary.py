@@ -1,12 +1,12 @@
 """`stackwise summary`: prints a table of the layers of a config's model, or of a trained one."""
 
 import argparse
-from pathlib import Path
 
 import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
 from stackwise.config import shipped_configs
+from stackwise.storage import as_path
 
 SUMMARY = "list a model's layers"
 COMPUTES = True
@@ -25,7 +25,7 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise.supervised.from_gin import untrained_model
 
     name = arguments.run_dir
-    if not Path(name).expanduser().is_dir() or name in shipped_configs():
+    if not as_path(name).is_dir() or name in shipped_configs():
         options.load_configs([name], arguments)
         model, batch = untrained_model()
         show(model.summary(batch))

@@ -7,6 +7,7 @@ from stackwise.cli import options
 from stackwise.config import load_config, registry
 from stackwise.config.statements import Assignment, read_file
 from stackwise.errors import ConfigError
+from stackwise.storage import as_path
 
 SUMMARY = "train a model, or go on with a run"
 COMPUTES = True
@@ -64,7 +65,7 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.steps is not None:
         load_config(bindings=[f"trainer_lib.train.steps = {arguments.steps}"])
     run_name = "-".join(_stem(name) for name in (*files, arguments.data) if name) or "run"
-    folder = Path(arguments.output_dir or Path("runs", run_name)).expanduser()
+    folder = as_path(arguments.output_dir or Path("runs", run_name))
     if arguments.data is None:
         _refuse_to_forget_the_data(folder)
     place = arguments.coordinator, arguments.num_processes, arguments.process_id

@@ -11,6 +11,7 @@ from stackwise.config import configurable
 from stackwise.data.stages.pipelines import Stage
 from stackwise.data.streams.positions import Example, StageState, Stream, run_stateful
 from stackwise.errors import CheckpointError
+from stackwise.storage import as_path
 
 data_counters: dict[str, int] = {}  # By name, for the whole process, as in Trax.
 
@@ -85,4 +86,4 @@ def _checked_copy(counters: Mapping[str, int]) -> dict[str, int]:
 
 
 def _counters_file(output_dir: str | os.PathLike[str], host_id: int | None) -> Path:
-    return Path(output_dir).expanduser() / f"data_counters{host_id or 0}.pkl"
+    return as_path(output_dir) / f"data_counters{host_id or 0}.pkl"

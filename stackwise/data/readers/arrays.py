@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 import numpy as np
 
 from stackwise.data.streams.spooling import spooled_bytes
+from stackwise.storage import local_path
 from stackwise.text_files import opened
 
 _IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -33,7 +34,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
     The files may be gzipped. The arrays are mapped into memory, so they may be larger than it.
     """
-    path = Path(path).expanduser()
+    path = local_path(path, "The data")
     files = sorted(filter(_is_array_file, path.iterdir())) if path.is_dir() else [path]
     if not files:
         raise FileNotFoundError(f"{path} holds no .npy, .npz or IDX file.")

@@ -21,6 +21,7 @@ from stackwise.data.readers.rows import (
     row_with_columns,
 )
 from stackwise.data.streams.spooling import spooled
+from stackwise.storage import local_path
 from stackwise.text_files import LONGEST_LINE, TextFile
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -43,7 +44,7 @@ def read_table(
         ValueError: If a row cannot be read. The message has the file, the line and the cause.
     """
     names = as_names(columns)
-    rows = table_rows(Path(path).expanduser(), names, encoding)
+    rows = table_rows(local_path(path, "The data"), names, encoding)
     return spooled(tuple(row.cells[name] for name in names) for row in rows)
 
 

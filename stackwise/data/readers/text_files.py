@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from stackwise.storage import local_path
 from stackwise.text_files import TextFile
 
 _LONGEST_PIECE = 2**16
@@ -18,7 +19,7 @@ def text_pieces(path: str | os.PathLike[str] | None, encoding: str | None = None
     if path is None:
         yield _python_manual()
         return
-    root = Path(path).expanduser()
+    root = local_path(path, "The data")
     files = sorted(_visible_files(root)) if root.is_dir() else [root]
     if not files:
         raise FileNotFoundError(f"{root} holds no file. Give a text file, or a folder of them.")

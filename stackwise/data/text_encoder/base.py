@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Container, Iterable
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from stackwise.data.text_encoder.strings import native_to_unicode
+from stackwise.storage import local_path
 from stackwise.text_files import decode_text
 
 FileName: TypeAlias = str | os.PathLike[str]
@@ -29,7 +29,7 @@ def strip_ids(ids: Iterable[int], ids_to_strip: Container[int]) -> list[int]:
 
 def read_tokens(filename: FileName) -> list[str]:
     """Returns a file's lines, stripped. An empty line counts, since a line's place is its id."""
-    text = decode_text(Path(filename).read_bytes(), str(filename))
+    text = decode_text(local_path(filename, "A vocabulary").read_bytes(), str(filename))
     if not text.strip():
         raise ValueError(f"{filename} is empty. A vocabulary has one token on each line.")
     return [line.strip() for line in text.removesuffix("\n").split("\n")]
@@ -37,7 +37,8 @@ def read_tokens(filename: FileName) -> list[str]:
 
 def write_lines(filename: FileName, lines: Iterable[str]) -> None:
     """Writes UTF-8, with the same line ends on every system."""
-    Path(filename).write_bytes("".join(f"{line}\n" for line in lines).encode())
+    path = local_path(filename, "A vocabulary")
+    path.write_bytes("".join(f"{line}\n" for line in lines).encode())
 
 
 class TextEncoder:

@@ -4,7 +4,6 @@ import collections
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -22,6 +21,7 @@ from stackwise.runs.folder import RunFolder
 from stackwise.runs.history import History
 from stackwise.runs.reporting import SummaryWriter
 from stackwise.runs.seeds import use_seed
+from stackwise.storage import as_path
 from stackwise.supervised import building
 from stackwise.supervised.lr_schedules import Schedule
 from stackwise.supervised.training import Loop
@@ -152,7 +152,7 @@ class Trainer:
     def save_gin(self) -> None:
         """Writes `config.gin`, as every checkpoint does too."""
         if (folder := self._loop.output_dir) is not None:
-            saved_config.write_config(Path(folder), saved_config.config_text(self._seed))
+            saved_config.write_config(as_path(folder), saved_config.config_text(self._seed))
 
     def evaluation_round(
         self, inputs_stream: Any, weights: Tree, state: Tree, rng: Any

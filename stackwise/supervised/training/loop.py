@@ -30,6 +30,7 @@ from stackwise.runs.progress import Display
 from stackwise.runs.reporting import Reporter, SummaryWriter, add_summary
 from stackwise.runs.retention import Retention, StepPredicate, at_first_and_every
 from stackwise.runs.seeds import use_seed
+from stackwise.storage import as_path
 from stackwise.supervised.callbacks import TrainingStepCallback
 from stackwise.supervised.training import data_positions
 from stackwise.supervised.training.eval_model import EvalModel
@@ -61,7 +62,8 @@ class Loop:
         eval_model: The model to evaluate, which is given the training weights and state. By
             default it is `model.with_mode('eval')`.
         eval_tasks: One `EvalTask`, or several.
-        output_dir: The folder for checkpoints and logs; without one nothing is written.
+        output_dir: The folder for checkpoints and logs, which may be in `gs://` or `s3://`.
+            Without one nothing is written.
         checkpoint_at: Tells by step when to replace `model.safetensors`. By default that is step 1
             and every `n_steps_per_checkpoint` of the first task. The end of `run` always does.
         checkpoint_low_metric: Keeps `lowest_<metric>.safetensors` for this metric.
@@ -372,7 +374,7 @@ class Loop:
         `filename` needs no suffix. Only the default checkpoint may be absent, with a warning.
         """
         own_folder = self._folder.path if self._folder else None
-        folder = own_folder if directory is None else Path(directory).expanduser()
+        folder = own_folder if directory is None else as_path(directory)
         if folder is None:
             raise ValueError("This loop has no output_dir. Pass the checkpoint's `directory`.")
         path = formats.find_checkpoint(folder, filename or "model")
@@ -383,7 +385,7 @@ class Loop:
             self._resume(path or folder / (filename or formats.file_name("model")))
 
     def _open(self, folder: RunFolder) -> None:
-        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.create()
         saved_config.warn_about_unsaved_bindings()
         self._start_logs()
         with folder.reading():
