@@ -12,7 +12,7 @@ import numpy as np
 
 from stackwise import fastmath, interop
 from stackwise.base import Layer
-from stackwise.base.compiling import compiled_call
+from stackwise.base.compiled.cache import compiled_call
 from stackwise.base.stack import as_items, as_stack
 from stackwise.checkpoints.formats import checkpoint_meant_by, read_checkpoint
 from stackwise.checkpoints.record import Record

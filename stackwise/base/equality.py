@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stackwise.base.attributes import settings_of
 from stackwise.base.binding import read
+from stackwise.base.compiled.attributes import settings_of
 from stackwise.base.copying import is_layer
 from stackwise.base.traits import Traits, portable_functions
 from stackwise.base.variables import Variable

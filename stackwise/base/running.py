@@ -9,9 +9,10 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from stackwise import fastmath, shapes
-from stackwise.base import nesting, problems
+from stackwise.base import nesting
 from stackwise.base.backward import with_custom_backward
 from stackwise.base.binding import Binding, read, write_state
+from stackwise.base.compiled import problems
 from stackwise.base.errors import layer_error, passing_through
 from stackwise.base.paths import paths_of_leaves, walk
 from stackwise.base.variables import Variable

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, PureLayer, problems
+from stackwise.base import Layer, PureLayer
 from stackwise.base.binding import read, write_state
 from stackwise.base.carrying import StateCarrier
+from stackwise.base.compiled import problems
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.nesting import check_length

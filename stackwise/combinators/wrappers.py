@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, problems
+from stackwise.base import Layer
 from stackwise.base.binding import current_binding, read, write_state
 from stackwise.base.carrying import StateCarrier
+from stackwise.base.compiled import problems
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.nesting import check_length
 from stackwise.base.traits import STOCK

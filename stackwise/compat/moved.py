@@ -68,7 +68,7 @@ MODULES = {
     "optimizers.step": "optimizers.trainer.step",
     "optimizers.trainable": "optimizers.arrays",
     "optimizers.waiting": "optimizers.trainer.queue",
-    "supervised.compiled": "base.compiling",
+    "supervised.compiled": "base.compiled.cache",
     "supervised.data_positions": "supervised.training.data_positions",
     "supervised.decoding_loop": "decoding.loop",
     "supervised.eval_model": "supervised.training.eval_model",

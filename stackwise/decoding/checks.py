@@ -10,8 +10,8 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.attributes import Snapshot
-from stackwise.base.compiling import cache_of, compiled, compiled_call
+from stackwise.base.compiled.attributes import Snapshot
+from stackwise.base.compiled.cache import cache_of, compiled, compiled_call
 from stackwise.base.equality import runs_on_any_backend
 from stackwise.decoding.incremental import IncrementalModel
 from stackwise.distributed import to_host

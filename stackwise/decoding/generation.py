@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy
 
 from stackwise import fastmath
-from stackwise.base import Layer, problems
-from stackwise.base.compiling import compiled
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
+from stackwise.base.compiled.cache import compiled
 from stackwise.base.paths import predicts_next_token
 from stackwise.decoding import loop
 from stackwise.decoding.checks import require_incremental

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy
 
 from stackwise import fastmath
-from stackwise.base import Layer, problems
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
 from stackwise.decoding.incremental import IncrementalModel
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.sampling import draw_ids

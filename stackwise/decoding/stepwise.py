@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stackwise.base import Layer, problems
-from stackwise.base.compiling import compiled
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
+from stackwise.base.compiled.cache import compiled
 from stackwise.base.modes import mode_of, state_is_a_cache
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_items

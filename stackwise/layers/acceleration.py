@@ -5,7 +5,7 @@ import numpy
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.binding import current_binding
-from stackwise.base.compiling import compiled_call
+from stackwise.base.compiled.cache import compiled_call
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.traits import STOCK
 from stackwise.combinators.wrappers import Wrapper

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable
 
 from stackwise import fastmath, shapes
-from stackwise.base import Fn, Layer, PureLayer, problems
+from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.binding import read
+from stackwise.base.compiled import problems
 from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_items, as_stack

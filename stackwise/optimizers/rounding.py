@@ -2,7 +2,7 @@
 
 import ml_dtypes
 
-from stackwise.base import problems
+from stackwise.base.compiled import problems
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 

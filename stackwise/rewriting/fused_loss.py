@@ -4,7 +4,8 @@ import functools
 import math
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, problems
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
 from stackwise.base.stack import as_items
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import apply_on_stack, runs_in_order

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from stackwise import shapes
-from stackwise.base import Layer, problems
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random

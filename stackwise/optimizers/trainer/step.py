@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, problems
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
 from stackwise.base.variables import Variable
 from stackwise.distributed.layout import Layout, Placement
 from stackwise.fastmath import numpy as np

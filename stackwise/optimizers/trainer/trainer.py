@@ -9,7 +9,7 @@ import numpy
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.attributes import Snapshot
+from stackwise.base.compiled.attributes import Snapshot
 from stackwise.distributed.feeding import TrainingFeed
 from stackwise.distributed.layout import Layout
 from stackwise.distributed.meshes import requested_mesh

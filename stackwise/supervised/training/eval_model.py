@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.attributes import Snapshot
+from stackwise.base.compiled.attributes import Snapshot
 from stackwise.base.copying import copy_tree
 from stackwise.checkpoints.averages import average_in, changes_evaluation, has_average_or_mask
 from stackwise.optimizers import MovingAverage, Trainer

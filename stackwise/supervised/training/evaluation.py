@@ -10,8 +10,9 @@ from typing import Self
 import numpy
 
 from stackwise import fastmath, shapes
-from stackwise.base import Layer, problems
-from stackwise.base.attributes import Snapshot
+from stackwise.base import Layer
+from stackwise.base.compiled import problems
+from stackwise.base.compiled.attributes import Snapshot
 from stackwise.base.stack import as_stack
 from stackwise.distributed.feeding import evaluation_batches
 from stackwise.distributed.layout import Layout

@@ -7,7 +7,7 @@ import numpy as np
 
 from stackwise import shapes
 from stackwise.base import Layer
-from stackwise.base.compiling import compiled_call
+from stackwise.base.compiled.cache import compiled_call
 from stackwise.base.paths import predicts_next_token
 from stackwise.base.stack import as_items, inputs_from_stack
 from stackwise.combinators import Serial

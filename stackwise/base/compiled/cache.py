@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from stackwise import fastmath
-from stackwise.base.attributes import Snapshot
+from stackwise.base.compiled.attributes import Snapshot
 from stackwise.base.layer import Layer
 from stackwise.base.variables import Variable
 from stackwise.fastmath.settings import current_precision, optimizations_are_on
