@@ -87,12 +87,14 @@ class Snapshot:
         self._containers.append(vars(layer).values())
         is_frozen = layer.own_weights.is_frozen, layer.own_state.is_frozen
         settings = [(name, self._key(value, 0)) for name, value in settings_of(layer).items()]
-        return frozenset([("type", type(layer)), ("is_frozen", is_frozen), *settings])
+        kind: type = type(layer)
+        return frozenset([("type", kind), ("is_frozen", is_frozen), *settings])
 
     def _key(self, value: Any, depth: int) -> Hashable:
         """Returns a key for a value that lies inside `depth` objects, not counting containers."""
         if isinstance(value, _SCALARS):
-            return type(value), value if value == value else "nan"
+            kind: type = type(value)
+            return kind, value if value == value else "nan"
         if is_layer(value):
             if id(value) not in self._numbers:
                 self._numbers[id(value)] = len(self._layers)

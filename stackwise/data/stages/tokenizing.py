@@ -20,6 +20,7 @@ from stackwise.data.text_encoder import (
 from stackwise.data.text_encoder.base import FileName
 from stackwise.data.text_encoder.sentence_piece import SentencePieceEncoder
 from stackwise.data.text_encoder.subword import count_tokens
+from stackwise.storage import local_path
 
 Keys: TypeAlias = Collection[int | str] | None
 VocabType: TypeAlias = Literal["subword", "char", "sentencepiece", "bert", "bert-lowercase"]
@@ -112,7 +113,7 @@ def build_subword_vocab(
     The size is as near to `target_size` as the texts allow. Ids 0 and 1 are padding and EOS. Any
     text, even one with unseen characters, comes back unchanged from `tokenize` and `detokenize`.
     """
-    path = Path(vocab_file).expanduser()
+    path = local_path(vocab_file, "A vocabulary")
     path.parent.mkdir(parents=True, exist_ok=True)
     if not (counts := count_tokens(texts)):
         raise ValueError("There is no text to learn from. Has the stream been used up?")

@@ -2,7 +2,6 @@
 
 import math
 import os
-from pathlib import Path
 from typing import TypeAlias
 
 import numpy
@@ -18,6 +17,7 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.core import Dense
 from stackwise.layers.validation import require_size
+from stackwise.storage import local_path
 
 ArrayOrFile: TypeAlias = Array | str | os.PathLike[str]
 
@@ -87,8 +87,9 @@ class MemoryAttention(Layer):
 
 
 def _loaded(array: ArrayOrFile) -> Array:
-    is_file = isinstance(array, (str, os.PathLike))
-    return numpy.load(Path(array).expanduser(), mmap_mode="r") if is_file else array
+    if isinstance(array, (str, os.PathLike)):
+        return numpy.load(local_path(array, "A memory table"), mmap_mode="r")
+    return array
 
 
 class _MemoryTable(Layer):

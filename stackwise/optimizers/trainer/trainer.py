@@ -229,7 +229,7 @@ class Trainer:
         try:
             with self._resident.lock:
                 self.flush()
-                metrics = self._run(lambda program, old: program.run_one(old, *arguments))
+                metrics: Metrics = self._run(lambda step, old: step.run_one(old, *arguments))
         except LayerError as error:
             if not (self._chooses_its_layout and self.layout.lacks_per_device_mode(error)):
                 raise

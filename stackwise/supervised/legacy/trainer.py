@@ -15,6 +15,7 @@ from stackwise.data.streams.positions import has_position
 from stackwise.data.streams.sources import cycled
 from stackwise.distributed.meshes import n_batch_parts
 from stackwise.fastmath.types import Tree
+from stackwise.inert_text import printable
 from stackwise.optimizers import Optimizer
 from stackwise.runs import saved_config
 from stackwise.runs.folder import RunFolder
@@ -166,7 +167,7 @@ class Trainer:
 
     def log_step(self, step_message: str) -> None:
         """Prints a message after the step's number."""
-        print(f"step {self.step:>6}  {step_message}", flush=True)
+        print(printable(f"step {self.step:>6}  {step_message}"), flush=True)
 
     def log_metrics(
         self, metrics: Mapping[str, Any], summ_writer: SummaryWriter | None, log_prefix: str

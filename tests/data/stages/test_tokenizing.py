@@ -151,6 +151,7 @@ def test_convert_to_unicode():
         (lambda: data.vocab_size(), ValueError, "Give vocab_file"),
         (lambda: data.vocab_size(vocab_file="absent.subword"), OSError, "gs://trax-ml/vocabs/"),
         (lambda: data.vocab_size("bert", "v", "gs://bucket"), ValueError, "Copy gs://bucket.v to"),
+        (lambda: data.build_subword_vocab(["a"], "gs://b/v"), ValueError, "Give a local path"),
         (lambda: data.sentencepiece_tokenize([]), ValueError, "Give spm_path"),
         (lambda: data.tokenize("text", vocab_type="char"), TypeError, r"Pass `\[text\]`"),
         (lambda: ids(("a", 1), vocab_type="char"), TypeError, r"keys=\[0\]"),
