@@ -47,6 +47,11 @@ def test_a_language_model_continues_a_text():
     assert f"the {text}\n" == RECORDED["language_model"]["printed"][1]
 
 
+def test_a_negative_number_of_tokens_is_refused():
+    with pytest.raises(ValueError, match="must be at least 0; got -1"):
+        stackwise.load("runs/language_model").generate("the ", max_tokens=-1)
+
+
 def test_runs_and_the_program_keep_their_bindings_apart():
     gin.bind_parameter("trax.layers.Dense.use_bias", False)
     before = gin.config_str()

@@ -14,6 +14,7 @@ from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
 from stackwise.fastmath.types import Array, DType, Function, Key
+from stackwise.storage import local_path
 
 __all__ = [
     "AtariConvInit",
@@ -187,7 +188,7 @@ def InitializerFromFile(path: str | os.PathLike[str]) -> Initializer:
 
 @portable
 def _from_file(shape: Sequence[int], rng: Key, *, path: str | os.PathLike[str]) -> Array:
-    values = numpy.load(path, allow_pickle=False)
+    values = numpy.load(local_path(path, "An initializer's file"), allow_pickle=False)
     if values.shape != tuple(shape):
         raise ValueError(f"{path} has the shape {values.shape}, but the layer needs {shape}.")
     return np.asarray(values)

@@ -1,6 +1,7 @@
 """Weights in 16 bits, which are updated in float32 and rounded back."""
 
 import ml_dtypes
+import numpy
 
 from stackwise.base.compiled import problems
 from stackwise.fastmath import numpy as np
@@ -10,7 +11,7 @@ ROUNDED_AWAY = (
     "Most of the update to an array of bfloat16 or float16 weights was lost in rounding. Keep the "
     "weights in float32, and train with precision='bfloat16' for speed."
 )
-_NARROW = (ml_dtypes.bfloat16, np.float16)
+_NARROW = (ml_dtypes.bfloat16, numpy.float16)
 
 
 def in_full_precision(x: Array) -> Array:

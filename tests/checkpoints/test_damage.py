@@ -2,6 +2,7 @@ import contextlib
 import gzip
 import io
 import pickle
+import re
 import shutil
 import struct
 import zlib
@@ -119,6 +120,8 @@ def test_a_mutated_vocabulary_works_or_gives_our_error(folder, vocabularies, kin
         ids = next(data.tokenize(["the cats é ☃"], **options))
         assert all(ids < data.vocab_size(**options))
         assert isinstance(data.detokenize(ids, **options), str)
+    except UnicodeWarning as warning:
+        assert re.search(r"mutated.*: the file is not UTF-8", str(warning))  # noqa: PT017
     except ValueError as error:
         assert (type(error), "vocab" in str(error) or "mutated" in str(error)) == (ValueError, True)  # noqa: PT017
 

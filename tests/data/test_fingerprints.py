@@ -115,7 +115,7 @@ def test_a_change_of_text_is_named_and_so_is_a_leak(text, expected):
     Path("a.txt").write_text(TEXT)
     before = data.text_inputs("a.txt")
     Path("b.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
-    resumed(before, data.text_inputs("b.txt"))
+    resumed(before, data.text_inputs("b.txt", encoding="utf-16"))
     Path("a.txt").write_text(text)
     with pytest.warns(UserWarning, match=CHANGED + "|" + LEAKS) as caught:
         _, stream = resumed(before, data.text_inputs("a.txt"))

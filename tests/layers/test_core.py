@@ -136,6 +136,8 @@ def test_initializer_from_file(tmp_path):
     assert_array_equal(applied(tl.Weights(initializer, X.shape), ()), X)
     with pytest.raises(ValueError, match=r"has the shape \(8, 6\)"):
         initializer((6, 8), KEY)
+    with pytest.raises(ValueError, match="cannot be at a URL such as memory://bucket"):
+        tl.InitializerFromFile("memory://bucket/w.npy")(X.shape, KEY)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def test_a_run_learns_and_fills_its_folder(tmp_path, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[:3]] == ["Using", "Compiling", "Compiling"]
     assert [line.split()[:3] for line in lines[3:]] == [
-        ["step", s, "train/loss"] for s in ("1", "20", "40")
+        ["step", s, "train/loss"] for s in ("1", "20", "40", "45")
     ]
 
 
