@@ -11,7 +11,7 @@ from typing import Literal, TextIO, TypeAlias
 import numpy as np
 
 from stackwise import fastmath, interop
-from stackwise.base import Layer
+from stackwise.base import Layer, saving
 from stackwise.base.compiled.cache import compiled_call
 from stackwise.base.stack import as_items, as_stack
 from stackwise.checkpoints.formats import checkpoint_meant_by, read_checkpoint
@@ -22,6 +22,7 @@ from stackwise.config.reports import SeparateBindings
 from stackwise.data import FileInputs, Inputs, run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.data.fingerprints import Fingerprint
+from stackwise.data.streams.positions import Position
 from stackwise.decoding.text import sample_text
 from stackwise.distributed.layout import Layout
 from stackwise.errors import ConfigError
@@ -97,7 +98,10 @@ class TrainedRun:
             if self._model is None:
                 with self._files.in_use():
                     model = building.build_model(from_gin.configured("model"), "eval")
-                model.init_from_file(self._checkpoint, averaged=True)
+                record = saving.load(model, self._checkpoint, False, None, averaged=True)
+                position = _training_position(record)
+                if self._files.saved and isinstance(position, dict) and "files" in position:
+                    self._files.require_digests(position["files"])
                 self._model = model
             return self._model
 
@@ -256,9 +260,7 @@ class TrainedRun:
 
     def _fingerprint_in_checkpoint(self) -> Fingerprint:
         """Returns what is known of the data if the folder has no fingerprint: at least its size."""
-        record = read_checkpoint(self._checkpoint)
-        positions = positions_in(record) if isinstance(record, Record) else {}
-        return Fingerprint.in_position(positions.get("data/train0", [None])[0])
+        return Fingerprint.in_position(_training_position(read_checkpoint(self._checkpoint)))
 
     def _predictions(self, inputs: FileInputs) -> Iterator[Prediction]:
         model = self.model
@@ -266,6 +268,12 @@ class TrainedRun:
         for batch in inputs.eval_stream(1):
             outputs, _ = compiled_call(model, as_stack(batch), *arrays)
             yield from inputs.decode(np.asarray(as_items(outputs)[0]))
+
+
+def _training_position(saved: object) -> Position:
+    """Returns where a checkpoint's training stream stood, or None."""
+    positions = positions_in(saved) if isinstance(saved, Record) else {}
+    return positions.get("data/train0", [None])[0]
 
 
 def _with_rows(inputs: Inputs) -> FileInputs:

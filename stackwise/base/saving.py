@@ -98,8 +98,8 @@ def save(model: Layer, path: Path, weights_only: bool, signature: shapes.Signatu
 
 def load(
     model: Layer, path: Path, weights_only: bool, signature: shapes.Signature, averaged: bool
-) -> None:
-    """Implements `Layer.init_from_file`."""
+) -> Record:
+    """Implements `Layer.init_from_file`; returns what the file holds."""
     path = checkpoint_meant_by(path)
     saved = read_checkpoint(path)
     with naming_damage(path):
@@ -122,6 +122,7 @@ def load(
         model.init_signature = shapes.signature(signature)
     elif model.init_signature is None and saved_signature is not None:
         model.init_signature = _inputs_for(model, saved_signature, path)
+    return record
 
 
 def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Signature:

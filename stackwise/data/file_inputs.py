@@ -14,7 +14,6 @@ from stackwise.data.fields import Field, Prediction
 from stackwise.data.fingerprints import Fingerprint, SplitData
 from stackwise.data.inputs import Inputs, StreamMaker
 from stackwise.data.streams.positions import Example, Position, Resumable, Stream
-from stackwise.errors import CheckpointError
 from stackwise.storage import as_path
 
 
@@ -125,22 +124,11 @@ class FingerprintedStream:
         saved = Fingerprint.in_position(state)
         self._inputs.go_on_from(saved)  # It comes first, since a tokenizer depends on the split.
         if saved.content is not None:
-            self._refuse_other_files(state["files"])
+            self._inputs.files.require_digests(state["files"])
             self.checked_paths = self._data.paths
         self._data.warn_of_another_order(saved)
         self._batches = self._start()
         self._batches.set_state(state)
-
-    def _refuse_other_files(self, saved: dict[str, str]) -> None:
-        own = self._inputs.files.digests()
-        # Only the columns need no file if they are named.
-        names = (own.keys() ^ saved.keys()) - {run_files.COLUMNS} | (own.keys() & saved.keys())
-        if changed := sorted(name for name in names if own.get(name) != saved.get(name)):
-            raise CheckpointError(
-                f"These inputs do not have the {changed[0]} that the run was trained with, so its "
-                "weights would be misread. Restore the data and the settings that made it, or use "
-                "another folder. `supervised.train` keeps that file when the data changes."
-            )
 
 
 def require_positive(**sizes: int) -> None:

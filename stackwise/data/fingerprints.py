@@ -11,7 +11,9 @@ from typing import Literal, Self, TypeAlias
 
 import numpy as np
 
+from stackwise.data.readers.rows import abridged
 from stackwise.data.streams.positions import Position
+from stackwise.errors import CheckpointError
 
 # What decides the side of a row or a byte:
 # - "content": the digest of the row's inputs;
@@ -36,7 +38,8 @@ class Fingerprint:
         n_held_out: The number of those that were held out.
         content: A digest of the data. It ignores the order of rows, unless that decides the split.
         order: A digest of the rows in their order.
-        sample: The least digests of the rows' inputs, which show if most rows have been edited.
+        sample: The least digests of the rows' inputs, which show if rows have been edited.
+        columns: The names of the input columns, in their order.
         may_leak: Whether a change may have moved data that was trained on to the held-out part.
     """
 
@@ -49,6 +52,7 @@ class Fingerprint:
     order: str | None = None
     sample: Sequence[int] = ()
     may_leak: bool = False
+    columns: Sequence[str] = ()
 
     @classmethod
     def in_position(cls, position: Position) -> Self:
@@ -94,6 +98,8 @@ class SplitData(abc.ABC):
             getattr(saved, name) not in (None, getattr(now, name))
             for name in ("n_training", "n_held_out", "content")
         )
+        if has_changed and saved.columns and now.columns and [*saved.columns] != [*now.columns]:
+            raise other_columns(saved.columns, now.columns)
         may_leak |= has_changed and not self.holds_out_nothing_trained(saved)
         may_leak &= now.split != "given"
         self.fingerprint = dataclasses.replace(now, may_leak=may_leak)
@@ -128,6 +134,14 @@ class SplitData(abc.ABC):
         if message not in self._warnings:  # A run's folder and its checkpoint tell the same.
             self._warnings.add(message)
             warnings.warn(message, stacklevel=3)
+
+
+def other_columns(saved: Sequence[str], given: Sequence[str]) -> CheckpointError:
+    """Returns the error for input columns that are not those of a run."""
+    return CheckpointError(
+        f"The run was trained on the input columns {abridged(saved)}, so its weights would misread "
+        f"{abridged(given)}. Give the run's columns in their order, or start a new run."
+    )
 
 
 def hex_digest(content: bytes | np.ndarray) -> str:

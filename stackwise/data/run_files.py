@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal, Self, TypeAlias
@@ -18,7 +18,8 @@ from stackwise.config import configurable
 from stackwise.data.fields import CategoryField, TextField
 from stackwise.data.fields.base import Json
 from stackwise.data.fields.registry import field_files_in
-from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
+from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest, other_columns
+from stackwise.errors import CheckpointError
 from stackwise.storage import is_file
 
 Purpose: TypeAlias = Literal["training", "evaluation", "prediction"]
@@ -88,6 +89,25 @@ class RunFiles:
     def digests(self) -> dict[str, str]:
         """Returns a digest of each file's content, by its name."""
         return {name: _digest(text) for name, text in sorted(self.texts.items())}
+
+    def require_digests(self, saved: dict[str, str]) -> None:
+        """Refuses a checkpoint that was trained with other files, given its `digests`."""
+        own = self.digests()
+        # Only the columns need no file if they are named.
+        names = (own.keys() ^ saved.keys()) - {COLUMNS} | (own.keys() & saved.keys())
+        if changed := sorted(name for name in names if own.get(name) != saved.get(name)):
+            raise CheckpointError(
+                f"These inputs do not have the {changed[0]} that the checkpoint was trained with, "
+                "so its weights would be misread. Restore the data and the settings that made it, "
+                "or the run's own checkpoint; or use another folder. `supervised.train` keeps that "
+                "file when the data changes."
+            )
+
+    def require_order_of(self, columns: Sequence[str]) -> None:
+        """Refuses input columns among which one of the run's own has another place."""
+        own = list(self.saved[0].columns) if len(self.saved) == 1 else []
+        if any(name in own and own[i : i + 1] != [name] for i, name in enumerate(columns)):
+            raise other_columns(own, columns)
 
     def differs_from(self, path: Path) -> bool:
         """Tells whether a file exists, and the run has one of its name with another content."""

@@ -14,7 +14,8 @@ Row = TypeVar("Row")
 
 # With fewer different rows, holding out all the copies of one would hide too much from training.
 _FEWEST_DIFFERENT_ROWS = 10
-_SAMPLE_SIZE = 16
+_SAMPLE_SIZE = 64
+_MOST_EDITED = 1 / 16  # A smaller share of edited rows hardly moves a metric.
 
 
 class SplitRows(SplitData, Generic[Row]):
@@ -28,6 +29,7 @@ class SplitRows(SplitData, Generic[Row]):
         share: The share to hold out of a single part.
         saved: The fingerprint of the run that goes on, if any.
         on_new_split: Is called whenever the rows have been split anew after that.
+        columns: The names of the input columns.
     """
 
     unit = "rows"
@@ -42,9 +44,11 @@ class SplitRows(SplitData, Generic[Row]):
         share: float,
         saved: Fingerprint | None,
         on_new_split: Callable[[], None],
+        columns: Sequence[str] = (),
     ) -> None:
         super().__init__(sources)
         self._parts, self._share, self._on_new_split = parts, float(share), on_new_split
+        self._columns = list(columns)
         keys, in_order, in_any_order = [], [], []
         for part in (parts[0], *parts[1:][-1:]):
             rows = (_digests_of(values_of(row)) for row in part)
@@ -72,7 +76,7 @@ class SplitRows(SplitData, Generic[Row]):
         old = set(saved.sample)
         n_left = len(old.intersection(map(int, self._keys)))
         has_new = any(key < max(old) and key not in old for key in now.sample)
-        are_edited = n_left < len(old) / 2 and has_new
+        are_edited = n_left < len(old) * (1 - _MOST_EDITED) and has_new
         return now.split == saved.split and now.threshold <= saved.threshold and not are_edited
 
     def _split(self, saved: Fingerprint | None) -> None:
@@ -91,7 +95,14 @@ class SplitRows(SplitData, Generic[Row]):
             self.training, self.held_out = digests.split_at(rows, keys, threshold)
         sizes = len(self.training), len(self.held_out)
         self.fingerprint = Fingerprint(
-            kind, self._share, threshold, *sizes, content, self._order, self._sample
+            kind,
+            self._share,
+            threshold,
+            *sizes,
+            content,
+            self._order,
+            self._sample,
+            columns=self._columns,
         )
 
     def _kind_of_split(self, saved: Fingerprint | None) -> SplitKind:

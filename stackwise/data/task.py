@@ -91,7 +91,9 @@ def read_task(
     reader = _Reader(task, files)
 
     parts = reader.parse(source)
+    columns = _columns_of(task.inputs)
     if files.purpose != "training":
+        files.require_order_of(columns)
         reader.fit(())
         reader.check(parts[-1])
         return reader.inputs(None, lambda: parts[-1], batch_size, seed)
@@ -103,7 +105,9 @@ def read_task(
         reader.fit(rows.training)
 
     saved = files.saved_fingerprint(len(files.data))
-    rows = SplitRows([source, eval_source], parts, lambda row: row[0], held_out, saved, fit_again)
+    rows = SplitRows(
+        [source, eval_source], parts, lambda row: row[0], held_out, saved, fit_again, columns
+    )
     reader.fit(rows.training)
     reader.check(rows.held_out)
     return reader.inputs(rows, lambda: rows.held_out, batch_size, seed)

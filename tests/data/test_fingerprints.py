@@ -86,10 +86,23 @@ def test_the_same_rows_in_another_file_and_format_go_on_as_they_were():
         (["0,0,b\n", *ROWS[1:]], {}, [CHANGED]),
         (ROWS[:20], {}, [CHANGED]),
         ([row.replace(",", ".01,", 1) for row in ROWS], {}, [CHANGED, LEAKS]),
+        (
+            [row.replace(",", ".01,", i % 4 == 0) for i, row in enumerate(ROWS)],
+            {},
+            [CHANGED, LEAKS],
+        ),
         (ROWS, {"held_out": 0.5}, [CHANGED, LEAKS]),
         (ROWS, {"held_out": 0.01}, [CHANGED]),
     ],
-    ids=["sorted", "relabelled", "cut", "all edited", "more held out", "fewer held out"],
+    ids=[
+        "sorted",
+        "relabelled",
+        "cut",
+        "all edited",
+        "some edited",
+        "more held out",
+        "fewer held out",
+    ],
 )
 def test_a_change_of_rows_is_named(rows, options, expected):
     saved = data.array_inputs("a.csv").train_stream(1).get_state()
@@ -188,6 +201,35 @@ def test_a_missing_or_replaced_file_is_refused(name):
         for use in (lambda: train(1), lambda: stackwise.load("run")):
             with pytest.raises((ValueError, FileNotFoundError), match=problem):
                 use()
+
+
+def test_the_checkpoint_of_a_run_with_other_labels_is_refused():
+    train(1)
+    other = write_table((row.replace("a", "c") for row in ROWS), "b.csv")
+    train(1, f"DATA = {other!r}", folder="other")
+    shutil.copy("other/model.safetensors", "run")
+    run = stackwise.load("run")
+    for use in (run.evaluate, lambda: run.predict("a.csv")):
+        with pytest.raises(CheckpointError, match=r"labels\.json that the checkpoint was trained"):
+            use()
+
+
+def test_input_columns_may_be_renamed_but_not_moved():
+    def train_on(steps, columns, path="a.csv"):
+        macros = f"DATA = {path!r}", f"INPUT_COLUMNS = {columns}"
+        train(steps, *macros, "array_inputs.input_columns = %INPUT_COLUMNS")
+
+    train_on(1, ["x", "y"])
+    run, problem = stackwise.load("run"), "trained on the input columns 'x', 'y'"
+    Path("b.csv").write_text("x,z,label\n" + "".join(ROWS))
+    assert run.predict("b.csv", input_columns=["x", "z"]) == run.predict("a.csv")
+    for use in (run.evaluate, run.predict):
+        with pytest.raises(CheckpointError, match=problem):
+            use("a.csv", input_columns=["y", "x"])
+    with pytest.raises(CheckpointError, match=problem):
+        train_on(2, ["y", "x"])
+    with pytest.warns(UserWarning, match="INPUT_COLUMNS"):
+        train_on(2, ["x", "z"], "b.csv")
 
 
 def test_without_its_record_a_run_has_the_split_of_its_checkpoint():

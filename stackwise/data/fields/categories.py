@@ -12,7 +12,7 @@ import numpy as np
 
 from stackwise.data.fields.base import Field, Prediction
 from stackwise.data.fields.registry import register_field
-from stackwise.data.readers.rows import Row, require_whole_characters
+from stackwise.data.readers.rows import Row, abridged, require_whole_characters
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(\.0*)?")
 _CODE = re.compile(r"[-+]?0\d+(\.0*)?")
@@ -84,7 +84,7 @@ class CategoryField(Field[str]):
             elif key not in self._ids:
                 raise ValueError(
                     f"{place}: the label {next(iter(self._spellings[key]))!r} is not among those "
-                    f"of the run, {self.names[:20]}. Mend it, or start a new run."
+                    f"of the run, {abridged(self.names)}. Mend it, or start a new run."
                 )
 
     def encode(self, values: Sequence[str]) -> np.ndarray:

@@ -8,14 +8,20 @@ import numpy as np
 
 from stackwise import fastmath
 from stackwise.errors import TrainingWarning
+from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Tree
 from stackwise.optimizers.rounding import ROUNDED_AWAY
+from stackwise.optimizers.wrappers.from_optax import NO_UPDATES
 
 _NO_LEARNING_RATE = (
     "The learning rate was 0, so nothing was learnt. If the schedule has ended, give it more steps."
 )
+NO_GRADIENTS = (
+    "All gradients were 0, so nothing was learnt. Check that the loss weights are not all 0, and "
+    "that the loss depends on the weights."
+)
 # How many steps in a row make these a problem. Schedules pass through 0, and warm up from it.
-_PATIENCE = {_NO_LEARNING_RATE: 2, ROUNDED_AWAY: 10}
+_PATIENCE = {_NO_LEARNING_RATE: 2, NO_GRADIENTS: 10, NO_UPDATES: 10, ROUNDED_AWAY: 10}
 
 
 @dataclasses.dataclass
@@ -49,9 +55,12 @@ class ProblemLog:
                     streaks.is_due = streaks.current >= _PATIENCE.get(warning, 1)
 
     def note_learning_rate(self, step: int, rate: Tree) -> None:
-        """Takes in a step's rate, or its rates. Any that is on a device is not waited for."""
-        rates = [rate] if type(rate) is np.float32 else fastmath.tree_leaves(rate)
-        is_zero = all(isinstance(x, (np.generic, np.ndarray)) and not x.any() for x in rates)
+        """Takes in a step's rate, or its rates. It waits for none that a device computes."""
+        if type(rate) is np.float32:
+            is_zero = not rate
+        else:
+            rates = fastmath.tree_leaves(rate)
+            is_zero = all(active().is_ready(x) and not np.asarray(x).any() for x in rates)
         self.add([step], {_NO_LEARNING_RATE: [is_zero]})
 
     def warn(self) -> None:

@@ -18,6 +18,7 @@ from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.metrics.auxiliary import auxiliary_losses, without_auxiliary_losses
 from stackwise.optimizers.base import Optimizer, Params
 from stackwise.optimizers.objective import Objective, with_objective
+from stackwise.optimizers.trainer.problem_log import NO_GRADIENTS
 from stackwise.optimizers.trainer.trainable import TrainableMask
 from stackwise.rewriting import Rewritten, stacked, unstacked
 
@@ -104,6 +105,8 @@ class CompiledStep:
 
         new, metrics = TrainState(weights, state, slots), {**reported, **norms, "loss": loss}
         metrics[PROBLEMS] = {**reported.get(PROBLEMS, {}), **counts}
+        if "gradients_l2" in norms:  # A user's `tree_update` may not report it.
+            metrics[PROBLEMS][NO_GRADIENTS] = np.asarray(norms["gradients_l2"] == 0, np.float32)
         if options.skips_non_finite:
             new = _either(np.isfinite(loss) & np.isfinite(norms["gradients_l2"]), new, old)
         return (new, metrics) if options.layout.mesh is None else self._sharded(new, metrics)

@@ -5,6 +5,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from stackwise.base.compiled import problems
 from stackwise.checkpoints.averages import OFFSET
 from stackwise.config import configurable
 from stackwise.extras import import_extra
@@ -15,6 +16,11 @@ from stackwise.optimizers.base import OptimizerTraits, Params, l2_norm
 from stackwise.optimizers.objective import OBJECTIVE
 from stackwise.optimizers.wrappers.base import OnAllWeights, OptaxTransformation, Update, is_optax
 from stackwise.optimizers.wrappers.optax_arguments import call_update, offered_arguments
+
+NO_UPDATES = (
+    "The updates of an optax optimizer were all 0, so nothing was learnt. If its schedule has "
+    "ended, give it more steps."
+)
 
 
 @configurable("trax.optimizers")
@@ -94,6 +100,7 @@ class FromOptax(OnAllWeights):
         else:
             updates, state = update(weights)
             new = moved(weights, updates)
+            _count_missing_updates(state, grads, updates)
             evaluated = _schedule_free_weights(state, new)
         new_slots = _as_slots(state, weights)
         if evaluated is not None:
@@ -127,6 +134,14 @@ def _named(name: str) -> Function:
         raise ValueError(f"optax has no function {name!r}. Name one such as {close[0]!r}.")
     function: Function = members[key]
     return function
+
+
+def _count_missing_updates(state: Any, grads: list[Array], updates: list[Array]) -> None:
+    """Notices a learning rate of 0, which optax does not show, unless it skips steps on purpose."""
+    skips_steps = _states_of((_optax().MultiStepsState, _optax().ApplyEvery), state)
+    if problems.are_counted() and not skips_steps:
+        has_updates = jnp.stack([jnp.any(u) for u in updates]).any()
+        problems.add({NO_UPDATES: ~has_updates & (l2_norm(grads) > 0)})
 
 
 def _require_shapes_of(weights: list[Array], updates: list[Array]) -> None:

@@ -6,6 +6,7 @@ have formulas extends them. So `Serial(L2Loss(), Sqrt())` is the root of the mea
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -14,7 +15,7 @@ import numpy
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.running import watching
-from stackwise.errors import LayerError
+from stackwise.errors import LayerError, TrainingWarning
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.collectives import lacks_batch_axis
@@ -105,6 +106,13 @@ class Tracker:
 
 def _ratio(index: int, totals: Totals) -> Array:
     weighted_sum, weight = totals[index]
+    if not weight:
+        warnings.warn(
+            "In evaluation: all the weights of a mean were 0, so its value of 0 means nothing. "
+            "Check the loss weights of the evaluation data.",
+            TrainingWarning,
+            stacklevel=1,
+        )
     return weighted_sum / (weight or 1)
 
 

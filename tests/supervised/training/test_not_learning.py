@@ -81,6 +81,27 @@ def test_a_schedule_may_touch_zero_but_not_stay_there():
     assert only_warning(loop, 3).startswith("In step 6 and 3 more so far: The learning rate was 0")
 
 
+def test_a_rate_of_0_in_a_partition():
+    loop = make_loop(optimizer=optimizers.Partition({"*": optimizers.SGD(0.0)}))
+    assert "The learning rate was 0" in only_warning(loop)
+
+
+def test_an_optax_schedule_that_has_ended():
+    optax = pytest.importorskip("optax")
+    make_loop(optimizer=optax.MultiSteps(optax.sgd(0.1), 20).gradient_transformation()).run(15)
+    loop = make_loop(optimizer=optax.sgd(optax.linear_schedule(0.1, 0.0, 3)))
+    assert only_warning(loop, 14).startswith(
+        "In step 4 and 10 more so far: The updates of an optax"
+    )
+
+
+def test_loss_weights_that_are_all_0():
+    batch = X, Y, 0 * WEIGHTS
+    assert "All gradients were 0" in only_warning(make_loop(batches=[batch]), 10)
+    loop = make_loop(eval_tasks=EvalTask([batch], []))
+    assert "all the weights of a mean were 0" in only_warning(loop, 1)
+
+
 @pytest.mark.parametrize("wrap", [lambda x: x, optimizers.MovingAverage])
 def test_updates_that_bfloat16_rounds_away(wrap):
     def loop_at(rate):
