@@ -3,6 +3,7 @@ import jax
 import pytest
 
 from stackwise import fastmath
+from stackwise.fastmath.kernels import native
 
 # Several devices for the tests of collectives; everything else runs on the first.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -67,3 +68,10 @@ def devices(request):
 def any_layout(request):
     """Those, and options with which each of four devices sees only its own rows."""
     return LAYOUTS.get(request.param, {"n_devices": 4, "parallelism": "per_device"})
+
+
+@pytest.fixture
+def native_kernels():
+    """Skips a test where the native kernels are not in use. `.ci/run` checks that they are."""
+    if jax.default_backend() != "cpu" or not native.describe().startswith("native"):
+        pytest.skip("needs the native kernels")

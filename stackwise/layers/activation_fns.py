@@ -10,6 +10,7 @@ from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function
 from stackwise.layers.assert_shape import AssertFunction
@@ -94,7 +95,7 @@ def Gelu() -> Layer:
 
 
 def _gelu(x: Array) -> Array:
-    return 0.5 * x * (1.0 + fastmath.erf(x / math.sqrt(2.0)))
+    return kernels.gelu(x)
 
 
 @configurable("trax.layers")

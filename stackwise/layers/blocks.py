@@ -10,8 +10,8 @@ from stackwise.base.initialising import init_sublayer
 from stackwise.base.traits import STOCK
 from stackwise.combinators import Branch, Multiply, Serial
 from stackwise.config import configurable
+from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.settings import in_compute_dtype
 from stackwise.fastmath.types import Array
 from stackwise.layers.activation_fns import Swish
 from stackwise.layers.adapters.lora import LoRA
@@ -48,11 +48,9 @@ class TiedLogits(Layer):
         self._sublayers = [embedding]
 
     def forward(self, x: Array) -> Array:
-        return in_compute_dtype(_times_transposed, x, self.sublayers[0].weights)
+        table = self.sublayers[0].weights
+        y = kernels.dense(np.reshape(x, (-1, x.shape[-1])), table, is_transposed=True)
+        return np.reshape(y, (*x.shape[:-1], table.shape[0]))
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         init_sublayer(self.sublayers[0], shapes.ShapeDtype((1,), numpy.int32))
-
-
-def _times_transposed(x: Array, table: Array) -> Array:
-    return np.einsum("...d,vd->...v", x, table)

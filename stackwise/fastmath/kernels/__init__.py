@@ -3,27 +3,31 @@
 `registry` explains both. Importing a file here is what registers its kernels and forms.
 """
 
-from stackwise.fastmath.kernels.activations import softmax
-from stackwise.fastmath.kernels.attention import attention_weights, causal_attention, causal_mask
+from stackwise.fastmath.kernels import cudnn, native
+from stackwise.fastmath.kernels.activations import gelu, softmax
+from stackwise.fastmath.kernels.attention import attention, attention_weights
 from stackwise.fastmath.kernels.losses import cross_entropy, pick
 from stackwise.fastmath.kernels.noise import dropout
 from stackwise.fastmath.kernels.normalization import layer_norm
 from stackwise.fastmath.kernels.pooling import max_pool
-from stackwise.fastmath.kernels.products import matmul
+from stackwise.fastmath.kernels.products import dense, matmul
 from stackwise.fastmath.kernels.registry import faster_form, kernel
 from stackwise.fastmath.settings import under
 
 __all__ = [
+    "attention",
     "attention_weights",
-    "causal_attention",
-    "causal_mask",
     "cross_entropy",
+    "cudnn",
+    "dense",
     "dropout",
     "faster_form",
+    "gelu",
     "kernel",
     "layer_norm",
     "matmul",
     "max_pool",
+    "native",
     "pick",
     "softmax",
     "under",

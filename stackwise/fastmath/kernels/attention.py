@@ -1,107 +1,77 @@
-"""Dot-product attention, and a form of causal attention that calls cuDNN."""
+"""Dot-product attention in several heads."""
 
-import functools
-import logging
 import math
-from typing import Literal
 
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.backends.jax.lazy import jax, jnp
-from stackwise.fastmath.backends.jax.sharding import is_partitioned
-from stackwise.fastmath.collectives import BATCH
 from stackwise.fastmath.kernels.activations import softmax
+from stackwise.fastmath.kernels.noise import dropout
 from stackwise.fastmath.kernels.products import matmul
-from stackwise.fastmath.kernels.registry import faster_form, kernel
-from stackwise.fastmath.settings import current_precision, declared_transformations
-from stackwise.fastmath.types import Array, Function, Shape
-
-_IMPLEMENTATION: Literal["cudnn", "xla"] = "cudnn"  # Tests without a GPU use XLA's.
+from stackwise.fastmath.kernels.registry import kernel
+from stackwise.fastmath.types import Array, Key
 
 
-def attention_weights(queries: Array, keys: Array, mask: Array) -> Array:
-    """Computes `softmax(queries @ keys.T / sqrt(depth))` over the keys that `mask` allows.
+@kernel
+def attention(
+    queries: Array,
+    keys: Array,
+    values: Array,
+    mask: Array = None,
+    start: Array = None,
+    rate: float = 0.0,
+    key: Key = None,
+) -> Array:
+    """Computes `softmax(q @ k.T / sqrt(depth)) @ v` in each head, over the keys that a query sees.
 
     Args:
-        queries: `[..., n_queries, depth]`.
-        keys: `[..., n_keys, depth]`.
-        mask: Booleans that broadcast to `[..., n_queries, n_keys]`.
+        queries: `[..., n_queries, n_heads, depth]`.
+        keys: `[..., n_keys, n_shared, depth]`. Each head serves `n_heads / n_shared` consecutive
+            heads of queries.
+        values: `[..., n_keys, n_shared, value_depth]`.
+        mask: Booleans that broadcast to `[..., n_heads, n_queries, n_keys]`; false hides a key.
+        start: Makes attention causal: query `i` sees only the keys up to `start + i`.
+        rate: That of dropout on the result of the softmax.
+        key: The random key for that.
 
     Returns:
-        `[..., n_queries, n_keys]`. A query that may see no key gets zeros.
+        `[..., n_queries, n_heads, value_depth]`. A query that sees no key gets zeros.
     """
-    scores = matmul(queries, np.swapaxes(keys, -1, -2)) / math.sqrt(queries.shape[-1])
+    weights = attention_weights(queries, keys, mask, start)
+    return weighted_values(dropout(weights, rate, key) if rate else weights, values)
+
+
+def attention_weights(queries: Array, keys: Array, mask: Array, start: Array) -> Array:
+    """Returns the result of the softmax in `attention`: `[..., n_heads, n_queries, n_keys]`."""
+    scores, mask = attention_scores(queries, keys), combined_mask(queries, keys, mask, start)
+    if mask is None:
+        return softmax(scores)
     weights = softmax(np.where(mask, scores, -1e9))
     return np.where(np.any(mask, axis=-1, keepdims=True), weights, 0.0)
 
 
-def causal_mask(queries: Array, keys: Array, start: Array) -> Array:
-    """Returns `[n_queries, n_keys]` booleans, for queries whose first position is `start`."""
-    return start + np.arange(queries.shape[-2])[:, None] >= np.arange(keys.shape[-2])
+def attention_scores(queries: Array, keys: Array) -> Array:
+    """Returns `q @ k.T / sqrt(depth)`: `[..., n_heads, n_queries, n_keys]`."""
+    by_column = np.swapaxes(np.swapaxes(keys, -3, -2), -1, -2)
+    return _by_group(np.swapaxes(queries, -3, -2), by_column) / math.sqrt(queries.shape[-1])
 
 
-@kernel
-def causal_attention(queries: Array, keys: Array, values: Array) -> Array:
-    """Attends within `[batch, length, depth]`, where a position sees itself and earlier ones."""
-    return matmul(attention_weights(queries, keys, causal_mask(queries, keys, 0)), values)
+def combined_mask(queries: Array, keys: Array, mask: Array, start: Array) -> Array:
+    """Returns booleans that tell which keys each query sees, or None if it sees all."""
+    if start is None:
+        return mask
+    is_earlier = start + np.arange(queries.shape[-3])[:, None] >= np.arange(keys.shape[-3])
+    return is_earlier if mask is None else np.logical_and(mask, is_earlier)
 
 
-def _suits_cudnn(queries: Array, keys: Array, values: Array) -> bool:
-    have_one_shape = queries.ndim == 3 and queries.shape == keys.shape == values.shape
-    if current_precision() != "bfloat16" or not have_one_shape:
-        return False
-    # Dividing the arrays takes their mesh, which they do not show if only `jit` was told of it.
-    lacks_mesh = "sharding" in declared_transformations() and not is_partitioned(queries)
-    return not lacks_mesh and _cudnn_takes(queries.shape)
+def weighted_values(weights: Array, values: Array) -> Array:
+    """Returns the result of `attention`, given its weights."""
+    return np.swapaxes(_by_group(weights, np.swapaxes(values, -3, -2)), -3, -2)
 
 
-@faster_form(
-    causal_attention,
-    backend="jax",
-    device="gpu",
-    applies=_suits_cudnn,
-    supports={"gradient", "vmap", "sharding"},
-)
-def cudnn_attention(queries: Array, keys: Array, values: Array) -> Array:
-    """Calls cuDNN's fused attention, which stores no scores and computes in 16 bits.
-
-    JAX can map it only over the first axis of all three arrays, and shard it only along that
-    axis, and alike for all. XLA would choose other shardings, so each device gets its rows here.
-    """
-    if not is_partitioned(queries):
-        return _fused(queries, keys, values)
-    mesh = jax.typeof(queries).sharding.mesh
-    free_axes = [axis for axis in mesh.axis_names if axis not in mesh.manual_axes]
-    axes: list[str] = []
-    n_rows = queries.shape[0]
-    for axis in sorted(free_axes, key=lambda axis: axis != BATCH):  # Rows stay where they are.
-        if n_rows % mesh.shape[axis] == 0:
-            axes, n_rows = [*axes, axis], n_rows // mesh.shape[axis]
-    rows = jax.P(tuple(axes))
-    on_devices: Function = jax.shard_map(
-        _fused, mesh=mesh, in_specs=rows, out_specs=rows, axis_names={*free_axes}, check_vma=False
-    )
-    return on_devices(queries, keys, values)
-
-
-def _fused(queries: Array, keys: Array, values: Array) -> Array:
-    q, k, v = (jnp.asarray(x, jnp.bfloat16)[:, :, None, :] for x in (queries, keys, values))
-    y = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=_IMPLEMENTATION)
-    return y[:, :, 0, :].astype(queries.dtype)  # Without the axis of the one head.
-
-
-@functools.cache
-def _cudnn_takes(shape: Shape) -> bool:
-    """Compiles a gradient to find out: the limits depend on the GPU, on cuDNN and on JAX."""
-    gradient = jax.grad(lambda *arrays: jnp.sum(_fused(*arrays)), (0, 1, 2))
-    x = jax.ShapeDtypeStruct(shape, jnp.float32)
-    try:
-        jax.jit(gradient).lower(x, x, x).compile()
-    except (NotImplementedError, RuntimeError, ValueError) as error:
-        logging.getLogger("stackwise").warning(
-            "Attention on arrays of shape %s runs without cuDNN, so it is slower and takes more "
-            "memory. The cause: %r",
-            shape,
-            error,
-        )
-        return False
-    return True
+def _by_group(own: Array, shared: Array) -> Array:
+    """Multiplies `[..., n_heads, rows, k]` by `[..., n_shared, k, n]`, without repeating that."""
+    *batch, n_heads, n_rows, depth = own.shape
+    n_shared = shared.shape[-3]
+    if n_heads == n_shared:
+        return matmul(own, shared)
+    y = matmul(np.reshape(own, (*batch, n_shared, n_heads // n_shared * n_rows, depth)), shared)
+    return np.reshape(y, (*y.shape[:-3], n_heads, n_rows, y.shape[-1]))

@@ -1,4 +1,4 @@
-"""The matrix product, and a form for JAX on CPUs with a faster gradient."""
+"""Matrix products, and a form for JAX on CPUs with a faster gradient."""
 
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends.jax.lazy import custom_jvp, jax, jnp
@@ -10,6 +10,17 @@ from stackwise.fastmath.types import Array, Function
 def matmul(a: Array, b: Array) -> Array:
     """Computes `a @ b`, in the precision that `use_precision` asks for."""
     return in_compute_dtype(product, a, b)
+
+
+@kernel
+def dense(x: Array, w: Array, bias: Array = None, is_transposed: bool = False) -> Array:
+    """Computes `x @ w + bias` for a matrix `w`, or with `is_transposed`, `x @ w.T + bias`."""
+    y = in_compute_dtype(_times_transposed, x, w) if is_transposed else matmul(x, w)
+    return y if bias is None else y + bias
+
+
+def _times_transposed(x: Array, w: Array) -> Array:
+    return np.einsum("...k,nk->...n", x, w)
 
 
 @kernel

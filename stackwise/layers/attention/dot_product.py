@@ -14,7 +14,7 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
-from stackwise.layers.attention.heads import merge_heads, split_heads
+from stackwise.layers.attention.heads import heads_as_rows, in_heads, rows_as_heads
 from stackwise.layers.attention.limits import enforce_limit
 from stackwise.layers.validation import require_dropout_rate
 
@@ -27,13 +27,16 @@ class _DotProduct(Layer):
         self._dropout = require_dropout_rate("dropout", dropout)
         self.mode = checked_mode(mode)
 
-    def _attend(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-        weights = kernels.attention_weights(queries, keys, mask != 0)
-        if self.mode == "train" and self._dropout:
-            weights = kernels.dropout(weights, self._dropout, self.rng)
+    def _attend(self, *arrays: Array, mask: Array = None, start: Array = None) -> Array:
+        """Is `kernels.attention`, on queries, keys and values of `[..., length, heads, depth]`."""
         if self.mode == "viz":
-            self.state = weights
-        return kernels.matmul(weights, values)
+            self.state = self._as_shown(kernels.attention_weights(*arrays[:2], mask, start))
+        rate = self._dropout if self.mode == "train" else 0.0
+        return kernels.attention(*arrays, mask, start, rate, self.rng if rate else None)
+
+    def _as_shown(self, weights: Array) -> Array:
+        """Maps `[..., heads, n_queries, n_keys]` to the state of 'viz' mode."""
+        return weights
 
 
 @configurable("trax.layers")
@@ -49,7 +52,12 @@ class DotProductAttention(_DotProduct):
         super().__init__(n_in=4, n_out=1, dropout=dropout, mode=mode)
 
     def forward(self, inputs: Tree) -> Array:
-        return self._attend(*inputs)
+        *arrays, mask = inputs
+        mask = np.expand_dims(np.atleast_2d(mask != 0), -3)
+        return np.squeeze(self._attend(*(rows_as_heads(x, 1) for x in arrays), mask=mask), -2)
+
+    def _as_shown(self, weights: Array) -> Array:
+        return heads_as_rows(weights)
 
 
 @configurable("trax.layers")
@@ -73,8 +81,8 @@ class PureAttention(_DotProduct):
                 f"The mask must be [batch, 1, n_queries or 1, n_keys]; got {mask.shape}. "
                 "`PaddingMask` makes one from token ids."
             )
-        queries, keys, values = (split_heads(x, self._n_heads) for x in arrays)
-        return merge_heads(self._attend(queries, keys, values, mask), self._n_heads), mask
+        y = self._attend(*(in_heads(x, self._n_heads) for x in arrays), mask=mask != 0)
+        return np.reshape(y, (*y.shape[:2], y.shape[2] * y.shape[3])), mask
 
 
 @configurable("trax.layers", denylist=["mode"])
@@ -88,6 +96,10 @@ class DotProductCausalAttention(_DotProduct):
     """
 
     traits = STOCK.replace(state="cache", has_sized_cache=True)
+    # Of the queries' rows, `_n_sharing` consecutive ones share a row of keys and values. And
+    # `_n_heads` are the heads of one example. That changes no result, but undoing `SplitIntoHeads`
+    # lets XLA drop its transposition, and that of `MergeHeads`.
+    _n_heads = _n_sharing = 1
 
     def __init__(
         self, dropout: float = 0.0, max_inference_length: int = 2048, mode: Mode = "train"
@@ -99,9 +111,17 @@ class DotProductCausalAttention(_DotProduct):
         queries, keys, values = inputs
         if self.mode == "predict":
             return self._continue_sequence(queries, keys, values)
-        if self.mode == "viz" or (self.mode == "train" and self._dropout):
-            return self._attend(queries, keys, values, kernels.causal_mask(queries, keys, start=0))
-        return kernels.causal_attention(queries, keys, values)
+        n_heads = max(self._n_heads, self._n_sharing)
+        return self._attend_rows(queries, keys, values, n_heads, start=0)
+
+    def _attend_rows(self, q: Array, k: Array, v: Array, n_heads: int, start: Array) -> Array:
+        """Attends with each `n_heads` rows of the queries as the heads of one example."""
+        k, v = (rows_as_heads(x, n_heads // self._n_sharing) for x in (k, v))
+        y = self._attend(rows_as_heads(q, n_heads), k, v, start=start)
+        return heads_as_rows(np.swapaxes(y, -3, -2))
+
+    def _as_shown(self, weights: Array) -> Array:
+        return heads_as_rows(weights)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         if self.mode == "predict":
@@ -130,7 +150,7 @@ class DotProductCausalAttention(_DotProduct):
             values, new_values.astype(values.dtype), start, 1
         )
         self.state = (keys, values, start + length)
-        return self._attend(queries, keys, values, kernels.causal_mask(queries, keys, start))
+        return self._attend_rows(queries, keys, values, self._n_sharing, start)
 
     def _empty_cache(self, keys: Array, values: Array) -> Tree:
         caches = [
@@ -138,3 +158,18 @@ class DotProductCausalAttention(_DotProduct):
             for x in (keys, values)
         ]
         return (*caches, np.zeros((), np.int32))
+
+
+class MultiHeadDotProduct(DotProductCausalAttention):
+    """`DotProductCausalAttention` for a layer that has split its arrays into `n_heads` heads.
+
+    `n_sharing` heads of queries share each head of keys and values, which is cached once.
+    """
+
+    traits = DotProductCausalAttention.traits
+
+    def __init__(
+        self, n_heads: int, n_sharing: int, dropout: float, capacity: int, mode: Mode
+    ) -> None:
+        super().__init__(dropout, capacity, mode)
+        self._name, self._n_heads, self._n_sharing = "DotProductCausalAttention", n_heads, n_sharing

@@ -11,8 +11,8 @@ from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Branch, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array, Tree
-from stackwise.layers.attention.dot_product import DotProductCausalAttention
+from stackwise.fastmath.types import Array
+from stackwise.layers.attention.dot_product import MultiHeadDotProduct
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.positions import advance_position
@@ -128,7 +128,7 @@ def GroupedQueryAttention(
             heads("Keys", n_kv_heads, positions),
             heads("Values", n_kv_heads),
         ),
-        _GroupedDotProduct(n_heads // n_kv_heads, dropout, max_inference_length, mode),
+        MultiHeadDotProduct(n_heads, n_heads // n_kv_heads, dropout, max_inference_length, mode),
         Serial(
             MergeHeads(n_heads, merged_batch_and_head=True),
             Dense(d_feature, use_bias=use_output_bias),
@@ -136,30 +136,3 @@ def GroupedQueryAttention(
         ),
         name="GroupedQueryAttention",
     )
-
-
-class _GroupedDotProduct(DotProductCausalAttention):
-    """Causal attention in which `n_sharing` query heads share each head of keys and values.
-
-    Predict mode caches each shared head once. The other modes repeat it for each query head.
-    """
-
-    traits = DotProductCausalAttention.traits
-
-    def __init__(self, n_sharing: int, dropout: float, capacity: int, mode: Mode) -> None:
-        super().__init__(dropout, capacity, mode)
-        self._name, self._n_sharing = "DotProductCausalAttention", n_sharing
-
-    def forward(self, inputs: Tree) -> Array:
-        queries, *keys_and_values = inputs
-        if self.mode != "predict" and self._n_sharing > 1:
-            keys_and_values = [np.repeat(x, self._n_sharing, axis=0) for x in keys_and_values]
-        return super().forward((queries, *keys_and_values))
-
-    def _attend(self, queries: Array, keys: Array, values: Array, mask: Array) -> Array:
-        if self.mode != "predict":
-            return super()._attend(queries, keys, values, mask)
-        # The queries of a group's heads are joined along the length, to share the group's keys.
-        grouped = np.reshape(queries, (keys.shape[0], -1, queries.shape[-1]))
-        results = super()._attend(grouped, keys, values, np.tile(mask, (self._n_sharing, 1)))
-        return np.reshape(results, queries.shape)

@@ -16,12 +16,31 @@ def require_whole_heads(d_feature: int, n_heads: int) -> None:
         raise ValueError(f"n_heads ({n_heads}) must divide the number of features ({d_feature}).")
 
 
-def split_heads(x: Array, n_heads: int, merge_with_batch: bool = False) -> Array:
-    """Maps `[batch, length, n_heads * d]` to `[batch, n_heads, length, d]`."""
+def in_heads(x: Array, n_heads: int) -> Array:
+    """Maps `[batch, length, n_heads * d]` to `[batch, length, n_heads, d]`."""
     batch, length, depth = x.shape
     require_whole_heads(depth, n_heads)
-    x = np.swapaxes(np.reshape(x, (batch, length, n_heads, depth // n_heads)), 1, 2)
-    return np.reshape(x, (batch * n_heads, *x.shape[2:])) if merge_with_batch else x
+    return np.reshape(x, (batch, length, n_heads, depth // n_heads))
+
+
+def rows_as_heads(x: Array, n_heads: int) -> Array:
+    """Maps `[batch * n_heads, length, d]` to `[batch, length, n_heads, d]`."""
+    if n_heads == 1:  # Any number of batch axes will do then.
+        return np.expand_dims(x, -2)
+    return np.swapaxes(np.reshape(x, (x.shape[0] // n_heads, n_heads, *x.shape[1:])), 1, 2)
+
+
+def heads_as_rows(x: Array) -> Array:
+    """Maps `[batch, n_heads, a, b]` to `[batch * n_heads, a, b]`."""
+    if x.shape[-3] == 1:
+        return np.squeeze(x, -3)
+    return np.reshape(x, (x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def split_heads(x: Array, n_heads: int, merge_with_batch: bool = False) -> Array:
+    """Maps `[batch, length, n_heads * d]` to `[batch, n_heads, length, d]`."""
+    x = np.swapaxes(in_heads(x, n_heads), 1, 2)
+    return heads_as_rows(x) if merge_with_batch else x
 
 
 def merge_heads(x: Array, n_heads: int) -> Array:

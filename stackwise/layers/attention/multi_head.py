@@ -9,7 +9,7 @@ from stackwise.combinators import Branch, Cache, Parallel, Select, Serial
 from stackwise.config import configurable
 from stackwise.fastmath.types import Tree
 from stackwise.layers.assert_shape import AssertFunction
-from stackwise.layers.attention.dot_product import DotProductCausalAttention, PureAttention
+from stackwise.layers.attention.dot_product import MultiHeadDotProduct, PureAttention
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
 from stackwise.layers.convolution import CausalDepthwiseConv
 from stackwise.layers.core import Dense
@@ -140,7 +140,7 @@ def CausalAttention(
         dense = Dense(d_feature)
         return Serial(dense, CausalDepthwiseConv(mode=mode)) if use_dconv else dense
 
-    core = DotProductCausalAttention(dropout, max_inference_length, mode)
+    core = MultiHeadDotProduct(n_heads, 1, dropout, max_inference_length, mode)
     layer = ConfigurableAttention(
         projection(), projection(), projection(), Dense(d_feature), core, n_heads
     )

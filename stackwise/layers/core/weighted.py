@@ -61,8 +61,8 @@ class Dense(Layer):
                 f"the shape {x.shape}. Initialise the model with inputs like these."
             )
         # One 2-D product is faster than a batched product, above all in the gradient.
-        y = kernels.matmul(np.reshape(x, (-1, w.shape[0])), w)
-        return np.reshape(y if b is None else y + b, (*x.shape[:-1], w.shape[1]))
+        y = kernels.dense(np.reshape(x, (-1, w.shape[0])), w, b)
+        return np.reshape(y, (*x.shape[:-1], w.shape[1]))
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         w_key, b_key = random.split(self.rng)

@@ -53,7 +53,7 @@ class _Cell(Layer):
 
 
 def _dense(x: Array, h: Array, w: Array, b: Array) -> Array:
-    return kernels.matmul(np.concatenate([x, h], axis=-1), w) + b
+    return kernels.dense(np.concatenate([x, h], axis=-1), w, b)
 
 
 @configurable("trax.layers")

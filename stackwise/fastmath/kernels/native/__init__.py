@@ -1,0 +1,10 @@
+"""Faster forms in C++, for float32 on one CPU.
+
+Each file here registers the forms of one family of kernels. `src/` has their code, which
+`setup.py` compiles once for each instruction set, and `library.py` loads.
+"""
+
+from stackwise.fastmath.kernels.native import attention, products, rows
+from stackwise.fastmath.kernels.native.library import describe
+
+__all__ = ["attention", "describe", "products", "rows"]
