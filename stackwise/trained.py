@@ -28,6 +28,7 @@ from stackwise.distributed.layout import Layout
 from stackwise.errors import ConfigError
 from stackwise.inert_text import csv_cells
 from stackwise.inspection import Summary
+from stackwise.layers.adapters.quantization import Quantization, with_quantized
 from stackwise.runs import saved_config
 from stackwise.runs.folder import refuse_to_replace_a_runs_file
 from stackwise.storage import as_path, is_file
@@ -42,14 +43,17 @@ FilePath: TypeAlias = str | os.PathLike[str]
 Prediction: TypeAlias = dict[str, str | float]
 
 
-def load(folder: FilePath, *, allow_imports: bool = False) -> "TrainedRun":
+def load(
+    folder: FilePath, *, allow_imports: bool = False, quantize: Quantization | None = None
+) -> "TrainedRun":
     """Opens a run folder that `stackwise train`, or `train` with a gin file, wrote.
 
     Args:
         folder: The folder.
         allow_imports: Whether its config may import Python modules, which runs them.
+        quantize: 'int8' keeps the model's matrices in 8 bits; see `layers.with_quantized`.
     """
-    return TrainedRun(folder, allow_imports=allow_imports)
+    return TrainedRun(folder, allow_imports=allow_imports, quantize=quantize)
 
 
 class TrainedRun:
@@ -62,7 +66,9 @@ class TrainedRun:
         folder: The run folder.
     """
 
-    def __init__(self, folder: FilePath, *, allow_imports: bool = False) -> None:
+    def __init__(
+        self, folder: FilePath, *, allow_imports: bool = False, quantize: Quantization | None = None
+    ) -> None:
         self.folder = as_path(folder).absolute()
         if is_file(self.folder):
             raise NotADirectoryError(f"{self.folder} is a file. Give the run's folder.")
@@ -90,6 +96,7 @@ class TrainedRun:
                 raise self._files.missing(run_files.TOKENIZER)
         saved_config.warn_of_missing_settings(self._config)
         self._model: Layer | None = None
+        self._quantize = quantize
 
     @property
     def model(self) -> Layer:
@@ -102,7 +109,7 @@ class TrainedRun:
                 position = _training_position(record)
                 if self._files.saved and isinstance(position, dict) and "files" in position:
                     self._files.require_digests(position["files"])
-                self._model = model
+                self._model = with_quantized(model, self._quantize) if self._quantize else model
             return self._model
 
     @functools.cached_property

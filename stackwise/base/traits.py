@@ -21,7 +21,7 @@ AnyFunction = TypeVar("AnyFunction", bound=Function)
 class Traits:
     """What the library may assume of a layer. The defaults assume nothing, and are always safe.
 
-    Set them as `traits` on a layer's class or on one layer, or pass them to `Fn`. The first five
+    Set them as `traits` on a layer's class or on one layer, or pass them to `Fn`. The first six
     are promises about the layer's code: a subclass that adds or overrides a method other than
     `__init__` loses them, unless it declares them again. Nothing checks a promise, and a false one
     changes results; to test it, compare with `fastmath.set_optimizations(False)`.
@@ -38,6 +38,9 @@ class Traits:
         loss_per_position: For a loss that is the mean, or with a third input the weighted mean, of
             `f(scores, target_ids)`, that function from `[..., n]` and `[...]` to `[...]`. The loss
             can then run in chunks, so that the scores never exist all at once.
+        can_rewind: In predict mode it takes a sequence in pieces of any lengths. It has a method
+            `rewound(state, position)`, which returns its state as it was after so many positions,
+            and `max_positions`, which may be None. `generate` then compiles once per size class.
         cross_entropy_of: For a cross-entropy over categories, what its first input must be; or
             'binary' for one against targets from 0 to 1. Training then checks its inputs.
         shifts_input: It moves a sequence later, so that a position sees only earlier tokens.
@@ -69,6 +72,7 @@ class Traits:
     is_positionwise: bool = False
     gives_log_probs: bool = False
     loss_per_position: Function | None = None
+    can_rewind: bool = False
 
     cross_entropy_of: Literal["logits", "log_probs", "binary"] | None = None
     shifts_input: bool = False
@@ -111,6 +115,7 @@ class Traits:
             is_positionwise=False,
             gives_log_probs=False,
             loss_per_position=None,
+            can_rewind=False,
         )
 
 

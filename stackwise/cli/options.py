@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
+import stackwise
 from stackwise.compat.alias import alias_imports
 from stackwise.config import load_config, registry
 from stackwise.errors import ConfigError
@@ -18,6 +19,19 @@ def add_run(parser: argparse.ArgumentParser, meaning: str = A_RUN) -> None:
     add = parser.add_argument
     add("run_dir", metavar="RUN", help=meaning)
     add("--allow-imports", action="store_true", help="let its config import Python modules")
+
+
+def add_quantize(parser: argparse.ArgumentParser) -> None:
+    """Adds `quantize`."""
+    meaning = "keep the matrices in 8 bits, which is smaller and faster, and a little less exact"
+    parser.add_argument("--quantize", choices=["int8"], help=meaning)
+
+
+def load_run(arguments: argparse.Namespace) -> "stackwise.TrainedRun":
+    """Opens the run that `add_run` and `add_quantize` describe."""
+    return stackwise.load(
+        arguments.run_dir, allow_imports=arguments.allow_imports, quantize=arguments.quantize
+    )
 
 
 def add_data(parser: argparse.ArgumentParser, meaning: str, is_required: bool = False) -> None:

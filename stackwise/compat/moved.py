@@ -107,5 +107,8 @@ NAMES: dict[str, dict[str, str]] = {
         for name in ("Filter", "Map", "Prefetch", "Serial", "Shuffle", "UniformlySeek", "shuffle")
     },
     "fastmath.transforms": {"disable_jit": "fastmath.disable_jit"},
+    "layers.attention.grouped": {
+        "_GroupedDotProduct": "layers.attention.dot_product.MultiHeadDotProduct"
+    },
     "layers.blocks": {"_zeros": "layers.adapters.lora._zeros"},
 }

@@ -10,13 +10,12 @@ import numpy
 
 from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.compiled import problems
-from stackwise.base.compiled.cache import compiled
 from stackwise.base.paths import predicts_next_token
 from stackwise.decoding import loop
 from stackwise.decoding.checks import require_incremental
-from stackwise.decoding.loop import Progress, Request
-from stackwise.distributed import to_host
+from stackwise.decoding.job import Job
+from stackwise.decoding.loop import Request
+from stackwise.decoding.prompt_cache import PromptCache
 from stackwise.errors import LayerError
 from stackwise.fastmath.types import Array
 
@@ -34,11 +33,13 @@ def generate(
     start_id: int = 0,
     top_k: int | None = None,
     top_p: float | None = None,
+    cache: PromptCache | None = None,
 ) -> numpy.ndarray:
     """Returns the int32 ids `[batch, n]` with which `model` continues `prompt`.
 
-    The whole loop is compiled, with caches that fit the request. That happens once for each shape
-    of prompt and `max_new_tokens`; the other arguments and the weights are free to change.
+    The whole loop is compiled. For a Transformer language model, that happens once for each batch
+    size and size class: the power of two that holds the prompt and `max_new_tokens`. For other
+    models it happens once for each length of both. The weights are free to change.
 
     Args:
         model: A language model or an encoder-decoder, in any mode, whose first output is logits or
@@ -52,6 +53,7 @@ def generate(
         start_id: The id that comes before every sequence. `GPT2` and `Llama` take none.
         top_k: Draws only among so many of the likeliest ids.
         top_p: Draws only among the fewest likeliest ids whose chances add up to this.
+        cache: Keeps what has been read for the next call. Only models with size classes use it.
 
     Raises:
         LayerError: If the model has too few positions for the prompt and `max_new_tokens`.
@@ -62,11 +64,9 @@ def generate(
     )
     if max_new_tokens == 0:
         return request.later_ids[:, :0]  # type: ignore[no-any-return]
-    view = model.with_mode("predict")
+    job = Job(model, request, top_k, cache)
     with _checking(model, request):
-        decode = compiled(loop.decode, view, top_k=top_k)
-        end = _on_host(decode((view.weights, view.state, model.rng), request))
-    problems.warn(end.counts, set())
+        end = job.report(job.compile(loop.decode)(job.first_state()))
     columns = request.n_given[:, None] + numpy.arange(max_new_tokens)
     ids = numpy.take_along_axis(end.later_ids, columns, axis=1)
     is_eos = ids == request.eos_id
@@ -84,6 +84,7 @@ def generate_stream(
     start_id: int = 0,
     top_k: int | None = None,
     top_p: float | None = None,
+    cache: PromptCache | None = None,
 ) -> Iterator[numpy.ndarray]:
     """Yields the columns `[batch]` of what `generate` returns, each as soon as it is drawn.
 
@@ -94,22 +95,21 @@ def generate_stream(
     )
     if request.n_given.any():
         raise ValueError("A stream needs prompts of one length. Use `generate`.")
-    view = model.with_mode("predict")
-    start, step = (compiled(f, view, top_k=top_k) for f in (loop.start, loop.step))
-    arrays = view.weights, view.state, model.rng
+    if max_new_tokens == 0:
+        return iter(())
+    job = Job(model, request, top_k, cache)
+    start, step = job.compile(loop.start), job.compile(loop.step)
 
     def columns() -> Iterator[numpy.ndarray]:
         with _checking(model, request):
-            now = start(arrays, request)
-        warned: set[str] = set()
+            now = start(job.first_state())
         for i in range(max_new_tokens):
-            now = now if now.n_steps > i else step(arrays, request, now)
-            problems.warn((on_host := _on_host(now)).counts, warned)
-            yield on_host.later_ids[:, i]
+            now = now if now.n_steps > i else step(job.reclaimed(now))
+            yield (on_host := job.report(now)).later_ids[:, i]
             if on_host.has_ended.all():
                 return
 
-    return columns() if max_new_tokens else iter(())
+    return columns()
 
 
 def _request(
@@ -146,6 +146,8 @@ def _request(
     return Request(
         source,
         prompt[:, : lengths.min()],
+        numpy.int32(lengths.min()),
+        numpy.int32(0),
         numpy.pad(prompt[:, lengths.min() :], [(0, 0), (0, max_new_tokens)]),
         lengths - lengths.min(),
         numpy.int32(max_new_tokens),
@@ -169,17 +171,6 @@ def _checking(model: Layer, request: Request) -> Iterator[None]:
             f"  request: {n_positions} positions, of which max_new_tokens={request.n_new} are new"
         )
         raise
-
-
-def _on_host(now: Progress) -> Progress:
-    """Returns the progress as NumPy's arrays, or raises an error if the loop has failed."""
-    result: Progress = fastmath.nested_map(numpy.array, to_host(now._replace(state=())))
-    if result.has_failed:
-        raise ValueError(
-            f"The model gives NaN or infinite logits for new token {result.n_steps}. If its "
-            "weights hold such values, train it again with a lower learning rate."
-        )
-    return result
 
 
 def _checked_prompt(model: Layer, prompt: Array) -> tuple[numpy.ndarray, numpy.ndarray]:

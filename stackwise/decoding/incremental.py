@@ -70,6 +70,15 @@ class IncrementalModel:
             )
         return logits[:, -1].astype(np.float32), state
 
+    def rewound(self, state: Tree, position: Array) -> Tree:
+        """Returns the state as it was after `position` ids, for a model that can rewind."""
+        with Binding(self._view) as binding:
+            binding.values.update(scatter_state(self._view, state))
+            for layer, _, _ in walk(self._view):
+                if layer.traits.can_rewind:
+                    layer.state = layer.rewound(layer.state, position)  # type: ignore[attr-defined]
+            return self._view.state
+
     def _inputs(self, ids: Tree) -> Tree:
         return ids if self._source is None else (self._source, ids)
 

@@ -6,25 +6,38 @@ functions here check that mapping against the model, and move the arrays in eith
 
 import json
 import os
+from typing import get_args
+
+import ml_dtypes
+import numpy as np
 
 from stackwise import fastmath
 from stackwise import layers as tl
 from stackwise.base.traits import declare
 from stackwise.config import configurable
 from stackwise.data.bpe import Tokenizer, tokenizer_from
+from stackwise.fastmath.settings import Precision
+from stackwise.fastmath.types import Array
 from stackwise.interop import folders
 from stackwise.interop.families import family_of
 from stackwise.interop.families.family import Config
 from stackwise.interop.families.mapping import tensors_by_address
 from stackwise.interop.folders import COMPANION_FILES, CONFIG_FILE, TOKENIZER_FILE
-from stackwise.interop.template import Template, arrays_of
+from stackwise.interop.template import Address, Template, arrays_of
 from stackwise.interop.tensors import TENSOR_FILES, read_arrays, write_arrays
+from stackwise.layers.adapters.quantization import Int8Dense, Int8Embedding, Quantization, as_int8
 from stackwise.storage import as_path, is_file
 
 
 @configurable("trax.interop")
-def from_pretrained(name_or_folder: str | os.PathLike[str], *, dropout: float = 0.0) -> tl.Layer:
-    """Returns a pretrained model as a tree of layers, with its weights in float32.
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dropout: float = 0.0,
+    dtype: Precision = "float32",
+    quantize: Quantization | None = None,
+) -> tl.Layer:
+    """Returns a pretrained model as a tree of layers.
 
     The model type gpt2 gives a `models.GPT2`; llama, mistral and qwen2 give a `models.Llama`. The
     weights must be safetensors, and no code from the folder is run. The model is in train mode,
@@ -33,18 +46,47 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], *, dropout: float = 
     Args:
         name_or_folder: A folder, or a name on the Hugging Face Hub, which needs the extra `hf`.
         dropout: The rate for fine-tuning.
+        dtype: That in which the matrices are kept. Inputs, outputs and sums stay float32.
+        quantize: 'int8' gives the model of `with_quantized`, and never holds all of it in float32.
     """
+    if dtype not in get_args(Precision):
+        raise ValueError(f"dtype must be 'float32' or 'bfloat16'; got {dtype!r}.")
     folder = folders.fetch_folder(name_or_folder, [CONFIG_FILE, *COMPANION_FILES])
     config = Config(folders.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
     family = family_of(config)
     template = Template(family.build(dropout), family.input_signature())
-    tensors = tensors_by_address(family.mapping(), template.signatures)
+    tensors, signatures = (
+        tensors_by_address(family.mapping(), template.signatures),
+        template.signatures,
+    )
+    if quantize is not None:
+        template = Template(
+            tl.with_quantized(family.build(dropout), quantize), family.input_signature()
+        )
 
     # The large files come last, so that an unsupported model is refused before their download.
     folders.fetch_folder(name_or_folder, TENSOR_FILES)
-    arrays = read_arrays(folder, family, tensors, template.signatures)
-    model = template.fill({address: fastmath.numpy.asarray(array) for address, array in arrays})
+    arrays: dict[Address, Array] = {}
+    for address, array in read_arrays(folder, family, tensors, signatures):
+        arrays |= _as_kept(template, address, array, dtype)
+    model = template.fill(arrays)
     return declare(model, origin=json.dumps({"folder": str(folder.absolute()), "config": config}))
+
+
+def _as_kept(
+    template: Template, address: Address, array: np.ndarray, dtype: Precision
+) -> dict[Address, Array]:
+    """Returns the arrays of the model that stand for one float32 array of the files."""
+    if address in template.signatures:
+        is_narrowed = dtype == "bfloat16" and array.ndim > 1 and array.dtype == np.float32
+        kept = {address: array.astype(ml_dtypes.bfloat16) if is_narrowed else array}
+    else:  # It is a quantized pair.
+        layer = template.layer_at(address)
+        assert isinstance(layer, (Int8Dense, Int8Embedding))
+        with fastmath.use_backend("numpy"):
+            pair = as_int8(array, layer.shared_axis)
+        kept = {address._replace(position=(*address.position, i)): x for i, x in enumerate(pair)}
+    return {address: fastmath.numpy.asarray(array) for address, array in kept.items()}
 
 
 @configurable("trax.interop")
@@ -71,8 +113,8 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
     model = tl.with_lora_merged(model)
     if not template.fits(model):
         raise ValueError(
-            "The model's layers have been replaced, so transformers has no form for it. Use "
-            "`save_to_file` or `interop.export`."
+            "The model's layers have been replaced or quantized, so transformers has no form for "
+            "it. Use `save_to_file` or `interop.export`."
         )
     if is_file(target / "config.gin"):
         raise FileExistsError(f"{target} is a run, whose checkpoint would be lost. Use another.")

@@ -47,7 +47,7 @@ class Template:
 
     def __init__(self, model: Layer, input_signature: shapes.Signature) -> None:
         weights, state = model.weights_and_state_signature(input_signature)
-        self._model = model
+        self._model, self._layers = model, {path: layer for layer, _, path in walk(model)}
         self._trees = scatter_weights(model, weights) | scatter_state(model, state)
         self.signatures: dict[Address, shapes.ShapeDtype] = _by_address(model, self._tree_of)
 
@@ -63,6 +63,10 @@ class Template:
         for layer, _, _ in walk(self._model):
             layer.own_weights.is_initialised = layer.own_state.is_initialised = True
         return self._model
+
+    def layer_at(self, address: Address) -> Layer:
+        """Returns the layer that an array belongs to."""
+        return self._layers[address.path]
 
     def fits(self, other: Layer) -> bool:
         """Tells whether another model has the same layer paths, and arrays of the same shapes."""

@@ -92,6 +92,7 @@ from stackwise.layers.adapters import (
     unfreeze,
     with_lora,
     with_lora_merged,
+    with_quantized,
     with_replaced,
 )
 from stackwise.layers.assert_shape import AssertFunction, AssertShape, assert_shape
@@ -453,6 +454,7 @@ __all__ = [
     "unfreeze",
     "with_lora",
     "with_lora_merged",
+    "with_quantized",
     "with_replaced",
 ]
 

@@ -1,6 +1,7 @@
 """Small layers that are made of others: gates and tied embeddings."""
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy
 
@@ -10,7 +11,6 @@ from stackwise.base.initialising import init_sublayer
 from stackwise.base.traits import STOCK
 from stackwise.combinators import Branch, Multiply, Serial
 from stackwise.config import configurable
-from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.activation_fns import Swish
@@ -48,9 +48,9 @@ class TiedLogits(Layer):
         self._sublayers = [embedding]
 
     def forward(self, x: Array) -> Array:
-        table = self.sublayers[0].weights
-        y = kernels.dense(np.reshape(x, (-1, x.shape[-1])), table, is_transposed=True)
-        return np.reshape(y, (*x.shape[:-1], table.shape[0]))
+        embedding = cast(Embedding, self.sublayers[0])
+        y = embedding._scores(np.reshape(x, (-1, x.shape[-1])))
+        return np.reshape(y, (*x.shape[:-1], y.shape[-1]))
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         init_sublayer(self.sublayers[0], shapes.ShapeDtype((1,), numpy.int32))

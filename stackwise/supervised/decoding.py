@@ -2,9 +2,11 @@
 
 from stackwise.decoding.beam_search import beam_search
 from stackwise.decoding.generation import generate, generate_stream
+from stackwise.decoding.prompt_cache import PromptCache
 from stackwise.decoding.stepwise import autoregressive_sample, autoregressive_sample_stream
 
 __all__ = [
+    "PromptCache",
     "autoregressive_sample",
     "autoregressive_sample_stream",
     "beam_search",

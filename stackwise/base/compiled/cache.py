@@ -24,15 +24,17 @@ def cache_of(model: Layer) -> dict[Hashable, Any]:
     return _caches.setdefault(model.own_weights, {})
 
 
-def compiled(function: Function, model: Layer, **options: Hashable) -> Function:
+def compiled(
+    function: Function, model: Layer, donated: tuple[int, ...] = (), **options: Hashable
+) -> Function:
     """Returns `partial(function, model, **options)`, compiled unless that was done before.
 
     Views of a model in one mode share the result. As the model's weights and state may change,
-    `function` must take them as arguments.
+    `function` must take them as arguments. The arguments at the `donated` places are used up.
     """
     cache, key = cache_of(model), _key(function, model, options)
     if key not in cache:
-        cache[key] = _jit(function, options)
+        cache[key] = _jit(function, donated, options)
     jitted = cache[key]
 
     def call(*arrays: Tree) -> Tree:
@@ -51,7 +53,7 @@ def compiled_call(model: Layer, x: Tree, weights: Tree, state: Tree, rng: Key) -
     return results
 
 
-def _jit(function: Function, options: dict[str, Hashable]) -> Function:
+def _jit(function: Function, donated: tuple[int, ...], options: dict[str, Hashable]) -> Function:
     def traced(*arrays: Tree) -> Tree:
         model = _calling_model.get()
         cache = cache_of(model)
@@ -62,10 +64,13 @@ def _jit(function: Function, options: dict[str, Hashable]) -> Function:
             cache.setdefault(_key(function, model, options), jitted)
         return results
 
-    return fastmath.jit(traced)
+    return fastmath.jit(traced, donate_argnums=donated)
 
 
 def _key(function: Function, model: Layer, options: dict[str, Hashable]) -> Hashable:
-    """Returns all that compiled code fixes, such as the layers' modes and rates."""
-    settings = fastmath.backend_name(), optimizations_are_on(), current_precision()
-    return function, *options.items(), *settings, Snapshot(model).key
+    return function, *options.items(), fixed_by_compiling(model)
+
+
+def fixed_by_compiling(model: Layer) -> Hashable:
+    """Returns all that a model's compiled code fixes, such as its layers' modes and rates."""
+    return fastmath.backend_name(), optimizations_are_on(), current_precision(), Snapshot(model).key

@@ -2,7 +2,6 @@
 
 import argparse
 
-import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
 
@@ -12,6 +11,7 @@ COMPUTES = True
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
+    options.add_quantize(parser)
     options.add_data(
         parser, "labelled data to measure on, whole (default: the run's held-out data)"
     )
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from stackwise.runs.progress import formatted
 
-    run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    run = options.load_run(arguments)
     results = run.evaluate(
         arguments.data,
         input_columns=arguments.input_column,

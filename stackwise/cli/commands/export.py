@@ -2,7 +2,6 @@
 
 import argparse
 
-import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
 from stackwise.storage import as_path
@@ -13,6 +12,7 @@ COMPUTES = True
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
+    options.add_quantize(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="PATH", help="where to (default: RUN/model.stablehlo)")
     add("--transformers", action="store_true", help="write a fine-tuned model for transformers")
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from stackwise import interop
 
-    run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    run = options.load_run(arguments)
     folder = as_path(arguments.run_dir)
     if arguments.transformers:
         path = arguments.output or folder / "transformers"

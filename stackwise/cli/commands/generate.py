@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterator
 
-import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
 
@@ -14,6 +13,7 @@ COMPUTES = True
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pretrained = "a pretrained model's folder or name, such as distilbert/distilgpt2"
     options.add_run(parser, f"{options.A_RUN}, or {pretrained}")
+    options.add_quantize(parser)
     add = parser.add_argument
     add("--prompt", metavar="TEXT", default="", help="the text to continue")
     add(
@@ -57,7 +57,8 @@ def _pieces(arguments: argparse.Namespace) -> Iterator[str]:
     name, prompt, n_tokens = arguments.run_dir, arguments.prompt, arguments.max_tokens
     drawing = {key: vars(arguments)[key] for key in ("temperature", "top_k", "top_p", "seed")}
     if options.is_a_run(name):
-        run = stackwise.load(name, allow_imports=arguments.allow_imports)
+        run = options.load_run(arguments)
         return run.generate_stream(prompt, max_tokens=n_tokens, **drawing)
-    tokenizer, model = interop.load_tokenizer(name), interop.from_pretrained(name)
+    tokenizer = interop.load_tokenizer(name)
+    model = interop.from_pretrained(name, quantize=arguments.quantize)
     return sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **drawing)

@@ -4,7 +4,6 @@ import argparse
 import io
 import sys
 
-import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
 
@@ -14,6 +13,7 @@ COMPUTES = True
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
+    options.add_quantize(parser)
     options.add_data(parser, "the rows to predict for", is_required=True)
     parser.add_argument(
         "-o", "--output", metavar="FILE", help="a CSV file (default: standard output)"
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> None:
     from stackwise.checkpoints.files import replacing
 
-    run = stackwise.load(arguments.run_dir, allow_imports=arguments.allow_imports)
+    run = options.load_run(arguments)
     reading = {
         "input_columns": arguments.input_column,
         "label_column": arguments.label_column,

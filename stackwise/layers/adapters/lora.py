@@ -11,6 +11,7 @@ from stackwise.combinators import Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key, Shape
+from stackwise.layers.adapters.quantization import Int8Dense
 from stackwise.layers.adapters.surgery import freeze, unfreeze, with_replacements
 from stackwise.layers.core import Dense
 from stackwise.layers.validation import require_size
@@ -84,6 +85,11 @@ def with_lora_merged(model: Layer) -> Layer:
         if not isinstance(old, LoRA):
             return None
         dense = copy.copy(old.sublayers[0])
+        if isinstance(dense, Int8Dense):
+            raise ValueError(
+                "An adapter cannot be merged into quantized weights, since rounding would lose "
+                "most of it. Use the model as it is."
+            )
         w, *bias, down, up = fastmath.tree_leaves(old.weights)
         new_w = (w + old._scale * np.matmul(down, up)).astype(w.dtype)
         dense.weights = (new_w, *bias) if bias else new_w

@@ -95,7 +95,8 @@ class DotProductCausalAttention(_DotProduct):
     gives NaN under `jit`.
     """
 
-    traits = STOCK.replace(state="cache", has_sized_cache=True)
+    traits = STOCK.replace(state="cache", has_sized_cache=True, can_rewind=True)
+    max_positions = None  # Its cache can be made to fit.
     # Of the queries' rows, `_n_sharing` consecutive ones share a row of keys and values. And
     # `_n_heads` are the heads of one example. That changes no result, but undoing `SplitIntoHeads`
     # lets XLA drop its transposition, and that of `MergeHeads`.
@@ -130,6 +131,10 @@ class DotProductCausalAttention(_DotProduct):
     def fit_cache_to(self, n_positions: int) -> None:
         """Sizes the next cache for a sequence of that length."""
         self._capacity = n_positions
+
+    def rewound(self, state: Tree, position: Array) -> Tree:
+        """Returns the state after `position` positions. No query sees the later keys."""
+        return *state[:2], position
 
     def _continue_sequence(self, queries: Array, new_keys: Array, new_values: Array) -> Array:
         """Appends the new keys and values to the cache, and attends to all that it holds."""

@@ -34,7 +34,7 @@ class RotaryPositions(Layer):
         mode: 'train', 'eval' or 'predict'.
     """
 
-    traits = STOCK.replace(state="cache")
+    traits = STOCK.replace(state="cache", can_rewind=True)
 
     def __init__(
         self,
@@ -67,6 +67,15 @@ class RotaryPositions(Layer):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         if self.mode == "predict":
             self.state = np.zeros((), np.int32)
+
+    @property
+    def max_positions(self) -> int | None:
+        """The length of the longest sequence."""
+        return self._max_len
+
+    def rewound(self, state: Array, position: Array) -> Array:
+        """Returns the state after `position` positions."""
+        return position
 
 
 def rotary_rates(base: float, depth: int) -> numpy.ndarray:

@@ -67,7 +67,7 @@ class PositionalEncoding(Layer):
         mode: 'train', 'eval' or 'predict'.
     """
 
-    traits = STOCK.replace(state="cache")
+    traits = STOCK.replace(state="cache", can_rewind=True)
 
     def __init__(
         self,
@@ -123,6 +123,15 @@ class PositionalEncoding(Layer):
             self.weights = (table, draw(DEFAULT_KERNEL, (self._d_feature, depth), self.rng))
         if self.mode == "predict":
             self.state = np.zeros((), np.int32)
+
+    @property
+    def max_positions(self) -> int:
+        """The length of the longest sequence."""
+        return len(self.weights if self._d_feature is None else self.weights[0])
+
+    def rewound(self, state: Array, position: Array) -> Array:
+        """Returns the state after `position` positions."""
+        return position
 
 
 def advance_position(layer: Layer, length: int) -> Array:

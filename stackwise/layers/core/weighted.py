@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from stackwise import shapes
+import ml_dtypes
+
+from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.compiled import problems
 from stackwise.base.traits import STOCK
@@ -55,14 +57,17 @@ class Dense(Layer):
 
     def forward(self, x: Array) -> Array:
         w, b = self.weights if self._use_bias else (self.weights, None)
-        if x.shape[-1:] != w.shape[:1]:
+        n_in, n_out = fastmath.tree_leaves(w)[0].shape
+        if x.shape[-1:] != (n_in,):
             raise ValueError(
-                f"The weights are for inputs whose last axis is {w.shape[0]}, but the input has "
+                f"The weights are for inputs whose last axis is {n_in}, but the input has "
                 f"the shape {x.shape}. Initialise the model with inputs like these."
             )
         # One 2-D product is faster than a batched product, above all in the gradient.
-        y = kernels.dense(np.reshape(x, (-1, w.shape[0])), w, b)
-        return np.reshape(y, (*x.shape[:-1], w.shape[1]))
+        return np.reshape(self._affine(np.reshape(x, (-1, n_in)), w, b), (*x.shape[:-1], n_out))
+
+    def _affine(self, rows: Array, w: Array, b: Array) -> Array:
+        return kernels.dense(rows, w, b)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         w_key, b_key = random.split(self.rng)
@@ -102,11 +107,19 @@ class Embedding(Layer):
         ids = np.asarray(ids)
         if problems.are_counted():
             self._count_unknown(ids)
+        return self._vectors(ids)
+
+    def _vectors(self, ids: Array) -> Array:
         vectors = np.take(self.weights, ids, axis=0, mode="clip")
-        return vectors.astype(np.float32) if self._use_bfloat16 else vectors
+        is_narrow = self._use_bfloat16 or vectors.dtype == ml_dtypes.bfloat16
+        return vectors.astype(np.float32) if is_narrow else vectors
+
+    def _scores(self, rows: Array) -> Array:
+        """Returns `rows @ table.T`, for `TiedLogits`."""
+        return kernels.dense(rows, self.weights, is_transposed=True)
 
     def _count_unknown(self, ids: Array) -> None:
-        n_ids, ids = self.weights.shape[0], ids.astype(np.int32)
+        n_ids, ids = fastmath.tree_leaves(self.weights)[0].shape[0], ids.astype(np.int32)
         warning = (
             f"{self.name} got ids outside 0 to {n_ids - 1}, and took the nearest. Raise its "
             "vocab_size, or use the tokenizer that the model was made for."

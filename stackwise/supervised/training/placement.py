@@ -9,6 +9,8 @@ from stackwise.checkpoints.shards import require_orbax
 from stackwise.distributed import meshes
 from stackwise.distributed.layout import Layout, Sharding, n_rows
 from stackwise.errors import LayerError
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.kernels import native
 from stackwise.fastmath.types import Key
 from stackwise.supervised.training.objectives import WithLoss, init_what_is_missing
 from stackwise.supervised.training.tasks import TrainTask
@@ -55,5 +57,10 @@ def place_on_devices(
             raise
         layout, reason = initialised(layout.per_device()), f", since {error.path} uses a collective"
     kind = "per_device" if layout.is_per_device else "global"
-    say(f"Using {layout}" + (f", with parallelism='{kind}'{reason}." if layout.mesh else "."))
+    if layout.mesh:
+        say(f"Using {layout}, with parallelism='{kind}'{reason}.")
+    elif fastmath.is_backend("jax") and active().default_device() == "cpu":
+        say(f"Using {layout}, with {native.describe()}.")
+    else:
+        say(f"Using {layout}.")
     return layout

@@ -79,7 +79,9 @@ class _Attention(Operation):
     def plain(self, queries: Array, keys: Array, values: Array, *others: Array) -> Sequence[Array]:
         mask, start, key = (x if x.size else None for x in others)
         weights = attention_weights(queries, keys, mask, start)
-        y = weighted_values(hashed_dropout(weights, self.rate, key) if self.rate else weights, values)
+        y = weighted_values(
+            hashed_dropout(weights, self.rate, key) if self.rate else weights, values
+        )
         scores, mask = attention_scores(queries, keys), combined_mask(queries, keys, mask, start)
         scores = scores if mask is None else jnp.where(mask, scores, -jnp.inf)
         return y, softmax_statistics(scores, axis=2)

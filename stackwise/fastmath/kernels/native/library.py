@@ -29,7 +29,9 @@ class _Loaded(NamedTuple):
 
 def describe() -> str:
     """Says which kernels a model on one CPU runs on, and if they are XLA's, why."""
-    return _load().description if optimizations_are_on() else "XLA's kernels (optimizations are off)"
+    return (
+        _load().description if optimizations_are_on() else "XLA's kernels (optimizations are off)"
+    )
 
 
 @functools.cache
