@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -118,6 +118,26 @@ def _values_to_keep(layer: Layer) -> dict[Variable, Tree]:
         if isinstance(state, ShadowVariable) and not is_empty(read(state.original)):
             values[state] = ()  # Not a cache after all, so it goes on showing the original's.
     return values
+
+
+def needs_only_shapes() -> bool:
+    """Tells whether the weights of the `init` under way will all be replaced."""
+    binding = current_binding()
+    return bool(binding and binding.init and binding.init.needs_only_shapes)
+
+
+@contextlib.contextmanager
+def undoing_init_on_error(layers: Iterable[Layer]) -> Iterator[None]:
+    """If a `with` block fails, takes back the weights and state that it gave to these layers."""
+    inner = [place.layer for layer in layers for place in walk(layer)]
+    variables = [each for layer in inner for each in (layer.own_weights, layer.own_state)]
+    before = {variable: variable.value for variable in variables if not variable.is_initialised}
+    try:
+        yield
+    except BaseException:
+        for variable, value in before.items():
+            variable.value, variable.is_initialised = value, False
+        raise
 
 
 def init_missing(layer: Layer, signature: shapes.Signature) -> None:

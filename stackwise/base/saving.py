@@ -138,7 +138,10 @@ def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Sig
 def fitted_values(
     model: Layer, record: Record, path: Path, weights_only: bool = False, prefix: str = ""
 ) -> dict[Variable, Tree]:
-    """Returns the saved value for each variable of an initialised model, or says what differs."""
+    """Returns the saved value for each variable of an initialised model, or says what differs.
+
+    Each also replaces its original in `record`, which frees that.
+    """
     values = {}
     for kind in _kinds(has_state=bool(record.header.get("has_state")) and not weights_only):
         expected = named_variables(model, kind, prefix)
@@ -146,6 +149,8 @@ def fitted_values(
             saved, current = record.trees.get(name, ()), read(variable)
             if leaf_shapes(saved) == leaf_shapes(current):
                 values[variable] = nested_like(current, saved, cast=kind == "weights")
+                if name in record.trees:
+                    record.trees[name] = values[variable]
             elif kind == "weights" or not _may_differ(place.layer, saved):
                 found, wanted = shapes.describe(saved), shapes.describe(current)
                 raise misfit(path, f"for the {kind} of {place.path} it has {found}, not {wanted}")

@@ -108,7 +108,8 @@ def read_record(path: Path, like: Record | None = None, *, copy: Path | None = N
     An array that was sharded across processes is sharded like the array of the same name in `like`,
     if there is one. `copy` is the `local_copy` of a file in a bucket.
     """
-    with naming_damage(path), safetensors.safe_open(copy or path, framework="np") as file:
+    # A file that is mapped would count as memory in use, besides the arrays.
+    with naming_damage(path), safetensors.safe_open(copy or path, "np", backend="pread") as file:
         metadata, names = file.metadata() or {}, file.keys()
         _check_version(path, metadata.get("stackwise_format"))
         small = [name for name in names if file.get_slice(name).get_dtype() in _FLOAT8]

@@ -90,7 +90,7 @@ def _open_tensors(folder: Path, optional_prefix: str) -> Iterator[dict[str, _Sto
         for path in _tensor_files(folder):
             copy = open_files.enter_context(local_copy(path))
             with naming_damage(path):
-                file = open_files.enter_context(safetensors.safe_open(copy, framework="np"))
+                file = open_files.enter_context(safetensors.safe_open(copy, "np", backend="pread"))
             names = file.keys()
             for name in names:
                 stored[name.removeprefix(optional_prefix)] = _StoredTensor(file, name)

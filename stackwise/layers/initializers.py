@@ -9,7 +9,8 @@ from typing import Literal, TypeAlias
 import ml_dtypes
 import numpy
 
-from stackwise.base.traits import portable
+from stackwise.base.initialising import needs_only_shapes
+from stackwise.base.traits import portable, portable_functions
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
@@ -39,8 +40,14 @@ _STDDEV_OF_NORMAL_CUT_AT_TWO = 0.87962566103423978
 
 
 def draw(initializer: Initializer, shape: Sequence[int], rng: Key, bfloat16: bool = False) -> Array:
-    """Calls an initializer, and returns its array on the backend."""
-    values = np.asarray(initializer(tuple(shape), rng))
+    """Calls an initializer, and returns its array on the backend.
+
+    A stock initializer is not called for weights that a checkpoint is about to replace.
+    """
+    if needs_only_shapes() and getattr(initializer, "func", initializer) in portable_functions:
+        values = np.zeros(tuple(shape), numpy.float32)
+    else:
+        values = np.asarray(initializer(tuple(shape), rng))
     return values.astype(ml_dtypes.bfloat16) if bfloat16 else values
 
 

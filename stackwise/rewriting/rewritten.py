@@ -20,7 +20,7 @@ from stackwise.combinators.serial import runs_in_order
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import stack_leaves
-from stackwise.fastmath.types import Key, Tree
+from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.rewriting.fused_loss import FusedLoss, head_size
 from stackwise.rewriting.repeats import Repeated, with_repeats
 
@@ -61,8 +61,11 @@ class Rewritten:
             return self.layer.pure_fn(x, weights, state, rng)
 
     def packed(self) -> tuple[Tree, Tree]:
-        """Returns the original's current weights and state, as `layer` takes them."""
-        with self._stacking(read, stacked):
+        """Returns the original's current weights and state, nested as `layer` takes them.
+
+        The arrays of scanned blocks are still `Slices`, and `joined` stacks those.
+        """
+        with self._stacking(read, sliced):
             return self.layer.weights, self.layer.state
 
     def unpacked(self, weights: Tree, state: Tree) -> dict[Variable, Tree]:
@@ -71,7 +74,7 @@ class Rewritten:
         values |= nesting.scatter_state(self.layer, state)
         for own, groups in self._sources.items():
             for group, tree in zip(groups, values.pop(own), strict=True):
-                values.update(zip(group, unstacked(tree, len(group)), strict=True))
+                values.update(zip(group, unsliced(tree, len(group)), strict=True))
         return values
 
     def weight_origins(self) -> list[numpy.ndarray]:
@@ -167,12 +170,25 @@ class _ScannedAway:
     __getattr__ = __getitem__ = __iter__ = _refuse
 
 
-def stacked(trees: Sequence[Tree]) -> Tree:
-    """Stacks corresponding leaves along a new first axis."""
-    return stack_leaves(trees, active().stack)
+class Slices:
+    """Stands for a stack of arrays, so that large trees can be stacked one leaf at a time."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self.arrays = arrays
 
 
-def unstacked(tree: Tree, n: int) -> list[Tree]:
-    """Undoes `stacked`."""
-    slices = [active().unstack(leaf) for leaf in fastmath.tree_leaves(tree)]
+def sliced(trees: Sequence[Tree]) -> Tree:
+    """Gathers corresponding leaves in `Slices`."""
+    return stack_leaves(trees, Slices)
+
+
+def unsliced(tree: Tree, n: int) -> list[Tree]:
+    """Undoes `sliced`."""
+    slices = [leaf.arrays for leaf in fastmath.tree_leaves(tree)]
     return [fastmath.tree_unflatten([x[i] for x in slices], tree, [None])[0] for i in range(n)]
+
+
+def joined(tree: Tree) -> Tree:
+    """Stacks the `Slices` in a tree along a new first axis."""
+    stack = active().stack
+    return fastmath.nested_map(lambda x: stack(x.arrays) if isinstance(x, Slices) else x, tree)

@@ -53,6 +53,11 @@ class RunFolder:
         """Holds the lock in a `with` block that trains or saves. Such blocks may nest."""
         return self._lock.writing() if self._lock else contextlib.nullcontext()
 
+    def has_only_own_checkpoint(self) -> bool:
+        """Tells whether a run would resume from Stackwise's format, which has all its weights."""
+        found = [suffix for suffix in formats.SUFFIXES if is_file(self.path / f"model{suffix}")]
+        return found == [formats.OWN_SUFFIX]
+
     def latest_checkpoint(self) -> Path | None:
         """Returns the checkpoint to resume from, if there is one, which all processes must see."""
         path = formats.find_checkpoint(self.path)

@@ -153,6 +153,14 @@ class Operations(Protocol):
         """Converts one of NumPy's arrays."""
         return self.numpy.asarray(x)
 
+    def own_copy(self, x: Array) -> Array:
+        """Returns a copy, placed alike, that a compiled function may use up."""
+        return x
+
+    def calls_the_host(self, jitted: Function, *args: Tree) -> bool:
+        """Tells whether a compiled call may run Python code, which can fail in its midst."""
+        return True
+
     def stack(self, arrays: Sequence[Array]) -> Array:
         """Stacks concrete arrays along a new first axis, and keeps their sharding."""
         return self.numpy.stack(arrays)

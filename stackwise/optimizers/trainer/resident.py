@@ -3,6 +3,9 @@
 Converting them costs more than a small model's step. So the trainer checks them out of their
 variables, and any use of one of those variables checks them all in again. That is why no callback,
 generator or checkpoint can tell.
+
+Steps overwrite a large state in place. The user may hold the variables' arrays, so those are copied
+first. All conversions go array by array, and so never need room for a second state.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import contextvars
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator
+from itertools import starmap
 
 from stackwise import fastmath
 from stackwise.base import Layer
@@ -17,8 +21,15 @@ from stackwise.base.paths import walk
 from stackwise.base.variables import Variable
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.settings import optimizations_are_on
+from stackwise.fastmath.trees import leaves_with_positions
+from stackwise.fastmath.types import Array, Tree
 from stackwise.optimizers.base import Optimizer
-from stackwise.optimizers.trainer.step import CompiledStep, TrainState
+from stackwise.optimizers.trainer.step import CompiledStep, Metrics, TrainState
+from stackwise.rewriting import Slices, joined
+
+MIN_BYTES_IN_PLACE = (
+    2**24
+)  # For a smaller state, copying it after each use costs more than it saves.
 
 
 @dataclasses.dataclass
@@ -26,6 +37,21 @@ class _Checkout:
     step: CompiledStep
     train_state: TrainState
     model_variables: list[Variable]
+    stacked: set[tuple[object, ...]]  # The positions of the arrays of scanned blocks.
+    is_ready: bool = False  # Whether the step can take it, since it has no `Slices`.
+    is_owned: bool = False  # Whether nobody else has its arrays.
+
+    def convert(self, function: Callable[[Array, bool], Array]) -> None:
+        """Replaces each leaf with `function(leaf, is_stacked)`, and frees it before the next."""
+        self.is_ready = self.is_owned = False
+        are_stacked = [at in self.stacked for at, _ in leaves_with_positions(self.train_state)]
+        leaves = fastmath.tree_flatten(self.train_state)
+        self.train_state = fastmath.nested_map(lambda _: 0, self.train_state)
+        try:
+            for i, is_stacked in enumerate(are_stacked):
+                leaves[i] = None if leaves[i] is None else function(leaves[i], is_stacked)
+        finally:  # If that was interrupted, each leaf is still there in one form or the other.
+            self.train_state = fastmath.tree_unflatten(leaves, self.train_state)[0]
 
 
 class ResidentState:
@@ -44,15 +70,37 @@ class ResidentState:
         """Takes the values from their variables, in the form for `step`, unless it has them."""
         if self._checkout is not None and self._checkout.step is not step:
             self.check_in()
-        if self._checkout is None:
-            self._optimizer.slots_variable.sync()  # Another trainer may have it.
-            train_state = step.packed(self.slots_variable.value)
-            layers = [place.layer for place in walk(self._model)]
-            variables = [each for layer in layers for each in (layer.own_weights, layer.own_state)]
-            self._checkout = _Checkout(step, train_state, variables)
-            for variable in (*variables, self.slots_variable, self._optimizer.slots_variable):
-                variable.check_out(self.check_in)
+        checkout = self._checkout or self._taken_from_the_variables(step)
+        if not checkout.is_ready:
+            is_large = optimizations_are_on() and _size(checkout.train_state) >= MIN_BYTES_IN_PLACE
+            own = self._backend.own_copy if is_large else lambda x: x
+            checkout.convert(lambda leaf, _: own(joined(leaf)))
+            checkout.is_ready, checkout.is_owned = True, is_large
+        return checkout
+
+    def _taken_from_the_variables(self, step: CompiledStep) -> _Checkout:
+        self._optimizer.slots_variable.sync()  # Another trainer may have it.
+        train_state = step.packed(self.slots_variable.value)
+        layers = [place.layer for place in walk(self._model)]
+        variables = [each for layer in layers for each in (layer.own_weights, layer.own_state)]
+        stacked = {at for at, x in leaves_with_positions(train_state) if isinstance(x, Slices)}
+        self._checkout = _Checkout(step, train_state, variables, stacked)
+        for variable in (*variables, self.slots_variable, self._optimizer.slots_variable):
+            variable.check_out(self.check_in)
         return self._checkout
+
+    def run_one(self, step: CompiledStep, *arguments: Tree) -> tuple[TrainState, Metrics]:
+        """Returns `step.run_one` of the state, which it may overwrite."""
+        checkout = self.check_out(step)
+        if not (checkout.is_owned and step.may_run_in_place(checkout.train_state, *arguments)):
+            return step.run_one(checkout.train_state, *arguments)  # type: ignore[no-any-return]
+        results: list[tuple[TrainState, Metrics]] = []
+        try:  # No line of Python lies between the call and `extend`, so no Ctrl-C can.
+            results.extend(starmap(step.run_in_place, [(checkout.train_state, *arguments)]))
+        finally:
+            if results:
+                checkout.train_state = results[0][0]
+        return results[0]
 
     @contextlib.contextmanager
     def in_use(self, step: CompiledStep) -> Iterator[TrainState]:
@@ -86,10 +134,27 @@ class ResidentState:
             self._flush()
             if (checkout := self._checkout) is None:
                 return
-            with self.in_use(checkout.step) as train_state:
-                values, slots = checkout.step.unpacked(train_state)
+            self._is_in_use = True
+            try:
+                if checkout.stacked:
+                    checkout.convert(self._as_slices)
+                values, slots = checkout.step.unpacked(checkout.train_state)
+            finally:
+                self._is_in_use = False
         for variable in checkout.model_variables:
             variable.check_in(values.get(variable, ()))
         self.slots_variable.check_in(slots)
         self._optimizer.slots_variable.check_in(slots)
         self._checkout = None
+
+    def _as_slices(self, leaf: Array, is_stacked: bool) -> Array:
+        is_joined = is_stacked and not isinstance(leaf, Slices)
+        return Slices(self._backend.unstack(leaf)) if is_joined else leaf
+
+
+def _size(tree: Tree) -> int:
+    """Returns the number of bytes in a tree's arrays and `Slices`."""
+    leaves = fastmath.tree_leaves(tree)
+    return sum(
+        _size(x.arrays) if isinstance(x, Slices) else getattr(x, "nbytes", 0) for x in leaves
+    )

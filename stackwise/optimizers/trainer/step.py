@@ -12,6 +12,7 @@ from stackwise.base.variables import Variable
 from stackwise.distributed.layout import Layout, Placement
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.backends.jax.sharding import stacked_sharding
 from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
@@ -20,7 +21,7 @@ from stackwise.optimizers.base import Optimizer, Params
 from stackwise.optimizers.objective import Objective, with_objective
 from stackwise.optimizers.trainer.problem_log import NO_GRADIENTS
 from stackwise.optimizers.trainer.trainable import TrainableMask
-from stackwise.rewriting import Rewritten, stacked, unstacked
+from stackwise.rewriting import Rewritten, Slices, sliced, unsliced
 
 # Numbers by name. Under `PROBLEMS` are the step's `problems.Counts`.
 Metrics = dict[str, Tree]
@@ -63,6 +64,7 @@ class CompiledStep:
     Attributes:
         run_one: `_step`, compiled. It maps `(train_state, inputs, opt_params, rng)` to the new
             state and the metrics.
+        run_in_place: The same, but it uses up the old state, whose memory the new one gets.
         run_queue: `_queued_steps`, compiled, which also takes their number.
     """
 
@@ -77,7 +79,9 @@ class CompiledStep:
         self._placements: list[Placement] = []
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order: Tree = None
+        self._calls_the_host: bool | None = None
         self.run_one = fastmath.jit(self._step)
+        self.run_in_place = fastmath.jit(functools.partial(self.run_one), donate_argnums=0)
         self.run_queue = fastmath.jit(self._queued_steps)
 
     # The step itself
@@ -177,6 +181,12 @@ class CompiledStep:
         )
         return result
 
+    def may_run_in_place(self, old: TrainState, *arguments: Tree) -> bool:
+        """Tells whether no callback could fail after the old state has been used up."""
+        if self._calls_the_host is None:
+            self._calls_the_host = active().calls_the_host(self.run_one, old, *arguments)
+        return not self._calls_the_host
+
     def gains_from_a_queue(self, old: TrainState, *arguments: Tree) -> bool:
         """Tells whether `run_queue` would work and pay, given the arguments of `run_one`."""
         (after, metrics), is_brief = active().trace_for_loop(self.run_one, old, *arguments)
@@ -187,19 +197,19 @@ class CompiledStep:
     # Between the model's variables and a `TrainState`
 
     def packed(self, slots: Tree) -> TrainState:
-        """Returns the model's weights and state, and `slots`, as the step takes them."""
+        """Returns the model's weights and state, and `slots`, as `Rewritten.packed` does."""
         layout, original = self.options.layout, self._model.original
         if layout.mesh is not None:
             layout.place_model(original)
             slots = layout.placed_like(layout.placements_of(original.weights), slots)
         weights, state = self._model.packed()
         if layout.mesh is not None:
-            self._placements = layout.placements_of(weights)
+            self._placements = [_placement(w) for w in fastmath.tree_leaves(weights)]
         if self._leaf_order is None:
             self._leaf_order = fastmath.nested_map(lambda _: 0, weights)
         if self._model.has_scans:
             slots = tuple(
-                stacked([slots[i] for i in origin]) if origin.ndim else slots[origin]
+                sliced([slots[i] for i in origin]) if origin.ndim else slots[origin]
                 for origin in self._origins
             )
         return TrainState(weights, state, slots)
@@ -210,7 +220,7 @@ class CompiledStep:
         if self._model.has_scans:
             by_index: dict[int, Tree] = {}
             for origin, tree in zip(self._origins, slots, strict=True):
-                trees = unstacked(tree, len(origin)) if origin.ndim else [tree]
+                trees = unsliced(tree, len(origin)) if origin.ndim else [tree]
                 by_index.update(zip(origin.flat, trees, strict=True))
             slots = tuple(by_index[i] for i in range(len(by_index)))
         return self._model.unpacked(ordered_like(self._leaf_order, weights), state), slots
@@ -224,6 +234,13 @@ class CompiledStep:
     def plain(self) -> Self:
         """Returns the step for the original model."""
         return type(self)(self.options, plainly=True)
+
+
+def _placement(w: Array | Slices) -> Placement:
+    """Returns the shape and the sharding that a weight has in the step."""
+    if isinstance(w, Slices):
+        return (len(w.arrays), *w.arrays[0].shape), stacked_sharding(w.arrays[0].sharding)
+    return w.shape, w.sharding
 
 
 def _either(takes_new: Array, new: TrainState, old: TrainState) -> TrainState:

@@ -36,6 +36,7 @@ from stackwise.optimizers.trainer.step import (
 )
 from stackwise.optimizers.trainer.trainable import TrainableMask, warn_about_moving_statistics
 from stackwise.optimizers.wrappers.base import AnyOptimizer, as_optimizer
+from stackwise.rewriting import joined
 from stackwise.rewriting.fallback import with_fallback
 
 Result = TypeVar("Result")
@@ -229,7 +230,9 @@ class Trainer:
         try:
             with self._resident.lock:
                 self.flush()
-                metrics: Metrics = self._run(lambda step, old: step.run_one(old, *arguments))
+                metrics: Metrics = self._run(
+                    lambda step, _: self._resident.run_one(step, *arguments)
+                )
         except LayerError as error:
             if not (self._chooses_its_layout and self.layout.lacks_per_device_mode(error)):
                 raise
@@ -273,7 +276,7 @@ class Trainer:
         """Returns JAX's `Lowered` form of the step, which shows its program and its memory."""
         inputs = self._inputs(batch, 0, self._learning_rate(None, 1))
         arguments = inputs, self._optimizer.opt_params, fastmath.random.get_prng(0)
-        return self._step.run_one.lower(self._step.packed(self.slots), *arguments)  # type: ignore[attr-defined]
+        return self._step.run_one.lower(joined(self._step.packed(self.slots)), *arguments)  # type: ignore[attr-defined]
 
     def diagnose(self, batch: Tree, rng: Key, step: int) -> str:
         """Repeats a step that was skipped; says in which layer inf or NaN first arose."""

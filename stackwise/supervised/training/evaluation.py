@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy
 
-from stackwise import fastmath, shapes
+from stackwise import fastmath, rewriting, shapes
 from stackwise.base import Layer
 from stackwise.base.compiled import problems
 from stackwise.base.compiled.attributes import Snapshot
@@ -70,7 +70,7 @@ class Evaluator:
 
     def evaluate(self) -> dict[str, float]:
         """Returns each metric's value on the batches of one evaluation."""
-        variables = functools.cache(lambda program: program.model.packed())
+        variables = functools.cache(lambda program: rewriting.joined(program.model.packed()))
 
         def measure(batch: Tree, index: int, program: _CompiledMetrics) -> Tree:
             return program.measure(*variables(program), batch, self._rng, numpy.int32(index))

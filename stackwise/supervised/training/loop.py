@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, get_args
 
 from stackwise import fastmath
 from stackwise.base import Layer
+from stackwise.base.initialising import undoing_init_on_error
 from stackwise.checkpoints import formats
 from stackwise.config.keywords import old_keywords
 from stackwise.distributed import processes
@@ -127,32 +128,23 @@ class Loop:
             raise ValueError("Loop needs at least one TrainTask.")
         self._display = Display(is_silent=not self.is_chief)
 
-        # The model on its devices, and a trainer for each task.
-        seed = use_seed(random_seed)
-        keys = [_key(seed, _INIT, i) for i in range(len(self._tasks))]
-        self._layout = place_on_devices(
-            model, self._tasks, keys, n_devices, mesh, sharding, parallelism, self._display.say
-        )
-        self._trainers = [self._make_trainer(task) for task in self._tasks]
-        self._train_metrics = [
-            TrainMetrics(
-                trainer, metric_prefix("train", self._tasks, i), on_non_finite, self._display.say
-            )
-            for i, trainer in enumerate(self._trainers)
-        ]
         self._which_task = which_task or (lambda step: (step - 1) % len(self._tasks))
-        self._last_task = 0
-        self._eval_model = EvalModel(model, eval_model, self._trainers)
+        self._last_task, self._n_keys_given = 0, 0
 
-        # Where the run stands, which is where its folder left off.
-        self._run_state = RunState(
-            model, self._tasks, self._trainers, self._train_metrics, self._eval_tasks, seed
-        )
-        self._training_key, self._n_keys_given = _key(seed, _TRAINING), 0
-        self._reporter = self._make_reporter()
+        # Weights that a checkpoint will replace start as zeros, which must not outlive an error.
         self._folder = None if output_dir is None else RunFolder.of(output_dir)
-        if self._folder is not None:
-            self._open(self._folder)
+        will_resume = self._folder is not None and self._folder.has_only_own_checkpoint()
+        layers = [model, *(task.loss_layer for task in self._tasks)]
+        with undoing_init_on_error(layers if will_resume else []):
+            seed = use_seed(random_seed)
+            keys = [_key(seed, _INIT, i) for i in range(len(self._tasks))]
+            devices = n_devices, mesh, sharding, parallelism
+            self._layout = place_on_devices(
+                model, self._tasks, keys, *devices, self._display.say, only_shapes=will_resume
+            )
+            self._make_parts(eval_model, seed)
+            if self._folder is not None:
+                self._open(self._folder, must_resume=will_resume)
 
         # What happens between steps.
         self._evaluators = [self._make_evaluator(x, i) for i, x in enumerate(self._eval_tasks)]
@@ -384,13 +376,13 @@ class Loop:
         with self._folder.reading() if self._folder else contextlib.nullcontext():
             self._resume(path or folder / (filename or formats.file_name("model")))
 
-    def _open(self, folder: RunFolder) -> None:
+    def _open(self, folder: RunFolder, must_resume: bool) -> None:
         folder.create()
         saved_config.warn_about_unsaved_bindings()
         self._start_logs()
         with folder.reading():
-            if path := folder.latest_checkpoint():
-                self._resume(path)
+            if (path := folder.latest_checkpoint()) or must_resume:
+                self._resume(path or folder.path / f"model{formats.OWN_SUFFIX}")
 
     def _resume(self, path: Path) -> None:
         old_config = resume_run(self._run_state, path)
@@ -477,6 +469,21 @@ class Loop:
         return tuple(self._callbacks)
 
     # Making the parts
+
+    def _make_parts(self, eval_model: Layer | None, seed: int) -> None:
+        """Makes a trainer for each task, and the state of a run that has not begun."""
+        self._trainers = [self._make_trainer(task) for task in self._tasks]
+        prefixes = [metric_prefix("train", self._tasks, i) for i in range(len(self._tasks))]
+        self._train_metrics = [
+            TrainMetrics(trainer, prefix, self._on_non_finite, self._display.say)
+            for trainer, prefix in zip(self._trainers, prefixes, strict=True)
+        ]
+        self._eval_model = EvalModel(self._model, eval_model, self._trainers)
+        self._run_state = RunState(
+            self._model, self._tasks, self._trainers, self._train_metrics, self._eval_tasks, seed
+        )
+        self._training_key = _key(seed, _TRAINING)
+        self._reporter = self._make_reporter()
 
     def _make_trainer(self, task: TrainTask) -> Trainer:
         check_first_batch(self._model, task.sample_batch, task.loss_layer, self._layout)

@@ -54,12 +54,17 @@ class WithMetrics(Layer):
 
 
 def init_what_is_missing(
-    joined: WithLoss | WithMetrics, batch: Tree, rng: Key, layout: Layout
+    joined: WithLoss | WithMetrics, batch: Tree, rng: Key, layout: Layout, only_shapes: bool = False
 ) -> None:
-    """Initialises the layers that have no weights yet, and checks that the batch suits them all."""
+    """Initialises the layers that have no weights yet, and checks that the batch suits them all.
+
+    With `only_shapes` their weights may be zeros, which the caller must replace.
+    """
     signature, model = shapes.signature(batch), joined.sublayers[0]
     with layout.tracing(batch) as rows, initialising(joined, rng, keep_weights=True) as binding:
-        if layout.has_rules and binding.init:
+        assert binding.init is not None
+        binding.init.needs_only_shapes = only_shapes
+        if layout.has_rules:
             binding.init.place = layout.placed_weights
         initialise(joined, shapes.signature(rows), binding)
     if model.init_signature is None:

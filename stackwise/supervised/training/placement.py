@@ -27,6 +27,7 @@ def place_on_devices(
     sharding: Sharding,
     parallelism: Parallelism,
     say: Callable[[str], None],
+    only_shapes: bool,
 ) -> Layout:
     """Initialises what the model and the losses lack, with a key per task. See `Loop`."""
     if parallelism not in (choices := get_args(Parallelism)):
@@ -43,7 +44,8 @@ def place_on_devices(
 
     def initialised(layout: Layout) -> Layout:
         for task, key in zip(tasks, keys, strict=True):
-            init_what_is_missing(WithLoss(model, task.loss_layer), task.sample_batch, key, layout)
+            joined = WithLoss(model, task.loss_layer)
+            init_what_is_missing(joined, task.sample_batch, key, layout, only_shapes)
         return layout
 
     reason = ", since no layer uses a collective" if parallelism == "auto" else ""

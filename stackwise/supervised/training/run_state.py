@@ -162,9 +162,10 @@ class RunState:
             if old and new and old != new:
                 raise cannot_resume(path, f"it was trained with {old}, not {new}")
         refrozen = [slots_name(i, "model", each, ()) for each in record.header.get("frozen", {})]
-        saved = tuple(record.trees.get(each, ()) for each in self._slot_names[i])
-        saved, slots = with_missing_offsets(saved, current), []
-        for slot_name, theirs, ours in zip(self._slot_names[i], saved, current, strict=True):
+        slots = []
+        for slot_name, ours in zip(self._slot_names[i], current, strict=True):
+            # They leave the record, so that each is freed once it is on its device.
+            theirs = with_missing_offsets(record.trees.pop(slot_name, ()), ours)
             if leaf_shapes(theirs) == leaf_shapes(ours):
                 slots.append(nested_like(ours, theirs))
             elif leaf_shapes(theirs) and leaf_shapes(ours):

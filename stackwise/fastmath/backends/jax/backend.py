@@ -60,6 +60,13 @@ def _estimated_cost(jaxpr: jax.extend.core.Jaxpr) -> float:
     return total
 
 
+def _has_pure_callbacks(jaxpr: jax.extend.core.Jaxpr) -> bool:
+    """Looks for the one kind of callback that is no effect."""
+    bodies = (x for each in jaxpr.eqns for x in jax.extend.core.jaxprs_in_params(each.params))
+    has_its_own = any(equation.primitive.name == "pure_callback" for equation in jaxpr.eqns)
+    return has_its_own or any(map(_has_pure_callbacks, bodies))
+
+
 def _shape_dtype_struct(item: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(item.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(item.shape, dtype)
@@ -252,6 +259,15 @@ class JaxBackend(Operations):
 
     def from_host(self, x: Array) -> Array:
         return jax.device_put(x)  # Unlike `jnp.asarray`, this compiles nothing.
+
+    def own_copy(self, x: Array) -> Array:
+        return jax.block_until_ready(jax.device_put(jnp.asarray(x), may_alias=False))
+
+    def calls_the_host(self, jitted: Function, *args: Tree) -> bool:
+        if not hasattr(jitted, "trace"):  # `jit` is disabled.
+            return True
+        jaxpr = jitted.trace(*args).jaxpr
+        return bool(jaxpr.effects) or _has_pure_callbacks(jaxpr.jaxpr)
 
     def stack(self, arrays: Sequence[Array]) -> Array:
         if all(map(_is_on_one_cpu, arrays)):  # NumPy reads their memory, and compiles nothing.

@@ -54,8 +54,12 @@ def stack(arrays: Sequence[Array]) -> Array:
     sharding = getattr(arrays[0], "sharding", None)
     if not isinstance(sharding, jax.NamedSharding):
         return jnp.stack(arrays)
-    spec = jax.P(None, *sharding.spec) if sharding.spec else sharding.spec
-    return _jit_with_output_sharding(jnp.stack, sharding.update(spec=spec))(list(arrays))
+    return _jit_with_output_sharding(jnp.stack, stacked_sharding(sharding))(list(arrays))
+
+
+def stacked_sharding(sharding: jax.NamedSharding) -> jax.NamedSharding:
+    """Returns the sharding of the result of `stack`."""
+    return sharding.update(spec=jax.P(None, *sharding.spec)) if sharding.spec else sharding
 
 
 def unstack(x: Array) -> Sequence[Array]:
