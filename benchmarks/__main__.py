@@ -1,4 +1,4 @@
-"""Measures Stackwise beside its peers on the CPU, and reports on the targets.
+"""Measures Stackwise beside its peers on the CPU or a GPU, and reports on the targets.
 
 It needs the extra `bench`. The tables go to standard output; results.json, report.md and chart.svg
 go to the output folder. The exit status is 1 if a process failed or the contenders' results differ.
@@ -17,13 +17,17 @@ from benchmarks.agreement import disagreements
 from benchmarks.contenders import CONTENDERS
 from benchmarks.report import report
 from benchmarks.results import Results, Run
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, workloads_on
 
 
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    jobs = list(runner.schedule(options.workloads, options.contenders, options.rounds))
+    jobs = list(
+        runner.schedule(
+            options.workloads or workloads_on(options.device), options.contenders, options.rounds
+        )
+    )
     if not jobs:
         parser.error("Nothing to measure: these contenders have no round in these workloads.")
     options.output.mkdir(parents=True, exist_ok=True)
@@ -84,18 +88,18 @@ def _parser() -> argparse.ArgumentParser:
         "--workloads",
         nargs="+",
         choices=WORKLOADS,
-        default=list(WORKLOADS),
         metavar="NAME",
-        help="any of %(choices)s; by default all",
+        help="any of %(choices)s; by default all for the device",
     )
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu", help="by default cpu")
     parser.add_argument(
         "-c",
         "--contenders",
         nargs="+",
         choices=CONTENDERS,
         metavar="NAME",
-        help="any of %(choices)s; by default all but plain (Stackwise unoptimised), and Keras "
-        "only on mlp and gpt",
+        help="any of %(choices)s; by default those that a target needs. plain is Stackwise "
+        "without its optimisations",
     )
     parser.add_argument(
         "-r", "--rounds", type=int, default=3, help="processes per figure; by default %(default)s"

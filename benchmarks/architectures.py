@@ -119,6 +119,11 @@ class GPT:
     def batch(self, rng: Generator, size: int) -> Batch:
         return _text(rng, (size, self.length), self.vocab_size)
 
+    def n_weights(self) -> int:
+        d = self.d_model
+        block = 4 * d * d + 2 * d * self.d_ff + 9 * d + self.d_ff
+        return self.n_layers * block + (2 * self.vocab_size + self.length + 2) * d + self.vocab_size
+
     def multiplications(self) -> int:
         """Attention counts in full, masked half included, as is usual."""
         block = 4 * self.d_model + 2 * self.length + 2 * self.d_ff

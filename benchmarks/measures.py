@@ -3,6 +3,7 @@
 Times are in seconds, and sizes in bytes.
 """
 
+import json
 import os
 import resource
 import statistics
@@ -10,24 +11,28 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import scipy.special
 
 import stackwise
 from benchmarks.contenders import Training
-from benchmarks.workloads import Workload
+from benchmarks.workloads import PRETRAINED, Workload
 
 Values: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
-CACHE_VARIABLE = "BENCHMARK_CACHE"  # Names the folder that `cached_start` uses.
+FOLDER_VARIABLE = "BENCHMARK_FOLDER"  # Names a folder that two processes in a row share.
+LENGTHS = (1024, 4096)
 LAYER_COUNTS = (100, 1000)
 _N_STRETCHES = 3
 _MIN_TIMED_SECONDS = 1.0
 _PROMPT_LENGTH = 16
-_GEMM_SIZE = 2048
+_GEMM_SIZES = {"cpu": 2048, "gpu": 8192}
+_PERPLEXITY_SHAPE = (4, 512)
 
 
 def training(contender: ModuleType, workload: Workload) -> Values:
@@ -68,7 +73,7 @@ def start(contender: ModuleType, workload: Workload) -> Values:
 
 def cached_start(contender: ModuleType, workload: Workload) -> Values:
     """Like `start`, with a compilation cache that an earlier process has filled."""
-    stackwise.cache_compilations(os.environ[CACHE_VARIABLE])
+    stackwise.cache_compilations(os.environ[FOLDER_VARIABLE])
     return start(contender, workload)
 
 
@@ -104,6 +109,29 @@ def memory_of_blocks(contender: ModuleType, workload: Workload) -> Values:
     }
 
 
+def memory_of_attention(contender: ModuleType, workload: Workload) -> Values:
+    """Asks XLA how much temporary memory one layer of attention and its gradients take."""
+    from benchmarks import variants
+
+    return {str(n): _temporary_memory(variants.attention_gradients(n)) for n in LENGTHS}
+
+
+def peak_memory(contender: ModuleType, workload: Workload) -> Values:
+    """Finds the process's peak over the weights' size. A second process resumes the first."""
+    folder = Path(os.environ[FOLDER_VARIABLE])
+    size, notes = 4 * workload.model.n_weights(), folder / "peaks.json"
+    peaks = json.loads(notes.read_text()) if notes.exists() else {}
+    run = contender.Training(workload, workload.batches(), folder=folder / "run")
+    if not peaks:
+        run.train_without_saving(3)
+        peaks["training"] = _peak_memory() / size
+    for _ in range(2):  # Each saves, and the second goes on after that.
+        run.run(2)
+    peaks["resuming" if "saving" in peaks else "saving"] = _peak_memory() / size
+    notes.write_text(json.dumps(peaks))
+    return peaks
+
+
 def decoding(contender: ModuleType, workload: Workload) -> Values:
     """Times greedy decoding, prompt included, per new token; keeps the tokens to compare."""
     decoder = contender.Decoder(workload.model, workload.weights())
@@ -119,15 +147,51 @@ def decoding(contender: ModuleType, workload: Workload) -> Values:
     }
 
 
+def pretrained(contender: ModuleType, workload: Workload) -> Values:
+    """Times greedy decoding by a pretrained model, and finds its perplexity on Python's manual."""
+    if hasattr(contender, "seconds_per_token"):  # It has a clock of its own.
+        return {"token": statistics.median(contender.seconds_per_token(workload, _N_STRETCHES))}
+    from pydoc_data.topics import topics
+
+    from stackwise import interop
+
+    ids = np.int32(interop.load_tokenizer(PRETRAINED).encode(topics["types"]).ids)[None]
+    model, n_tokens = contender.Pretrained(workload), workload.n_steps
+
+    def seconds_after(n_given: int) -> float:
+        return _timed(model.generate, ids[:, :n_given], n_tokens)[1]
+
+    first_call = seconds_after(_PROMPT_LENGTH)
+    repeated = statistics.median(seconds_after(_PROMPT_LENGTH) for _ in range(_N_STRETCHES))
+    new_length = seconds_after(_PROMPT_LENGTH + 1)
+    seconds_after(1)
+    unprompted = statistics.median(seconds_after(1) for _ in range(_N_STRETCHES))
+    peak = _peak_memory()
+
+    texts = ids[0, : np.prod(_PERPLEXITY_SHAPE)].reshape(_PERPLEXITY_SHAPE)
+    log_probs = scipy.special.log_softmax(model.logits(texts)[:, :-1], axis=-1)
+    loss = -np.take_along_axis(log_probs, texts[:, 1:, None], axis=-1).mean()
+    return {
+        "token": unprompted / n_tokens,
+        "compilation": max(first_call - repeated, 0),
+        "repeated": repeated,
+        "new_length": new_length,
+        "peak_memory": peak,
+        "perplexity": float(np.exp(loss)),
+    }
+
+
 def gemm(contender: ModuleType, workload: Workload) -> Values:
-    """Finds the best rate of a large float32 matrix product, by XLA or by NumPy's BLAS."""
+    """Finds the best rate of a large matrix product: by XLA, or on a CPU by NumPy's BLAS."""
     import jax
 
-    on_host = np.random.default_rng(0).standard_normal((_GEMM_SIZE, _GEMM_SIZE), np.float32)
-    on_device, matmul = jax.device_put(on_host), jax.jit(jax.numpy.matmul)
-    products = (lambda: matmul(on_device, on_device).block_until_ready(), lambda: on_host @ on_host)
+    size = _GEMM_SIZES[workload.device]
+    on_host = np.random.default_rng(0).standard_normal((size, size), np.float32)
+    on_device, matmul = jax.numpy.asarray(on_host, workload.precision), jax.jit(jax.numpy.matmul)
+    products = [lambda: matmul(on_device, on_device).block_until_ready()]
+    products += [lambda: on_host @ on_host] if workload.device == "cpu" else []
     seconds = min(_timed(product)[1] for product in products for _ in range(6))
-    return {"flops": 2 * _GEMM_SIZE**3 / seconds}
+    return {"flops": 2 * size**3 / seconds}
 
 
 def _timed(function: Callable[..., T], *args: Any) -> tuple[T, float]:

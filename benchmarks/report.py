@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.measures import LAYER_COUNTS
+from benchmarks.measures import LAYER_COUNTS, LENGTHS
 from benchmarks.results import Results, Summary
 from benchmarks.targets import TARGETS
 from benchmarks.workloads import WORKLOADS
@@ -49,6 +49,26 @@ def report(results: Results) -> str:
             results,
             ["memory-depth"],
             *(Column(f"{k.title()}, MB", k, 1e-6) for k in ("ordinary", "remat", "reversible")),
+        ),
+        "Temporary memory of attention": _measurements(
+            results,
+            ["memory-attention"],
+            *(Column(f"Length {n:,}, MB", str(n), 1e-6) for n in LENGTHS),
+        ),
+        "Peak memory over the size of the weights": _measurements(
+            results,
+            ["memory-peak", "memory-peak-scanned"],
+            *(Column(stage.title(), stage) for stage in ("training", "saving", "resuming")),
+        ),
+        "A pretrained model": _measurements(
+            results,
+            [name for name, workload in WORKLOADS.items() if workload.measure == "pretrained"],
+            Column("Token, ms", "token", 1e3),
+            Column("Compilation, s", "compilation"),
+            Column("Repeated prompt, s", "repeated"),
+            Column("New length, s", "new_length"),
+            _PEAK_MEMORY,
+            Column("Perplexity", "perplexity"),
         ),
         "Greedy decoding": _measurements(
             results,
@@ -122,7 +142,7 @@ def _setting(results: Results) -> str:
         ", ".join(f"{name} {value}" for name, value in setting.items()) + ".",
     ]
     for run in results.runs:
-        limits = run.values("gemm", "jax", "flops")
+        limits = run.values("gemm", "jax", "flops") + run.values("gemm-gpu", "jax", "flops")
         limit = f", with a GEMM limit of {rounded(max(limits) / 1e9)} GFLOP/s" if limits else ""
         lines.append(f"`{run.command}` at revision {run.revision}{limit}.")
     return "\n".join(f"- {line}" for line in lines)

@@ -38,7 +38,7 @@ class Run:
 
     def values(self, workload: str, contender: str, name: str) -> list[Any]:
         chosen = (s for s in self.samples if (s.workload, s.contender) == (workload, contender))
-        return [sample.values[name] for sample in chosen]
+        return [sample.values[name] for sample in chosen if name in sample.values]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +87,9 @@ class Results:
 
 
 def _gemm_shares(run: Run, workload: str, contender: str) -> list[float]:
-    limits, steps = run.values("gemm", "jax", "flops"), run.values(workload, contender, "step")
+    limits, steps = (
+        run.values(WORKLOADS[workload].gemm, "jax", "flops"),
+        run.values(workload, contender, "step"),
+    )
     flops = WORKLOADS[workload].flops_per_step
     return [flops / seconds / max(limits) for seconds in steps] if limits else []

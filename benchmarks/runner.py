@@ -11,13 +11,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.measures import CACHE_VARIABLE
+from benchmarks.measures import FOLDER_VARIABLE
 from benchmarks.results import Sample
 from benchmarks.workloads import WORKLOADS
 
 _ROOT = Path(__file__).parents[1]
-_VARIABLES = {"JAX_PLATFORMS": "cpu", "KERAS_BACKEND": "jax"}
-_LIBRARIES = ("jax", "optax", "flax", "equinox", "keras", "torch", "numpy")
+_PLATFORMS = {"cpu": "cpu", "gpu": "cuda,cpu"}
+_IN_TWO_PROCESSES = ("cached_start", "peak_memory")  # The first fills a folder for the second.
+_LIBRARIES = ("jax", "optax", "flax", "equinox", "keras", "torch", "transformers", "numpy")
 
 
 def schedule(
@@ -28,12 +29,12 @@ def schedule(
     Those that are compared run back to back, and take turns to go first, so that drift in the
     machine's speed affects them alike. The GEMM limit is measured whenever training is.
     """
-    if any(WORKLOADS[name].measure == "training" for name in workloads):
-        workloads = ["gemm", *workloads]
+    trained = [WORKLOADS[name] for name in workloads if WORKLOADS[name].measure == "training"]
+    workloads = [*(workload.gemm for workload in trained), *workloads]
     for turn in range(n_rounds):
         for name in dict.fromkeys(workloads):
             workload = WORKLOADS[name]
-            chosen = workload.choose(None if name == "gemm" else contenders)
+            chosen = workload.choose(None if workload.measure == "gemm" else contenders)
             if chosen and (workload.is_repeated or turn == 0):
                 first = turn % len(chosen)
                 yield from ((name, contender) for contender in chosen[first:] + chosen[:first])
@@ -42,10 +43,11 @@ def schedule(
 def measure(workload: str, contender: str) -> Sample:
     """Raises `subprocess.CalledProcessError` if the process fails."""
     command = [sys.executable, "-m", "benchmarks.worker", workload, contender]
-    with tempfile.TemporaryDirectory() as cache:
-        variables = {**os.environ, **_VARIABLES, CACHE_VARIABLE: cache}
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {**os.environ, "KERAS_BACKEND": "jax", FOLDER_VARIABLE: folder}
+        variables["JAX_PLATFORMS"] = _PLATFORMS[WORKLOADS[workload].device]
         variables.pop("JAX_COMPILATION_CACHE_DIR", None)  # Earlier runs must not help.
-        for _ in range(2 if WORKLOADS[workload].measure == "cached_start" else 1):
+        for _ in range(2 if WORKLOADS[workload].measure in _IN_TWO_PROCESSES else 1):
             process = subprocess.run(
                 command, cwd=_ROOT, env=variables, capture_output=True, text=True, check=True
             )
@@ -54,12 +56,15 @@ def measure(workload: str, contender: str) -> Sample:
 
 def setting() -> dict[str, str]:
     """Describes the hardware and the installed libraries."""
-    n_cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    found = {"CPU": _processor(), "cores": str(n_cores), "Python": platform.python_version()}
+    found = {"CPU": _processor(), "cores": str(n_cores()), "Python": platform.python_version()}
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)
     return found
+
+
+def n_cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
 
 
 def revision() -> str:

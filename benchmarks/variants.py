@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.architectures import GPT
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
+from stackwise.fastmath.types import Tree
 
 Branches = list[list[tl.Layer]]  # Those of one Transformer block: attention, then feed-forward.
 
@@ -36,6 +37,17 @@ def init(chain: tl.Layer) -> None:
 
 def trace(chain: tl.Layer) -> None:
     jax.make_jaxpr(chain.pure_fn)(_INPUTS, chain.weights, chain.state, fastmath.random.get_prng(0))
+
+
+def attention_gradients(length: int) -> jax.stages.Lowered:
+    """Returns the gradients of one layer of causal attention, ready to compile."""
+    layer, x = tl.CausalAttention(256, n_heads=4), np.ones((2, length, 256), np.float32)
+    weights, state = layer.init(shapes.signature(x))
+
+    def loss(weights: Tree, x: jax.Array) -> jax.Array:
+        return layer.pure_fn(x, weights, state, layer.rng)[0].sum()
+
+    return jax.jit(jax.grad(loss, (0, 1))).lower(weights, x)
 
 
 def _ordinary(blocks: list[Branches]) -> list[tl.Layer]:

@@ -11,11 +11,17 @@ CONTENDERS = {
     "plain": "Stackwise, plain",
     "jax": "JAX + optax",
     "nnx": "Flax NNX",
+    "nnx_partial": "Flax NNX, jit_partial",
     "equinox": "Equinox",
     "keras": "Keras 3",
     "torch": "PyTorch",
+    "torch_compile": "torch.compile",
+    "transformers": "transformers",
+    "llama_cpp": "llama.cpp",
 }
 STACKWISE = ("stackwise", "plain")
+JAX_PEERS = ("jax", "nnx", "nnx_partial", "equinox", "keras")
+TORCH_PEERS = ("torch", "torch_compile")
 
 
 class Training(Protocol):
@@ -34,7 +40,7 @@ class Training(Protocol):
 def import_contender(name: str) -> ModuleType:
     """Imports a contender and starts its backend, which no measurement counts."""
     module = importlib.import_module(f"{__name__}.with_{'stackwise' if name == 'plain' else name}")
-    if name != "torch":
+    if name in (*STACKWISE, *JAX_PEERS):
         importlib.import_module("jax").devices()
     if name == "plain":
         module.fastmath.set_optimizations(False)

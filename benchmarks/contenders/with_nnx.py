@@ -1,7 +1,7 @@
 """Flax NNX, with `cached_partial`, as its guide to performance advises."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import jax
@@ -15,9 +15,9 @@ from benchmarks.workloads import Workload
 
 
 class MLP(nnx.Module):
-    def __init__(self, spec: architectures.MLP, rngs: nnx.Rngs) -> None:
-        self.hidden = nnx.Linear(spec.n_features, spec.d_hidden, rngs=rngs)
-        self.head = nnx.Linear(spec.d_hidden, spec.n_classes, rngs=rngs)
+    def __init__(self, spec: architectures.MLP, dtype: str, rngs: nnx.Rngs) -> None:
+        self.hidden = nnx.Linear(spec.n_features, spec.d_hidden, dtype=dtype, rngs=rngs)
+        self.head = nnx.Linear(spec.d_hidden, spec.n_classes, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: Array) -> Array:
         return self.head(nnx.relu(self.hidden(x)))
@@ -27,7 +27,7 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, spec: architectures.GPT, rngs: nnx.Rngs) -> None:
+    def __init__(self, spec: architectures.GPT, dtype: str, rngs: nnx.Rngs) -> None:
         norm = partial(nnx.LayerNorm, spec.d_model, epsilon=NORM_EPSILON, rngs=rngs)
         self.attention_norm, self.hidden_norm = norm(), norm()
         self.attention = nnx.MultiHeadAttention(
@@ -37,10 +37,12 @@ class Block(nnx.Module):
             broadcast_dropout=False,
             deterministic=False,
             decode=False,
+            dtype=dtype,
+            attention_fn=_cudnn if jax.default_backend() == "gpu" else nnx.dot_product_attention,
             rngs=rngs,
         )
-        self.up = nnx.Linear(spec.d_model, spec.d_ff, rngs=rngs)
-        self.down = nnx.Linear(spec.d_ff, spec.d_model, rngs=rngs)
+        self.up = nnx.Linear(spec.d_model, spec.d_ff, dtype=dtype, rngs=rngs)
+        self.down = nnx.Linear(spec.d_ff, spec.d_model, dtype=dtype, rngs=rngs)
         self.dropout = _dropout(spec, rngs)
 
     def __call__(self, x: Array) -> Array:
@@ -54,19 +56,19 @@ class Block(nnx.Module):
 
 
 class GPT(nnx.Module):
-    def __init__(self, spec: architectures.GPT, rngs: nnx.Rngs) -> None:
+    def __init__(self, spec: architectures.GPT, dtype: str, rngs: nnx.Rngs) -> None:
         self.embedding = nnx.Embed(spec.vocab_size, spec.d_model, rngs=rngs)
         self.positions = nnx.Embed(spec.length, spec.d_model, rngs=rngs)
         self.dropout = _dropout(spec, rngs)
-        self.blocks = nnx.List([Block(spec, rngs) for _ in range(spec.n_layers)])
+        self.blocks = nnx.List([Block(spec, dtype, rngs) for _ in range(spec.n_layers)])
         self.norm = nnx.LayerNorm(spec.d_model, epsilon=NORM_EPSILON, rngs=rngs)
-        self.head = nnx.Linear(spec.d_model, spec.vocab_size, rngs=rngs)
+        self.head = nnx.Linear(spec.d_model, spec.vocab_size, dtype=dtype, rngs=rngs)
 
     def __call__(self, tokens: Array) -> Array:
         x = self.dropout(self.embedding(shift_right(tokens))) + self.positions.embedding[...]
         for block in self.blocks:
             x = block(x)
-        return self.head(self.norm(x))
+        return self.head(self.norm(x)).astype(x.dtype)
 
     def in_order(self) -> list[nnx.Module]:
         in_blocks = [layer for block in self.blocks for layer in block.in_order()]
@@ -76,11 +78,14 @@ class GPT(nnx.Module):
 class Training:
     def __init__(self, workload: Workload, batches: Iterator[Batch]) -> None:
         kind = {architectures.MLP: MLP, architectures.GPT: GPT}[type(workload.model)]
-        self._model = kind(workload.model, nnx.Rngs(0))
+        self._model = kind(workload.model, workload.precision, nnx.Rngs(0))
         self._optimizer = nnx.Optimizer(self._model, make_optimizer(workload), wrt=nnx.Param)
-        self._step = nnx.cached_partial(_step, self._model, self._optimizer)
+        self._step = self.compile(self._model, self._optimizer)
         self._batches = batches
         self._wait()
+
+    def compile(self, *arguments: object) -> Callable[..., object]:
+        return nnx.cached_partial(nnx.jit(step, donate_argnums=(0, 1)), *arguments)
 
     def load(self, weights: Weights) -> None:
         params = [
@@ -103,11 +108,16 @@ class Training:
         jax.block_until_ready((self._model, self._optimizer))
 
 
-@nnx.jit(donate_argnums=(0, 1))
-def _step(model: nnx.Module, optimizer: nnx.Optimizer, inputs: Array, labels: Array) -> Array:
+def step(model: nnx.Module, optimizer: nnx.Optimizer, inputs: Array, labels: Array) -> Array:
     loss, grads = nnx.value_and_grad(lambda model: cross_entropy(model(inputs), labels))(model)
     optimizer.update(model, grads)
     return loss
+
+
+def _cudnn(queries: Array, keys: Array, values: Array, **_: object) -> Array:
+    return jax.nn.dot_product_attention(
+        queries, keys, values, is_causal=True, implementation="cudnn"
+    )
 
 
 def _dropout(spec: architectures.GPT, rngs: nnx.Rngs) -> nnx.Dropout:

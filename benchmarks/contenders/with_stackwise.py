@@ -1,13 +1,14 @@
 """Stackwise, through its public `Loop` with stock layers."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from benchmarks.architectures import GPT, LSTM, MLP, Architecture, Batch, ConvNet, Weights
-from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, Workload
-from stackwise import fastmath, models, optimizers, shapes
+from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, PRETRAINED, Workload
+from stackwise import fastmath, interop, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.supervised import decoding, training
 
@@ -39,7 +40,11 @@ def build(spec: Architecture) -> tl.Layer:
 
 class Training:
     def __init__(
-        self, workload: Workload, batches: Iterator[Batch], model: tl.Layer | None = None
+        self,
+        workload: Workload,
+        batches: Iterator[Batch],
+        model: tl.Layer | None = None,
+        folder: Path | None = None,
     ) -> None:
         task = training.TrainTask(
             batches,
@@ -49,7 +54,15 @@ class Training:
             sample_batch=workload.sample_batch(),
         )
         self._model = build(workload.model) if model is None else model
-        self._loop = training.Loop(self._model, task, random_seed=0)
+        self._loop = training.Loop(
+            self._model,
+            task,
+            output_dir=folder,
+            checkpoint_at=lambda step: False,
+            n_devices=1,
+            random_seed=0,
+            precision=workload.precision,
+        )
         jax.block_until_ready((self._model.weights, task.optimizer.slots))
 
     def load(self, weights: Weights) -> None:
@@ -59,6 +72,12 @@ class Training:
         self._loop.run(n_steps)
         jax.block_until_ready(self._model.weights)
         return self._loop.metrics["train/loss"]
+
+    def train_without_saving(self, n_steps: int) -> None:
+        (trainer,), (task,) = self._loop.trainers, self._loop.tasks
+        for step in range(n_steps):
+            trainer.one_step(task.next_batch(), self._loop.new_rng(), step)
+        jax.block_until_ready(self._model.weights)
 
 
 class Decoder:
@@ -73,12 +92,26 @@ class Decoder:
         )
 
 
+class Pretrained:
+    def __init__(self, workload: Workload) -> None:
+        option = "quantize" if workload.stored_as == "int8" else "dtype"
+        self._model = interop.from_pretrained(PRETRAINED, **{option: workload.stored_as})
+
+    def generate(self, prompt: np.ndarray, n_tokens: int) -> np.ndarray:
+        return decoding.generate(self._model, prompt, max_new_tokens=n_tokens, temperature=0.0)
+
+    def logits(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(tl.Accelerate(self._model, n_devices=1)(ids))
+
+
 def lower(workload: Workload, model: tl.Layer | None = None) -> jax.stages.Lowered:
     """Returns the training step, ready to compile."""
     batch = workload.sample_batch()
     joined = tl.Serial(build(workload.model) if model is None else model, tl.CategoryCrossEntropy())
     joined.init(shapes.signature(batch))
-    return optimizers.Trainer(joined, _optimizer(workload)).lower(batch)
+    return optimizers.Trainer(joined, _optimizer(workload), precision=workload.precision).lower(
+        batch
+    )
 
 
 def _optimizer(workload: Workload) -> optimizers.AdamW:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -74,11 +75,50 @@ def _mlp(spec: architectures.MLP) -> nn.Module:
     return nn.Sequential(hidden, nn.ReLU(), nn.Linear(spec.d_hidden, spec.n_classes))
 
 
+class ConvNet(nn.Module):
+    """Keeps the channels last in memory, as the batches have them and as oneDNN likes them."""
+
+    def __init__(self, spec: architectures.ConvNet) -> None:
+        super().__init__()
+        stages = [
+            (nn.Conv2d(*channels, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+            for channels in itertools.pairwise(spec.channels)
+        ]
+        self.stages = nn.Sequential(*itertools.chain(*stages)).to(memory_format=torch.channels_last)
+        self.head = _mlp(architectures.MLP(spec.d_flat, spec.d_hidden, spec.n_classes))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.stages(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).flatten(1))
+
+
+class LSTM(nn.Module):
+    def __init__(self, spec: architectures.LSTM) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(spec.vocab_size, spec.d_model)
+        self.cells = nn.LSTM(spec.d_model, spec.d_model, spec.n_layers, batch_first=True)
+        self.head = nn.Linear(spec.d_model, spec.vocab_size)
+        for _, _, _, second_bias in self.cells.all_weights:  # The other libraries have only one.
+            second_bias.requires_grad_(False).zero_()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.cells(self.embedding(functional.pad(tokens[:, :-1], (1, 0))))[0])
+
+
+_MODELS = {
+    architectures.MLP: _mlp,
+    architectures.ConvNet: ConvNet,
+    architectures.LSTM: LSTM,
+    architectures.GPT: GPT,
+}
+
+
 class Training:
     def __init__(self, workload: Workload, batches: Iterator[Batch]) -> None:
         torch.manual_seed(0)
-        build = {architectures.MLP: _mlp, architectures.GPT: GPT}[type(workload.model)]
-        self._model, self._batches = build(workload.model), batches
+        self._device = "cuda" if workload.device == "gpu" else "cpu"
+        self._is_narrow = workload.precision == "bfloat16"
+        self._model = _MODELS[type(workload.model)](workload.model).to(self._device)
+        self._batches = batches
         self._optimizer = torch.optim.AdamW(
             self._model.parameters(),
             LEARNING_RATE,
@@ -90,12 +130,14 @@ class Training:
     def load(self, weights: Weights) -> None:
         _load(self._model, weights)
 
+    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self._model(inputs).flatten(0, -2), labels.flatten().long())
+
     def run(self, n_steps: int) -> float:
-        for inputs, labels in itertools.islice(self._batches, n_steps):
-            loss = functional.cross_entropy(
-                self._model(torch.from_numpy(inputs)).flatten(0, -2),
-                torch.from_numpy(labels).flatten().long(),
-            )
+        for batch in itertools.islice(self._batches, n_steps):
+            arrays = [torch.from_numpy(x).to(self._device, non_blocking=True) for x in batch]
+            with torch.autocast(self._device, torch.bfloat16) if self._is_narrow else nullcontext():
+                loss = self.loss(*arrays)
             loss.backward()
             self._optimizer.step()
             self._optimizer.zero_grad()
@@ -135,6 +177,20 @@ def _load(model: nn.Module, weights: Weights) -> None:
             parts = [(next(arrays).T, next(arrays)) for _ in range(n_joined)]
             for param, pieces in zip(layer.parameters(), zip(*parts, strict=True), strict=True):
                 param.copy_(torch.cat(pieces))
+        elif isinstance(layer, nn.Conv2d):
+            layer.weight.copy_(next(arrays).permute(3, 2, 0, 1))
+            layer.bias.copy_(next(arrays))
+        elif isinstance(layer, nn.LSTM):
+            for from_input, from_state, bias, _ in layer.all_weights:
+                w, b = (_in_torchs_order_of_gates(next(arrays)) for _ in range(2))
+                for param, array in zip((from_input, from_state), w.chunk(2), strict=True):
+                    param.copy_(array.T)
+                bias.copy_(b)
         else:
             for param in layer.parameters(recurse=False):
                 param.copy_(next(arrays))
+
+
+def _in_torchs_order_of_gates(array: Tensor) -> Tensor:
+    input_gate, candidate, forget_gate, output_gate = array.chunk(4, dim=-1)
+    return torch.cat([input_gate, forget_gate, candidate, output_gate], dim=-1)
