@@ -104,7 +104,7 @@ WORKLOADS = {
     "gpt": Workload("training", _ALL, n_steps=8),
     "gpt-dropout": Workload("training", _ALL, GPT(dropout=0.1), n_steps=8, on_request=_SLOW),
     "gpt-vocab": Workload("training", _ALL, _GPT_VOCAB, batch_size=8, on_request=_SLOW),
-    "long": Workload("training", _ALL, _LONG, batch_size=2, on_request=_SLOW),
+    "long": Workload("training", _ALL, _LONG, batch_size=2, n_steps=4, on_request=_SLOW),
     "convnet": Workload("training", _WITH_TORCH, ConvNet(), batch_size=32, n_steps=32),
     "lstm": Workload("training", _WITH_TORCH, LSTM(), n_steps=16),
     "warm-cache": Workload("cached_start"),

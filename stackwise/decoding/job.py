@@ -28,9 +28,7 @@ class Job:
         self._options = Options(top_k, capacity)
         self._request = _padded(request, capacity) if capacity else request
         self._cache = cache if capacity else None
-        setting = fixed_by_compiling(model), len(self._prompt), capacity
-        arrays = fastmath.tree_leaves((model.weights, model.state))
-        self._entry = Entry(setting, arrays, self._prompt[:, :-1], state=None)
+        self._model = model
         self._warned: set[str] = set()
 
     def compile(self, function: Function) -> Function:
@@ -42,6 +40,9 @@ class Job:
         """Returns the state to start from, and tells the request how much of it can be reused."""
         if self._cache is None:
             return None
+        setting = fixed_by_compiling(self._model), len(self._prompt), self._options.capacity
+        arrays = fastmath.tree_leaves((self._model.weights, self._model.state))
+        self._entry = Entry(setting, arrays, self._prompt[:, :-1], state=None)
         kept, self._cache._entry = self._cache._entry, None
         self._cache.n_reused = kept.n_in_common_with(self._entry) if kept else 0
         self._request = self._request._replace(n_known=numpy.int32(self._cache.n_reused))

@@ -1,6 +1,7 @@
 """Adam with Trax's weight decay, and AdamW with the usual one."""
 
 from stackwise.config import configurable
+from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params
@@ -48,9 +49,9 @@ class Adam(Optimizer):
     def update(
         self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
     ) -> tuple[Array, Tree]:
-        direction, moments = _adam_direction(grads, slots, step + 1, opt_params)
-        decayed = (1 - opt_params["weight_decay_rate"]) * weights
-        return decayed - opt_params["learning_rate"] * direction, moments
+        (m, v), rates = slots, _rates(opt_params, "weight_decay_rate")
+        weights, m, v = kernels.adam(grads, weights, m, v, step + 1, rates, scales_decay=False)
+        return weights, (m, v)
 
 
 @configurable("trax.optimizers")
@@ -83,17 +84,10 @@ class AdamW(Optimizer):
     def update(
         self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
     ) -> tuple[Array, Tree]:
-        *moments, t = slots
-        direction, moments = _adam_direction(grads, moments, t + 1, opt_params)
-        direction = direction + opt_params["weight_decay"] * weights
-        return weights - opt_params["learning_rate"] * direction, (*moments, t + 1)
+        (m, v, t), rates = slots, _rates(opt_params, "weight_decay")
+        weights, m, v = kernels.adam(grads, weights, m, v, t + 1, rates, scales_decay=True)
+        return weights, (m, v, t + 1)
 
 
-def _adam_direction(g: Array, moments: Tree, t: Array, params: Params) -> tuple[Array, Tree]:
-    """Returns the `u` of `Adam`'s formula, and the new moments `(m, v)`."""
-    m, v = moments
-    b1, b2 = params["b1"], params["b2"]
-    t = np.asarray(t).astype(np.float32)
-    m = b1 * m + (1 - b1) * g
-    v = b2 * v + (1 - b2) * g**2
-    return m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t)) + params["eps"]), (m, v)
+def _rates(params: Params, decay: str) -> kernels.AdamRates:
+    return kernels.AdamRates(*(params[x] for x in ("learning_rate", "b1", "b2", "eps", decay)))

@@ -8,6 +8,7 @@ from stackwise import fastmath, shapes
 from stackwise.base.traits import has_code_beyond_its_traits
 from stackwise.base.variables import Variable
 from stackwise.config import configurable
+from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.host import computed_on_host
 from stackwise.fastmath.transforms import is_traced
@@ -256,8 +257,7 @@ def flat_arrays(
 
 def l2_norm(tree: Tree) -> Array:
     """Returns the Euclidean norm of all the numbers in a tree."""
-    squares = (np.sum(np.square(in_full_precision(x))) for x in fastmath.tree_leaves(tree))
-    return np.sqrt(sum(squares, np.zeros((), np.float32)))
+    return np.sqrt(kernels.sum_of_squares(*map(in_full_precision, fastmath.tree_leaves(tree))))
 
 
 def clip_grads(grad_tree: Tree, max_norm: float) -> Tree:

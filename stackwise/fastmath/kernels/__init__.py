@@ -12,9 +12,12 @@ from stackwise.fastmath.kernels.normalization import layer_norm
 from stackwise.fastmath.kernels.pooling import max_pool
 from stackwise.fastmath.kernels.products import dense, matmul
 from stackwise.fastmath.kernels.registry import faster_form, kernel
+from stackwise.fastmath.kernels.updates import AdamRates, adam, sum_of_squares
 from stackwise.fastmath.settings import under
 
 __all__ = [
+    "AdamRates",
+    "adam",
     "attention",
     "attention_weights",
     "cross_entropy",
@@ -30,5 +33,6 @@ __all__ = [
     "native",
     "pick",
     "softmax",
+    "sum_of_squares",
     "under",
 ]

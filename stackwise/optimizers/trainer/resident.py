@@ -27,9 +27,8 @@ from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.trainer.step import CompiledStep, Metrics, TrainState
 from stackwise.rewriting import Slices, joined
 
-MIN_BYTES_IN_PLACE = (
-    2**24
-)  # For a smaller state, copying it after each use costs more than it saves.
+# For a smaller state, copying it after each use of the model costs more than it saves.
+MIN_BYTES_IN_PLACE = 2**24
 
 
 @dataclasses.dataclass
@@ -44,8 +43,10 @@ class _Checkout:
     def convert(self, function: Callable[[Array, bool], Array]) -> None:
         """Replaces each leaf with `function(leaf, is_stacked)`, and frees it before the next."""
         self.is_ready = self.is_owned = False
-        are_stacked = [at in self.stacked for at, _ in leaves_with_positions(self.train_state)]
         leaves = fastmath.tree_flatten(self.train_state)
+        are_stacked = [False] * len(leaves)
+        if self.stacked:
+            are_stacked = [at in self.stacked for at, _ in leaves_with_positions(self.train_state)]
         self.train_state = fastmath.nested_map(lambda _: 0, self.train_state)
         try:
             for i, is_stacked in enumerate(are_stacked):
@@ -74,7 +75,8 @@ class ResidentState:
         if not checkout.is_ready:
             is_large = optimizations_are_on() and _size(checkout.train_state) >= MIN_BYTES_IN_PLACE
             own = self._backend.own_copy if is_large else lambda x: x
-            checkout.convert(lambda leaf, _: own(joined(leaf)))
+            if is_large or checkout.stacked:
+                checkout.convert(lambda leaf, _: own(joined(leaf)))
             checkout.is_ready, checkout.is_owned = True, is_large
         return checkout
 
@@ -83,7 +85,8 @@ class ResidentState:
         train_state = step.packed(self.slots_variable.value)
         layers = [place.layer for place in walk(self._model)]
         variables = [each for layer in layers for each in (layer.own_weights, layer.own_state)]
-        stacked = {at for at, x in leaves_with_positions(train_state) if isinstance(x, Slices)}
+        leaves = leaves_with_positions(train_state) if step.has_scans else ()
+        stacked = {position for position, leaf in leaves if isinstance(leaf, Slices)}
         self._checkout = _Checkout(step, train_state, variables, stacked)
         for variable in (*variables, self.slots_variable, self._optimizer.slots_variable):
             variable.check_out(self.check_in)

@@ -225,6 +225,10 @@ class CompiledStep:
             slots = tuple(by_index[i] for i in range(len(by_index)))
         return self._model.unpacked(ordered_like(self._leaf_order, weights), state), slots
 
+    @property
+    def has_scans(self) -> bool:
+        return self._model.has_scans
+
     # For `with_fallback`
 
     @property

@@ -261,7 +261,9 @@ class JaxBackend(Operations):
         return jax.device_put(x)  # Unlike `jnp.asarray`, this compiles nothing.
 
     def own_copy(self, x: Array) -> Array:
-        return jax.block_until_ready(jax.device_put(jnp.asarray(x), may_alias=False))
+        copy = jax.device_put(jnp.asarray(x), may_alias=False)
+        # Until a copy is made, its original cannot be freed.
+        return copy.block_until_ready() if copy.nbytes > 2**20 else copy
 
     def calls_the_host(self, jitted: Function, *args: Tree) -> bool:
         if not hasattr(jitted, "trace"):  # `jit` is disabled.

@@ -9,8 +9,8 @@ from stackwise.shapes import ShapeDtype
 class Operation:
     """One computation in two forms. `primitive.py` chooses between them.
 
-    A subclass is a frozen dataclass of options. Its first result is the one that callers get, and
-    any others are for the gradients.
+    A subclass is a frozen dataclass of options. If it has `gradients`, they are those of its first
+    result, and any other results are only for them.
 
     Attributes:
         plain: Maps the input arrays to the results, in JAX.
@@ -23,13 +23,17 @@ class Operation:
     plain: Callable[..., Sequence[Array]]
     native: Callable[..., Sequence[Array]]
     shapes: Callable[..., Sequence[ShapeDtype]]
-    gradients: Callable[..., Sequence[Array]]
+    gradients: Callable[..., Sequence[Array]] | None = None
 
     def saved(self, *results: Array) -> Sequence[Array]:
         """Returns the results that `gradients` needs."""
         return results[1:]
 
-    def __call__(self, *arrays: Array) -> Array:
+    def results(self, *arrays: Array) -> Sequence[Array]:
+        """Applies the operation."""
         from stackwise.fastmath.backends.jax.primitive import apply
 
-        return apply(self, *arrays)[0]
+        return apply(self, *arrays)
+
+    def __call__(self, *arrays: Array) -> Array:
+        return self.results(*arrays)[0]

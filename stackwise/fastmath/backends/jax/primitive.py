@@ -93,6 +93,7 @@ class _Gradients(Operation):
         return gradients
 
     def native(self, *arrays: Array) -> Sequence[Array]:
+        assert self.of.gradients is not None
         return _selected(self.varies, self.of.gradients(self.varies, *arrays))
 
     def shapes(self, *arrays: Array) -> Sequence[ShapeDtype]:
@@ -116,7 +117,7 @@ def _jitted(operation: Operation) -> Function:
 
 def _jvp(inputs: Sequence[Array], tangents: Sequence[Array], *, operation: Operation) -> Any:
     varies = tuple(type(t) is not ad.Zero and t.dtype != jax.float0 for t in tangents)
-    if not any(varies) or isinstance(operation, (_Tangent, _Gradients)):
+    if not any(varies) or operation.gradients is None:
         plain = functools.partial(_plainly, operation)
         return jax.jvp(plain, list(inputs), [ad.instantiate_zeros(t) for t in tangents])
     results = apply(operation, *inputs)

@@ -4,7 +4,7 @@ Each file here registers the forms of one family of kernels. `src/` has their co
 `setup.py` compiles once for each instruction set, and `library.py` loads.
 """
 
-from stackwise.fastmath.kernels.native import attention, products, rows
+from stackwise.fastmath.kernels.native import attention, products, rows, updates
 from stackwise.fastmath.kernels.native.library import describe
 
-__all__ = ["attention", "describe", "products", "rows"]
+__all__ = ["attention", "describe", "products", "rows", "updates"]

@@ -87,7 +87,11 @@ class _Attention(Operation):
         return y, softmax_statistics(scores, axis=2)
 
     def native(self, *arrays: Array) -> Sequence[Array]:
-        return call("attention", arrays, self.shapes(*arrays), numpy.float64(self.rate))
+        # A cache has no axis of heads. If one were added on the way here, XLA would copy the cache.
+        queries, *shared = arrays[:3]
+        shared = [jnp.squeeze(x, 2) if x.shape[2] == 1 else x for x in shared]
+        inputs = queries, *shared, *arrays[3:]
+        return call("attention", inputs, self.shapes(*arrays), numpy.float64(self.rate))
 
     def shapes(self, queries: Array, keys: Array, values: Array, *_: Array) -> Sequence[ShapeDtype]:
         batch, length, n_heads, _depth = queries.shape

@@ -96,11 +96,17 @@ def call(
     arrays: Sequence[Array],
     results: Sequence[ShapeDtype],
     option: bool | numpy.floating | None = None,
+    in_place: dict[int, int] | None = None,
 ) -> Sequence[Array]:
-    """Calls a function of `src/handlers.cc`. `results` may be anything with shapes and dtypes."""
+    """Calls a function of `src/handlers.cc`.
+
+    `results` may be anything with shapes and dtypes. `in_place` maps the index of an input to that
+    of the result which overwrites it; XLA copies such an input if it is still needed.
+    """
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
     options = {} if option is None else {"option": option}
-    return jax.ffi.ffi_call(f"stackwise_{name}", shapes)(*arrays, **options)
+    function = jax.ffi.ffi_call(f"stackwise_{name}", shapes, input_output_aliases=in_place)
+    return function(*arrays, **options)
 
 
 def or_empty(x: Array, dtype: DType = numpy.float32) -> Array:

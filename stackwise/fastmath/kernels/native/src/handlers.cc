@@ -31,10 +31,11 @@ Output matrix_of(const Array& array) {
   return size ? Output{array.typed_data(), size / columns, columns} : Output{};
 }
 
+// An array of three axes has one head.
 template <class T = const float>
 Heads<T> heads_of(const Array& array) {
   const auto shape = array.dimensions();
-  return {array.typed_data(), shape[0], shape[1], shape[2], shape[3]};
+  return {array.typed_data(), shape[0], shape[1], shape.size() == 4 ? shape[2] : 1, shape.back()};
 }
 
 // Calls `body` with a matrix of the weights' own type.
@@ -146,6 +147,26 @@ ffi::Error handle_gelu_gradient(ffi::ThreadPool pool, Array x, Array dy, Result 
   return ffi::Error::Success();
 }
 
+// The results are the inputs' own memory.
+ffi::Error handle_adam(ffi::ThreadPool pool, Array g, Array, Array, Array, Integers t, Array rates,
+                       Result w, Result m, Result v, bool scales_decay) {
+  const float* const x = rates.typed_data();
+  adam(threads_of(pool), g.element_count(), g.typed_data(), w->typed_data(), m->typed_data(),
+       v->typed_data(), *t.typed_data(), {x[0], x[1], x[2], x[3], x[4]}, scales_decay);
+  return ffi::Error::Success();
+}
+
+ffi::Error handle_sum_of_squares(ffi::ThreadPool pool, ffi::RemainingArgs inputs, Result sum) {
+  std::vector<Input> arrays;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const auto array = inputs.get<Array>(i);
+    if (array.has_error()) return array.error();
+    arrays.push_back({array->typed_data(), 1, static_cast<Index>(array->element_count())});
+  }
+  *sum->typed_data() = sum_of_squares(threads_of(pool), arrays);
+  return ffi::Error::Success();
+}
+
 // Tells XLA what each parameter of a handler is: an input, a result, or else its one option.
 template <auto kHandler, class Binding>
 auto bound(Binding&& binding) {
@@ -156,6 +177,8 @@ template <auto kHandler, class Binding, class T, class... Rest>
 auto bound(Binding&& binding, T*, Rest... rest) {
   if constexpr (std::is_arithmetic_v<T>) {
     return bound<kHandler>(std::move(binding).template Attr<T>("option"), rest...);
+  } else if constexpr (std::is_same_v<T, ffi::RemainingArgs>) {
+    return bound<kHandler>(std::move(binding).RemainingArgs(), rest...);
   } else if constexpr (std::is_same_v<T, Result>) {
     return bound<kHandler>(std::move(binding).template Ret<Array>(), rest...);
   } else {
@@ -174,8 +197,8 @@ XLA_FFI_Error* call(ffi::Error (*)(ffi::ThreadPool, Parameters...), XLA_FFI_Call
 }  // namespace
 
 #define FOR_EACH_HANDLER(DO) \
-  DO(attention) DO(attention_gradients) DO(cross_entropy) DO(cross_entropy_gradient) DO(dense) \
-  DO(dense_gradients) DO(gelu) DO(gelu_gradient) DO(layer_norm) DO(layer_norm_gradients)
+  DO(adam) DO(attention) DO(attention_gradients) DO(cross_entropy) DO(cross_entropy_gradient) DO(dense) \
+  DO(dense_gradients) DO(gelu) DO(gelu_gradient) DO(layer_norm) DO(layer_norm_gradients) DO(sum_of_squares)
 #define DEFINE(name) \
   extern "C" XLA_FFI_Error* stackwise_##name(XLA_FFI_CallFrame* frame) { \
     return call<handle_##name>(handle_##name, frame); \

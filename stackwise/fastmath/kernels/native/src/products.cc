@@ -11,6 +11,9 @@ constexpr Index kDepth = 256;
 // A block's packed factors stay in the second-level cache.
 constexpr Index kMaxBlockRows = 384, kMaxBlockColumns = 256;
 
+// A factor with shorter rows is read where it is, since it spreads over all of the cache.
+constexpr Index kMaxStrideUnpacked = 128;
+
 // Copies `a`, whose columns are contiguous, so that each tile finds its rows together.
 void pack_for_tiles(Input a, float* room) {
   constexpr Index kAtOnce = 16;  // So many columns are read side by side.
@@ -29,6 +32,15 @@ void pack_for_tiles(Input a, float* room) {
       }
     }
   }
+}
+
+// Returns `b` in the form that a tile needs, which it may have already.
+template <class T>
+Input as_panel(Matrix<const T> b, float* room) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (b.column_stride == 1 && b.row_stride <= kMaxStrideUnpacked && b.columns % kLanes == 0) return b;
+  }
+  return pack(b, room);
 }
 
 void add_column_sums(Input packed, float* sums) {
@@ -58,10 +70,10 @@ class Product {
   }
 
   Index cost() const { return result_.size() * a_.columns; }
-  Index n_blocks() const { return n_down() * divide_up(result_.columns, block_columns_); }
+  Index n_blocks() const { return n_across() * divide_up(result_.rows, block_rows_); }
 
   void compute_block(Index number) const {
-    const Index row = number % n_down() * block_rows_, column = number / n_down() * block_columns_;
+    const Index row = number / n_across() * block_rows_, column = number % n_across() * block_columns_;
     const Output block = result_.block(row, column, block_rows_, block_columns_);
     float* const sums = column_sums_ && row == 0 ? column_sums_ + column : nullptr;
     if (sums) std::fill_n(sums, block.columns, 0.0f);
@@ -74,18 +86,18 @@ class Product {
   }
 
  private:
-  Index n_down() const { return divide_up(result_.rows, block_rows_); }
+  Index n_across() const { return divide_up(result_.columns, block_columns_); }
 
   static void multiply_slice(Input a, Matrix<const T> b, Output block, Input addend, float* sums) {
     float* const room_for_b = scratch(kDepth * (kMaxBlockColumns + kMaxBlockRows));
     float* const room_for_a = room_for_b + kDepth * kMaxBlockColumns;
     Input panels[kMaxBlockColumns / kTileColumns];
     for (Index j = 0; j < b.columns; j += kTileColumns) {
-      const Input panel = pack(b.block(0, j, b.rows, kTileColumns), room_for_b + j * b.rows);
+      const Input panel = as_panel(b.block(0, j, b.rows, kTileColumns), room_for_b + j * b.rows);
       if (sums) add_column_sums(panel, sums + j);
       panels[j / kTileColumns] = panel;
     }
-    const bool packs_a = a.column_stride != 1;
+    const bool packs_a = a.column_stride > kMaxStrideUnpacked;
     if (packs_a) pack_for_tiles(a, room_for_a);
 
     for (Index i = 0; i < a.rows; i += kTileRows) {
@@ -111,21 +123,26 @@ class Product {
 template <class T>
 void dense(const Threads& threads, Input x, Matrix<const T> w, const float* bias, Output y) {
   if (x.rows <= kMaxThinRows) return thin_product(threads, x, w, bias, y);
-  const Product<T> product(x, w, bias, y, nullptr, 2 * threads.count);
+  const Product<T> product(x, w, bias, y, nullptr, threads.count);
   threads.run(product.n_blocks(), product.cost(), [&](Index i) { product.compute_block(i); });
 }
 
 template <class T>
 void dense_gradients(const Threads& threads, Input x, Matrix<const T> w, Input dy, Output dx,
                      Output dw, float* dbias) {
+  // Few blocks mean little packing, so each product is divided only among half of the threads.
+  const Index n_blocks = dx.size() && dw.size() ? divide_up(threads.count, 2) : threads.count;
   const Product<float> for_w =
       dw.column_stride == 1
-          ? Product<float>(x.transposed(), dy, nullptr, dw, dbias, threads.count)
-          : Product<float>(dy.transposed(), x, nullptr, dw.transposed(), nullptr, threads.count);
-  const Product<T> for_x(dy, w.transposed(), nullptr, dx, nullptr, 2 * threads.count);
-  const Index n_first = for_w.n_blocks();
-  threads.run(n_first + for_x.n_blocks(), for_w.cost() + for_x.cost(), [&](Index i) {
-    i < n_first ? for_w.compute_block(i) : for_x.compute_block(i - n_first);
+          ? Product<float>(x.transposed(), dy, nullptr, dw, dbias, n_blocks)
+          : Product<float>(dy.transposed(), x, nullptr, dw.transposed(), nullptr, n_blocks);
+  const Product<T> for_x(dy, w.transposed(), nullptr, dx, nullptr, n_blocks);
+  // The larger blocks go first, and the smaller ones fill the gaps.
+  const Index n_for_w = for_w.n_blocks(), n_tasks = n_for_w + for_x.n_blocks();
+  const Index shift = 2 * n_for_w > n_tasks ? n_for_w : 0;
+  threads.run(n_tasks, for_w.cost() + for_x.cost(), [&](Index task) {
+    const Index i = (task + shift) % n_tasks;
+    i < n_for_w ? for_w.compute_block(i) : for_x.compute_block(i - n_for_w);
   });
 }
 

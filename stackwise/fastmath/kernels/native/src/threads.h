@@ -4,11 +4,7 @@
 // places, and partial sums have fixed bounds and are added in a fixed order.
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <memory>
-#include <thread>
-#include <vector>
 
 #include "vectors.h"
 
@@ -21,21 +17,7 @@ struct Threads {
   // Calls `task(i)` for each i below `n_tasks`. `cost` estimates their multiplications in all.
   //
   // The caller works too, and waits only for tasks that have begun, so a busy pool cannot block it.
-  void run(Index n_tasks, Index cost, const std::function<void(Index)>& task) const {
-    const Index n_helpers = std::min({count, n_tasks, cost / kCostPerThread}) - 1;
-    if (n_helpers <= 0) {
-      for (Index i = 0; i < n_tasks; ++i) task(i);
-      return;
-    }
-    // A helper may start after this call has returned. It then finds no task left.
-    const auto progress = std::make_shared<Progress>();
-    const auto work = [progress, n_tasks, task = &task] {
-      for (Index i; (i = progress->n_begun++) < n_tasks; ++progress->n_done) (*task)(i);
-    };
-    for (Index i = 0; i < n_helpers; ++i) schedule(work);
-    work();
-    while (progress->n_done < n_tasks) std::this_thread::yield();
-  }
+  void run(Index n_tasks, Index cost, const std::function<void(Index)>& task) const;
 
   // Calls `task(begin, end)` for each range of `step` items. One item costs `cost_of_one`.
   template <class Task>
@@ -44,22 +26,10 @@ struct Threads {
         [&](Index i) { task(i * step, std::min(n_items, (i + 1) * step)); });
   }
 
-  static constexpr Index kCostPerThread = 1 << 19;  // Less is done before a thread would wake.
-
- private:
-  struct Progress {
-    std::atomic<Index> n_begun{0}, n_done{0};
-  };
+  static constexpr Index kCostPerThread = 1 << 18;  // Less is not worth handing over.
 };
 
 // Returns room for `size` floats, aligned for vectors. It is valid until the thread's next call.
-inline float* scratch(Index size) {
-  struct alignas(64) CacheLine {
-    float numbers[16];
-  };
-  thread_local std::vector<CacheLine> lines;
-  lines.resize(std::max<Index>(lines.size(), size / 16 + 1));
-  return lines.data()->numbers;
-}
+float* scratch(Index size);
 
 }  // namespace stackwise

@@ -95,6 +95,12 @@ ALWAYS_INLINE inline void for_vectors(Index size, const Body& body) {
 // Returns `b` wherever it is larger. It thus ignores a NaN in `b`.
 ALWAYS_INLINE inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
+ALWAYS_INLINE inline Floats root(Floats x) {
+  Floats roots;
+  for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(x[lane]);
+  return roots;
+}
+
 inline float sum_of_lanes(Floats x) {
   using Four = float __attribute__((vector_size(16)));
   Four parts[kLanes / 4], sum = {};
