@@ -21,7 +21,7 @@ AnyFunction = TypeVar("AnyFunction", bound=Function)
 class Traits:
     """What the library may assume of a layer. The defaults assume nothing, and are always safe.
 
-    Set them as `traits` on a layer's class or on one layer, or pass them to `Fn`. The first six
+    Set them as `traits` on a layer's class or on one layer, or pass them to `Fn`. The first seven
     are promises about the layer's code: a subclass that adds or overrides a method other than
     `__init__` loses them, unless it declares them again. Nothing checks a promise, and a false one
     changes results; to test it, compare with `fastmath.set_optimizations(False)`.
@@ -41,6 +41,9 @@ class Traits:
         can_rewind: In predict mode it takes a sequence in pieces of any lengths. It has a method
             `rewound(state, position)`, which returns its state as it was after so many positions,
             and `max_positions`, which may be None. `generate` then compiles once per size class.
+        scans_itself: It is a cell without state or random draws, whose method `scan(xs, carry)`
+            gives what a `Scan` along axis 1 does, for `[batch, length, depth]` and one carry; or
+            None, to leave that to the `Scan`.
         cross_entropy_of: For a cross-entropy over categories, what its first input must be; or
             'binary' for one against targets from 0 to 1. Training then checks its inputs.
         shifts_input: It moves a sequence later, so that a position sees only earlier tokens.
@@ -73,6 +76,7 @@ class Traits:
     gives_log_probs: bool = False
     loss_per_position: Function | None = None
     can_rewind: bool = False
+    scans_itself: bool = False
 
     cross_entropy_of: Literal["logits", "log_probs", "binary"] | None = None
     shifts_input: bool = False
@@ -116,6 +120,7 @@ class Traits:
             gives_log_probs=False,
             loss_per_position=None,
             can_rewind=False,
+            scans_itself=False,
         )
 
 

@@ -17,6 +17,7 @@ from stackwise.combinators.serial import Serial
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
+from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
 
@@ -62,6 +63,22 @@ class Scan(Wrapper):
         xs, carry = self._split_off_carry(inputs)
         if self.mode == "predict" and not is_empty(read(self.own_state)):
             carry = tuple(read(self.own_state))
+        ys, carry = self._all_at_once(xs, carry) or self._step_by_step(xs, carry)
+        if self.mode == "predict":
+            write_state({self.own_state: carry})
+        return as_stack(ys + carry)
+
+    def _all_at_once(self, xs: Tree, carry: Tree) -> tuple[Tree, Tree] | None:
+        """Lets a cell that has a faster way run over the whole sequence."""
+        is_usual = (self._axis, self._n_carry, self._remat) == (1, 1, False)
+        if not (is_usual and self.sublayer.traits.scans_itself and optimizations_are_on()):
+            return None
+        if len(shape := np.shape(xs[0])) != 3 or shape[1] == 0:
+            return None
+        results = self.sublayer.scan(*xs, *carry)  # type: ignore[attr-defined]
+        return results and (results[:1], results[1:])
+
+    def _step_by_step(self, xs: Tree, carry: Tree) -> tuple[Tree, Tree]:
         carrier, rng = StateCarrier(self.sublayer), self.rng
         call = problems.counted(carrier.call)
 
@@ -80,9 +97,7 @@ class Scan(Wrapper):
         )
         carrier.write(states)
         problems.add(counts)
-        if self.mode == "predict":
-            write_state({self.own_state: carry})
-        return as_stack(self._swap_axes(ys) + carry)
+        return self._swap_axes(ys), carry
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         def of_one_slice(item: shapes.ShapeDtype) -> shapes.ShapeDtype:

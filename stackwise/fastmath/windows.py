@@ -47,7 +47,9 @@ def conv(
     pairs = _padding_pairs(padding, sizes, window, window_strides)
     dtype = np.result_type(x, w)
     x, w = x.astype(dtype), w.astype(dtype)
-    y = in_compute_dtype(active().conv, x, w, tuple(window_strides), pairs, x_dilation, w_dilation)
+    y = in_compute_dtype(
+        kernels.convolve, x, w, tuple(window_strides), pairs, x_dilation, w_dilation
+    )
     return np.transpose(y, [f"N{spatial}C".index(axis) for axis in output_axes])
 
 

@@ -6,6 +6,7 @@ from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.models.parts import whole_sequence_mode
 
@@ -27,13 +28,7 @@ def RNNLM(
     `rnn_cell(n_units=d_model)` makes a cell, whose carry is `rnn_cell_d_state_multiplier * d_model`
     wide. Dropout applies to the embeddings.
     """
-    cells = tl.Serial(
-        tl.Parallel([], tl.Split(n_layers, -1)),  # x, then each cell's carry
-        tl.SerialWithSideOutputs(
-            [rnn_cell(n_units=d_model) for _ in range(n_layers)], n_side_outputs=1
-        ),
-        tl.Parallel([], tl.Concatenate(n_layers, -1)),  # y, carry
-    )
+    cells = _StackedCells([rnn_cell(n_units=d_model) for _ in range(n_layers)])
     return tl.Serial(
         tl.ShiftRight(mode=mode),
         tl.Embedding(vocab_size, d_model),
@@ -43,6 +38,33 @@ def RNNLM(
         tl.Select([0], n_in=2),
         tl.Dense(vocab_size),
     )
+
+
+class _StackedCells(tl.Serial):
+    """One cell made of several, each of which feeds the next. Their carries lie side by side."""
+
+    traits = tl.Serial.traits.replace(scans_itself=True)
+
+    def __init__(self, cells: list[tl.Layer]) -> None:
+        super().__init__(
+            tl.Parallel([], tl.Split(len(cells), -1)),  # x, then each cell's carry
+            tl.SerialWithSideOutputs(cells, n_side_outputs=1),
+            tl.Parallel([], tl.Concatenate(len(cells), -1)),  # y, carry
+            name="Serial",
+        )
+        self._cells = cells
+
+    def scan(self, xs: Array, carry: Array) -> tuple[Array, Array] | None:
+        """Takes the whole sequence through one cell after the other, if all can do that."""
+        if not all(cell.traits.scans_itself for cell in self._cells):
+            return None
+        carries = []
+        for cell, first in zip(self._cells, np.split(carry, len(self._cells), -1), strict=True):
+            if (results := cell.scan(xs, first)) is None:  # type: ignore[attr-defined]
+                return None
+            xs, last = results
+            carries.append(last)
+        return xs, np.concatenate(carries, -1)
 
 
 @configurable("trax.models")

@@ -177,6 +177,8 @@ class Optimizer:
         norms = {"gradients_l2": l2_norm(grads), "weights_l2": l2_norm(weights)}
         if self._clip_grad_norm is not None:
             grads = clip_grads(grads, self._clip_grad_norm)
+        if is_traced(weights) and "learning_rate" in opt_params:
+            opt_params = _after(norms["weights_l2"], opt_params)
 
         def update(g: Array, w: Array, s: Tree, step: Array, params: Params) -> tuple[Array, Tree]:
             return self.update(step, in_full_precision(g), in_full_precision(w), s, params)
@@ -242,6 +244,15 @@ class SGD(Optimizer):
         self, step: Array, grads: Array, weights: Array, slots: Tree, opt_params: Params
     ) -> tuple[Array, None]:
         return weights - opt_params["learning_rate"] * grads, None
+
+
+def _after(norm: Array, opt_params: Params) -> Params:
+    """Returns the same numbers, but makes the update wait for the norm of the weights.
+
+    XLA could otherwise run the two at once, and would copy the weights before it overwrites them.
+    """
+    rate = fastmath.nested_map(lambda x: np.where(norm == -1, 0, x), opt_params["learning_rate"])
+    return {**opt_params, "learning_rate": rate}
 
 
 def flat_arrays(

@@ -20,7 +20,7 @@ KEY = np.uint32([3, 11])
 
 
 def normal(*shape):
-    return np.random.standard_normal(shape).astype(np.float32)
+    return np.asarray(np.random.standard_normal(shape), np.float32)
 
 
 def with_gradients(f):
@@ -102,6 +102,50 @@ def test_gelu():
     assert_agrees(kernels.gelu, np.linspace(-8, 8, 40_001, dtype=np.float32), tolerance=1e-6)
 
 
+@pytest.mark.parametrize(("batch", "length", "n"), [(1, 4, 1), (13, 9, 37), (3, 5, 70)])
+def test_lstm(batch, length, n):
+    inputs = normal(batch, length, 4 * n) * np.float32([[0.01], [3], [1], [30]] * 3)[:length]
+    assert_agrees(kernels.lstm, inputs, normal(batch, 2 * n), normal(n, 4 * n) / n**0.5)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "strides", "padding"),
+    [
+        ((1, 1, 1, 1), (1, 1, 1, 1), (1, 1), [(0, 0), (0, 0)]),
+        ((11, 13, 9, 3), (3, 3, 3, 70), (1, 1), [(1, 1), (1, 1)]),
+        ((2, 9, 40, 19), (2, 5, 19, 5), (3, 2), [(0, 4), (6, 1)]),
+        ((3, 7, 7, 2), (4, 1, 2, 17), (1, 2), [(-1, 0), (0, -2)]),
+    ],
+)
+def test_convolve(image, filters, strides, padding):
+    def convolve(x, w):
+        return kernels.convolve(x, w, strides, padding, (1, 1), (1, 1))
+
+    x, w = normal(*image), normal(*filters)
+    assert_agrees(convolve, x, w)
+    assert_agrees(lambda x: convolve(x, w), x)
+    assert_agrees(lambda w: convolve(x, w), w)
+
+
+@pytest.mark.parametrize("scales_decay", [False, True])
+@pytest.mark.parametrize("shape", [(), (3, 7), (50_001,)])
+def test_adam(shape, scales_decay):
+    def update(*arrays):
+        rates = kernels.AdamRates(*np.float32([0.1, 0.9, 0.99, 1e-3, 0.05]))
+        return kernels.adam(*arrays, np.int32(3), rates, scales_decay)
+
+    arrays = [jnp.asarray(x) for x in (*normal(3, *shape), normal(*shape) ** 2)]
+    expected = plainly(update, *arrays)
+    assert_allclose(natively(update, *arrays), expected, atol=1e-5)
+    assert_array_equal(plainly(update, *arrays), expected)  # The inputs were not overwritten.
+
+
+def test_sum_of_squares():
+    arrays = [normal(), normal(3, 7), normal(200_001)]
+    expected = sum(np.sum(x.astype(np.float64) ** 2) for x in arrays)
+    assert_allclose(natively(kernels.sum_of_squares, *arrays), [expected], rtol=1e-6)
+
+
 def attention_cases():
     """Yields seeded sizes and options, such that each pair of options occurs together."""
     rng = np.random.default_rng(0)
@@ -157,6 +201,11 @@ EXTREME_CASES = {
     "cross_entropy": (lambda x: kernels.cross_entropy(x, np.int32([0, 1, 2]), 0.0), [(3, 21)]),
     "dense": (kernels.dense, [(7, 9), (9, 21), (21,)]),
     "thin_dense": (kernels.dense, [(2, 9), (9, 21), (21,)]),
+    "convolve": (
+        lambda x, w: kernels.convolve(x, w, (1, 1), [(0, 0), (0, 0)], (1, 1), (1, 1)),
+        [(2, 4, 4, 3), (2, 2, 3, 5)],
+    ),
+    "lstm": (kernels.lstm, [(2, 4, 12), (2, 6), (3, 12)]),
     "gelu": (kernels.gelu, [(21,)]),
     "layer_norm": (lambda *x: kernels.layer_norm(*x, 1e-6, True), [(3, 21), (21,), (21,)]),
 }

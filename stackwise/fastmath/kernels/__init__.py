@@ -6,11 +6,13 @@
 from stackwise.fastmath.kernels import cudnn, native
 from stackwise.fastmath.kernels.activations import gelu, softmax
 from stackwise.fastmath.kernels.attention import attention, attention_weights
+from stackwise.fastmath.kernels.convolution import convolve
 from stackwise.fastmath.kernels.losses import cross_entropy, pick
 from stackwise.fastmath.kernels.noise import dropout
 from stackwise.fastmath.kernels.normalization import layer_norm
 from stackwise.fastmath.kernels.pooling import max_pool
 from stackwise.fastmath.kernels.products import dense, matmul
+from stackwise.fastmath.kernels.recurrence import lstm, lstm_step
 from stackwise.fastmath.kernels.registry import faster_form, kernel
 from stackwise.fastmath.kernels.updates import AdamRates, adam, sum_of_squares
 from stackwise.fastmath.settings import under
@@ -20,6 +22,7 @@ __all__ = [
     "adam",
     "attention",
     "attention_weights",
+    "convolve",
     "cross_entropy",
     "cudnn",
     "dense",
@@ -28,6 +31,8 @@ __all__ = [
     "gelu",
     "kernel",
     "layer_norm",
+    "lstm",
+    "lstm_step",
     "matmul",
     "max_pool",
     "native",

@@ -67,7 +67,7 @@ class LSTMCell(_Cell):
     The weights are `(w, b)`. As in Trax, `forget_bias` is added to all of the initial `b`.
     """
 
-    traits = STOCK
+    traits = STOCK.replace(scans_itself=True)
 
     def __init__(
         self,
@@ -82,10 +82,16 @@ class LSTMCell(_Cell):
         x, carry = inputs
         self._require_carry(carry, n_parts=2)
         c, h = np.split(carry, 2, axis=-1)
-        i, j, f, o = np.split(_dense(x, h, *self.weights), 4, axis=-1)
-        c = fastmath.sigmoid(f) * c + fastmath.sigmoid(i) * np.tanh(j)
-        h = fastmath.sigmoid(o) * np.tanh(c)
+        c, h = kernels.lstm_step(_dense(x, h, *self.weights), c)
         return h, np.concatenate([c, h], axis=-1)
+
+    def scan(self, xs: Array, carry: Array) -> tuple[Array, Array]:
+        """Returns every `y` and the last carry. One product serves the inputs of all the steps."""
+        self._require_carry(carry, n_parts=2)
+        (w, b), n = self.weights, self._n_units
+        inputs = kernels.dense(np.reshape(xs, (-1, xs.shape[-1])), w[:-n], b)
+        carries = kernels.lstm(np.reshape(inputs, (*xs.shape[:2], 4 * n)), carry, w[-n:])
+        return carries[..., n:], carries[:, -1]
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         w, b = self._dense_weights(0, input_signature[0], n_parts=4)

@@ -4,7 +4,14 @@ Each file here registers the forms of one family of kernels. `src/` has their co
 `setup.py` compiles once for each instruction set, and `library.py` loads.
 """
 
-from stackwise.fastmath.kernels.native import attention, products, rows, updates
+from stackwise.fastmath.kernels.native import (
+    attention,
+    convolution,
+    products,
+    recurrence,
+    rows,
+    updates,
+)
 from stackwise.fastmath.kernels.native.library import describe
 
-__all__ = ["attention", "describe", "products", "rows", "updates"]
+__all__ = ["attention", "convolution", "describe", "products", "recurrence", "rows", "updates"]

@@ -1,7 +1,9 @@
 // The entry points that XLA calls. They turn its buffers into views, for kernels that know nothing
 // of it. The Python side has checked all shapes, and passes an empty array for one that is absent.
 #include "attention.h"
+#include "convolution.h"
 #include "elementwise.h"
+#include "lstm.h"
 #include "products.h"
 #include "rows.h"
 #include "xla/ffi/api/ffi.h"
@@ -147,6 +149,49 @@ ffi::Error handle_gelu_gradient(ffi::ThreadPool pool, Array x, Array dy, Result 
   return ffi::Error::Success();
 }
 
+template <class T = const float>
+Sequences<T> sequences_of(const Array& array) {
+  const auto shape = array.dimensions();
+  return {array.typed_data(), shape[0], shape[1], shape[2]};
+}
+
+ffi::Error handle_lstm(ffi::ThreadPool pool, Array inputs, Array carry, Array w, Result carries,
+                       Result gates) {
+  lstm(threads_of(pool), sequences_of(inputs), matrix_of(carry), matrix_of(w),
+       sequences_of<float>(*carries), sequences_of<float>(*gates));
+  return ffi::Error::Success();
+}
+
+ffi::Error handle_lstm_gradients(ffi::ThreadPool pool, Array carry, Array w, Array carries,
+                                 Array gates, Array d_carries, Result d_inputs, Result d_carry) {
+  lstm_gradients(threads_of(pool), matrix_of(carry), matrix_of(w), sequences_of(carries),
+                 sequences_of(gates), sequences_of(d_carries), sequences_of<float>(*d_inputs),
+                 matrix_of(*d_carry));
+  return ffi::Error::Success();
+}
+
+// `geometry` has the two strides, and then the padding before each axis.
+Windows windows_of(const Array& x, const Array& w, const Integers& geometry, const Array& y) {
+  const auto along = [&](int axis) -> Slide {
+    return {x.dimensions()[1 + axis], y.dimensions()[1 + axis], w.dimensions()[axis],
+            geometry.typed_data()[axis], geometry.typed_data()[2 + axis]};
+  };
+  return {x.dimensions()[0], x.dimensions()[3], along(0), along(1)};
+}
+
+ffi::Error handle_convolve(ffi::ThreadPool pool, Array x, Array w, Integers geometry, Result y) {
+  convolve(threads_of(pool), windows_of(x, w, geometry, *y), x.typed_data(), matrix_of(w),
+           matrix_of(*y));
+  return ffi::Error::Success();
+}
+
+ffi::Error handle_convolution_gradients(ffi::ThreadPool pool, Array x, Array w, Integers geometry,
+                                        Array dy, Result dx, Result dw) {
+  convolution_gradients(threads_of(pool), windows_of(x, w, geometry, dy), x.typed_data(),
+                        matrix_of(w), matrix_of(dy), data_or_null(*dx), matrix_of(*dw));
+  return ffi::Error::Success();
+}
+
 // The results are the inputs' own memory.
 ffi::Error handle_adam(ffi::ThreadPool pool, Array g, Array, Array, Array, Integers t, Array rates,
                        Result w, Result m, Result v, bool scales_decay) {
@@ -197,8 +242,8 @@ XLA_FFI_Error* call(ffi::Error (*)(ffi::ThreadPool, Parameters...), XLA_FFI_Call
 }  // namespace
 
 #define FOR_EACH_HANDLER(DO) \
-  DO(adam) DO(attention) DO(attention_gradients) DO(cross_entropy) DO(cross_entropy_gradient) DO(dense) \
-  DO(dense_gradients) DO(gelu) DO(gelu_gradient) DO(layer_norm) DO(layer_norm_gradients) DO(sum_of_squares)
+  DO(adam) DO(attention) DO(attention_gradients) DO(convolution_gradients) DO(convolve) DO(cross_entropy) DO(cross_entropy_gradient) DO(dense) \
+  DO(dense_gradients) DO(gelu) DO(gelu_gradient) DO(layer_norm) DO(layer_norm_gradients) DO(lstm) DO(lstm_gradients) DO(sum_of_squares)
 #define DEFINE(name) \
   extern "C" XLA_FFI_Error* stackwise_##name(XLA_FFI_CallFrame* frame) { \
     return call<handle_##name>(handle_##name, frame); \

@@ -58,9 +58,6 @@ void Threads::run(Index n_tasks, Index cost, const std::function<void(Index)>& t
 }
 
 float* scratch(Index size) {
-  struct alignas(64) CacheLine {
-    float numbers[16];
-  };
   thread_local std::vector<CacheLine> lines;
   lines.resize(std::max<Index>(lines.size(), size / 16 + 1));
   return lines.data()->numbers;

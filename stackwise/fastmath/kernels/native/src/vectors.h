@@ -28,6 +28,10 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));  // Comparisons give -1 or 0.
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 
+struct alignas(64) CacheLine {
+  float numbers[16];
+};
+
 enum class BFloat16 : std::uint16_t {};  // The upper half of a float.
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
