@@ -9,6 +9,7 @@ from stackwise.errors import CheckpointError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import trees
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.heap import release_freed_memory
 from stackwise.fastmath.types import Array, Tree
 
 
@@ -26,6 +27,7 @@ def nested_like(template: Tree, saved: Tree, cast: bool = False) -> Tree:
     """
 
     def converted(like: Array, array: Array) -> Array:
+        release_freed_memory(getattr(array, "nbytes", 0))
         dtype = np.asarray(like).dtype
         are_floats = "float" in str(dtype) and "float" in str(array.dtype)
         return active().placed_like(like, array, dtype if cast and are_floats else None)

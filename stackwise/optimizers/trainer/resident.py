@@ -20,6 +20,7 @@ from stackwise.base import Layer
 from stackwise.base.paths import walk
 from stackwise.base.variables import Variable
 from stackwise.fastmath.backends import active
+from stackwise.fastmath.heap import release_freed_memory
 from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import leaves_with_positions
 from stackwise.fastmath.types import Array, Tree
@@ -29,6 +30,8 @@ from stackwise.rewriting import Slices, joined
 
 # For a smaller state, copying it after each use of the model costs more than it saves.
 MIN_BYTES_IN_PLACE = 2**24
+# Freed memory is otherwise kept for the next step, which need not fault it in again.
+_MIN_BYTES_TO_RELEASE = 2**28
 
 
 @dataclasses.dataclass
@@ -47,10 +50,13 @@ class _Checkout:
         are_stacked = [False] * len(leaves)
         if self.stacked:
             are_stacked = [at in self.stacked for at, _ in leaves_with_positions(self.train_state)]
+        is_huge = _size(leaves) >= _MIN_BYTES_TO_RELEASE
         self.train_state = fastmath.nested_map(lambda _: 0, self.train_state)
         try:
             for i, is_stacked in enumerate(are_stacked):
                 leaves[i] = None if leaves[i] is None else function(leaves[i], is_stacked)
+                if is_huge:
+                    release_freed_memory(_size(leaves[i]))
         finally:  # If that was interrupted, each leaf is still there in one form or the other.
             self.train_state = fastmath.tree_unflatten(leaves, self.train_state)[0]
 

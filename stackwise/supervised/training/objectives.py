@@ -1,5 +1,6 @@
 """A model joined to its loss, or to its metrics."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,8 @@ from stackwise.base.stack import as_items, inputs_from_stack
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import apply_on_stack, init_on_stack
 from stackwise.distributed.layout import Layout, n_rows
+from stackwise.fastmath.backends import active
+from stackwise.fastmath.trees import nested_map
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.metrics.weighting import noting_denominators
 
@@ -58,7 +61,8 @@ def init_what_is_missing(
 ) -> None:
     """Initialises the layers that have no weights yet, and checks that the batch suits them all.
 
-    With `only_shapes` their weights may be zeros, which the caller must replace.
+    With `only_shapes` their weights may be zeros, shared by all arrays of a shape, which the caller
+    must replace.
     """
     signature, model = shapes.signature(batch), joined.sublayers[0]
     with layout.tracing(batch) as rows, initialising(joined, rng, keep_weights=True) as binding:
@@ -66,6 +70,9 @@ def init_what_is_missing(
         binding.init.needs_only_shapes = only_shapes
         if layout.has_rules:
             binding.init.place = layout.placed_weights
+        elif only_shapes:
+            zeros = functools.cache(lambda x: active().from_host(np.zeros(x.shape, x.dtype)))
+            binding.init.place = lambda _, weights: nested_map(zeros, shapes.signature(weights))
         initialise(joined, shapes.signature(rows), binding)
     if model.init_signature is None:
         model.init_signature = inputs_from_stack(signature, model.n_in)

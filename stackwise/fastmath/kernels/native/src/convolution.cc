@@ -43,9 +43,13 @@ void for_stretches(const Windows& windows, Index first_pixel, Output patches, co
 void gather(const Windows& windows, const float* image, Index first_pixel, Output patches) {
   std::fill_n(patches.data, patches.size(), 0.0f);
   for_stretches(windows, first_pixel, patches, [=](float* patch, Index offset, Index size) {
-    Index j = 0;
-    for (; j + kLanes <= size; j += kLanes) store(patch + j, load(image + offset + j));
-    for (; j < size; ++j) patch[j] = image[offset + j];
+    const float* from = image + offset;
+    for (; size >= kLanes; size -= kLanes, from += kLanes, patch += kLanes) store(patch, load(from));
+    // Images have few channels, and for so few numbers this is faster than a loop.
+#pragma GCC unroll 4
+    for (Index part = kLanes / 2; part > 0; part /= 2) {
+      if (size & part) std::memcpy(patch, from, part * sizeof(float)), from += part, patch += part;
+    }
   });
 }
 
