@@ -9,8 +9,9 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-PACKAGE = "stackwise.fastmath.kernels.native"
-SOURCES = Path(*PACKAGE.split("."), "src")
+# The libraries go beside their sources. That folder is no package, so nothing tries to import them.
+FOLDER = "stackwise.fastmath.kernels.native.cpp"
+SOURCES = Path(*FOLDER.split("."))
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
 INSTRUCTION_SETS = {
@@ -34,7 +35,7 @@ def native_libraries() -> list[Extension]:
     kernels = sorted({*map(str, SOURCES.glob("*.cc"))} - {*probe})
     return [
         Extension(
-            f"{PACKAGE}._{name}",
+            f"{FOLDER}._{name}",
             probe if name == "processor" else kernels,
             depends=sorted(map(str, SOURCES.glob("*.h"))),
             extra_compile_args=[*FLAGS, *headers, *flags],

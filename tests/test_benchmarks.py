@@ -1,22 +1,25 @@
 """Checks the benchmark's arithmetic on invented samples, and that two contenders agree."""
 
+import dataclasses
 import importlib
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 sys.path.append(str(Path(__file__).parents[1]))  # The benchmarks are not installed.
 
-from benchmarks import runner
+from benchmarks import measures, runner
 from benchmarks.__main__ import main
 from benchmarks.agreement import disagreements
 from benchmarks.architectures import GPT, LSTM, MLP, ConvNet
+from benchmarks.contenders import import_contender
 from benchmarks.report import report, rounded
 from benchmarks.results import Results, Run, Sample
 from benchmarks.targets import TARGETS
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, workloads_on
 
 
 def samples(workload, contender, name, *values):
@@ -57,9 +60,14 @@ def test_an_upper_bound_is_met_from_below():
     assert "reversible over ordinary blocks | at most 0.25 | 0.260 | **missed** |" in text
 
 
+def test_the_count_of_weights():
+    model = GPT(2, d_model=8, n_heads=2, length=4, vocab_size=5)
+    assert model.n_weights() == sum(w.size for w in model.weights(np.random.default_rng(0)))
+
+
 def test_the_default_run_measures_every_target():
     needed = {q[:2] for t in TARGETS for q in (t.numerator, t.denominator) if q is not None}
-    assert needed <= set(runner.schedule(list(WORKLOADS), None, n_rounds=1))
+    assert needed <= set(runner.schedule(workloads_on("cpu"), None, n_rounds=1))
 
 
 def test_the_gemm_share_uses_the_best_rate_of_its_own_invocation():
@@ -99,7 +107,7 @@ def test_results_from_different_hardware_are_not_merged():
 
 
 def test_contenders_are_interleaved_and_take_turns_to_go_first():
-    jobs = runner.schedule(["lstm", "memory-depth"], ["stackwise", "jax", "torch"], n_rounds=2)
+    jobs = runner.schedule(["lstm", "memory-depth"], ["stackwise", "jax", "keras"], n_rounds=2)
     assert list(jobs) == [
         *[("gemm", "jax"), ("lstm", "stackwise"), ("lstm", "jax"), ("memory-depth", "stackwise")],
         *[("gemm", "jax"), ("lstm", "jax"), ("lstm", "stackwise")],
@@ -150,3 +158,44 @@ def test_stackwise_and_jax_agree_from_the_same_weights(model):
         return [training.run(1) for _ in range(3)]
 
     np.testing.assert_allclose(losses("stackwise"), losses("jax"), rtol=1e-5)
+
+
+def tiny_gpu_workload():
+    model = GPT(1, d_model=16, n_heads=2, length=8, vocab_size=5)
+    return dataclasses.replace(WORKLOADS["gpt2-small"], model=model, batch_size=2, device="cpu")
+
+
+def test_the_gpu_workload_lowers_for_cuda_in_bfloat16(monkeypatch):
+    from benchmarks.contenders import with_stackwise
+
+    assert list(runner.schedule(workloads_on("gpu"), None, n_rounds=3)) == [
+        ("gemm-gpu", "jax"),
+        *[("gpt2-small", name) for name in ("stackwise", "nnx", "torch_compile")],
+    ]
+    lower = jax.stages.Traced.lower
+    monkeypatch.setattr(
+        "stackwise.optimizers.Trainer.lower",
+        lambda trainer, batch: lower(trace(trainer, batch), lowering_platforms=("cuda",)),
+    )
+
+    def trace(trainer, batch):
+        step, inputs = trainer._step, trainer._inputs(batch, 0, np.float32(1))
+        arguments = inputs, trainer.optimizer.opt_params, np.zeros(2, np.uint32)
+        return step.run_in_place.trace(step.packed(trainer.slots), *arguments)
+
+    text = with_stackwise.lower(tiny_gpu_workload()).as_text()
+    assert "stackwise_" not in text
+    assert all("bf16" in line for line in text.splitlines() if "dot_general" in line)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::(torch|flax)")
+@pytest.mark.parametrize(("peer", "library"), [("nnx", "flax"), ("torch", "torch")])
+def test_the_gpu_workload_runs_at_a_tiny_size(peer, library):
+    pytest.importorskip(library)
+    ours, theirs = (
+        measures.training(import_contender(name), tiny_gpu_workload())
+        for name in ("stackwise", peer)
+    )
+    samples = [Sample("gpt2-small", "stackwise", ours), Sample("gpt2-small", peer, theirs)]
+    assert list(disagreements(samples)) == []

@@ -22,13 +22,13 @@ pytestmark = pytest.mark.slow
 def source(tmp_path, monkeypatch):
     """A copy of the project for pip to build in, with the original off the import path."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
+    unwanted = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "*.so", "build", "tests")
     return shutil.copytree(ROOT, tmp_path / "source", ignore=unwanted)
 
 
 @pytest.mark.parametrize("how", ["wheel", "git", "editable"])
 def test_the_quickstart_runs_after_installing(how, source, tmp_path):
-    """The code is the same each way, so only the wheel trains to the end."""
+    """The code is the same each way, so only the wheel trains to the end. Git has no compiler."""
     programs = tmp_path / "venv" / "bin"
     venv.create(programs.parent, with_pip=True)
     pip = (programs / "python", "-m", "pip")
@@ -43,7 +43,8 @@ def test_the_quickstart_runs_after_installing(how, source, tmp_path):
         target = [f"git+{source.as_uri()}"]
     else:
         target = ["-e", source]
-    run_command(*pip, "install", "--no-deps", *target, cwd=tmp_path)
+    compilers = {"CC": "absent", "CXX": "absent"} if how == "git" else {}
+    run_command(*pip, "install", "--no-deps", *target, cwd=tmp_path, **compilers)
     if how != "editable":
         shutil.rmtree(source)
     # The dependencies are borrowed from this environment, after the new one's own packages.
@@ -59,6 +60,8 @@ def test_the_quickstart_runs_after_installing(how, source, tmp_path):
 
     flags = [] if how == "wheel" else ["--steps", "3"]
     result = run_command(programs / "stackwise", "train", "quickstart", *flags, cwd=tmp_path)
+    is_native = how != "git" and shutil.which("c++")
+    assert ("with native kernels" if is_native else "with XLA's kernels") in result.stdout
     last = logged(tmp_path / "runs" / "quickstart")[-1]
     if how == "wheel":
         assert last["eval/loss"] < 2.5

@@ -14,6 +14,7 @@ from release.programs import FIXTURES
 
 import stackwise
 from stackwise import layers as tl
+from stackwise.cli import main
 
 RECORDED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))["runs"]
 
@@ -45,6 +46,15 @@ def test_the_model_is_in_eval_mode():
 def test_a_language_model_continues_a_text():
     text = stackwise.load("runs/language_model").generate("the ", max_tokens=30, seed=1, top_k=9)
     assert f"the {text}\n" == RECORDED["language_model"]["printed"][1]
+
+
+def test_a_run_can_be_quantized(capsys):
+    wide, narrow = (stackwise.load("runs/image_classifier", quantize=x) for x in (None, "int8"))
+    assert "int8" in {w.dtype.name for w in stackwise.fastmath.tree_leaves(narrow.model.weights)}
+    loss = narrow.evaluate()["eval/loss"]
+    assert 0 < abs(loss - wide.evaluate()["eval/loss"]) < 0.02
+    assert main(["eval", "runs/image_classifier", "--quantize", "int8"]) == 0
+    assert f"{loss:.4f}" in capsys.readouterr().out
 
 
 def test_a_negative_number_of_tokens_is_refused():

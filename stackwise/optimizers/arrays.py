@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy
+
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.paths import Selector, find_layers, layers_within, roots_of, walk
 from stackwise.base.variables import Variable
+from stackwise.fastmath import numpy as np
 
 
 class WeightArrays:
@@ -39,6 +42,14 @@ class WeightArrays:
     def path_with_own_gradient(self) -> str | None:
         """Returns the path of the model's first layer that has its own `backward`, if any."""
         return next((place.path for place in walk(self._model) if place.layer.has_backward), None)
+
+    def path_of_quantized(self) -> str | None:
+        """Returns the path of the first layer that has one of them in int8, if any."""
+        paths = {place.layer.own_weights: place.path for place in walk(self._model)}
+        for holder in dict.fromkeys(self._holders):
+            if any(np.result_type(x) == numpy.int8 for x in fastmath.tree_leaves(holder.value)):
+                return paths[holder]
+        return None
 
     def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
         """Returns, for each array, the index of the first selector that picks a layer around it."""

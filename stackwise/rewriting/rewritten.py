@@ -192,3 +192,13 @@ def joined(tree: Tree) -> Tree:
     """Stacks the `Slices` in a tree along a new first axis."""
     stack = active().stack
     return fastmath.nested_map(lambda x: stack(x.arrays) if isinstance(x, Slices) else x, tree)
+
+
+def stacked(trees: Sequence[Tree]) -> Tree:
+    """Stacks corresponding leaves along a new first axis."""
+    return joined(sliced(trees))
+
+
+def unstacked(tree: Tree, n: int) -> list[Tree]:
+    """Undoes `stacked`."""
+    return unsliced(fastmath.nested_map(lambda x: Slices(active().unstack(x)), tree), n)

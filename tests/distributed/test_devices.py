@@ -330,11 +330,11 @@ def test_shipped_configs_divide_by_four():
         assert int(size) % 4 == 0
 
 
-@pytest.mark.parametrize(("n_heads", "n_rows"), [(2, 4), (1, 3)], ids=["even", "uneven"])
+@pytest.mark.parametrize(("n_heads", "n_rows"), [(2, 8), (1, 3)], ids=["even", "uneven"])
 def test_cudnn_gets_whole_heads_under_tensor_parallelism(n_heads, n_rows, monkeypatch):
     """XLA's attention stands in for cuDNN's, which cannot be divided within a head."""
-    monkeypatch.setattr("stackwise.fastmath.kernels.attention._IMPLEMENTATION", "xla")
-    monkeypatch.setattr("stackwise.fastmath.kernels.attention._cudnn_takes", lambda shape: True)
+    monkeypatch.setattr("stackwise.fastmath.kernels.cudnn._IMPLEMENTATION", "xla")
+    monkeypatch.setattr("stackwise.fastmath.kernels.cudnn._cudnn_takes", lambda *shapes: True)
     spy = mock.Mock(wraps=jax.nn.dot_product_attention)
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy)
     batch = tuple(x[: 8 if n_heads == 2 else 6] for x in TEXT[0])

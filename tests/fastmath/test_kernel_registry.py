@@ -156,8 +156,8 @@ def test_a_form_with_only_a_gradient_is_not_refused_by_mistake(double, apply):
 
 
 def test_only_a_kernel_takes_forms():
-    with pytest.raises(TypeError, match="causal_mask is not a kernel"):
-        add_form(kernels.causal_mask)
+    with pytest.raises(TypeError, match="attention_weights is not a kernel"):
+        add_form(kernels.attention_weights)
 
 
 def test_kernels_pickle_by_name():

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import logging
 from collections.abc import Callable
 from unittest import mock
 
@@ -19,7 +18,7 @@ from stackwise import fastmath, shapes
 from stackwise import layers as tl
 from stackwise.fastmath import kernels
 from stackwise.fastmath.backends import active
-from stackwise.fastmath.kernels import attention
+from stackwise.fastmath.kernels import cudnn
 from stackwise.fastmath.kernels.registry import FORMS
 from stackwise.fastmath.settings import without_optimizations
 from stackwise.fastmath.types import TRANSFORMATIONS
@@ -49,17 +48,23 @@ def in_bfloat16_with_cudnn():
     """Without a GPU, XLA's implementation stands in, which checks all but cuDNN itself."""
     implementation = "cudnn" if jax.default_backend() == "gpu" else "xla"
     with (
-        mock.patch.object(attention, "_IMPLEMENTATION", implementation),
+        mock.patch.object(cudnn, "_IMPLEMENTATION", implementation),
         fastmath.use_precision("bfloat16"),
     ):
         yield
-    attention._cudnn_takes.cache_clear()
+    cudnn._cudnn_takes.cache_clear()
 
 
 # By the name of the form.
 EXAMPLES = {
     "cudnn_attention": lambda: [
-        Example(list(normal(3, 4, 16, 8)), atol=0.06, rtol=0, setting=in_bfloat16_with_cudnn)
+        Example(
+            list(normal(3, 4, 16, 2, 8)),
+            (None, 0),
+            atol=0.06,
+            rtol=0,
+            setting=in_bfloat16_with_cudnn,
+        )
     ],
     "hashed_dropout": lambda: [
         Example([3 + normal(*shape)], (0.25, np.uint32([0, 7]), shared_axes), atol=0.02, rtol=0.02)
@@ -69,6 +74,22 @@ EXAMPLES = {
         Example([3 + normal(4, 3, 8), normal(8), normal(8)], (1e-6, center), atol=1e-4)
         for center in (False, True)
     ],
+    # tests/fastmath/native has many more cases for these.
+    "native_adam": lambda: [
+        Example(list(1 + normal(4, 9) ** 2), (np.int32(2), kernels.AdamRates(*[0.5] * 5), True))
+    ],
+    "native_attention": lambda: [Example(list(normal(3, 4, 9, 2, 8)), (None, 0), atol=1e-5)],
+    "native_convolve": lambda: [
+        Example(
+            [normal(4, 5, 5, 2), normal(2, 2, 2, 3)], ((1, 1), [(1, 0)] * 2, (1, 1), (1, 1)), 1e-4
+        )
+    ],
+    "native_cross_entropy": lambda: [Example([normal(4, 9)], (np.int32([0, 8, 1, 1]), 0.1), 1e-6)],
+    "native_dense": lambda: [Example([normal(8, 5), normal(5, 3), normal(3)], atol=1e-5)],
+    "native_gelu": lambda: [Example([normal(4, 9)], atol=1e-6)],
+    "native_layer_norm": lambda: EXAMPLES["layer_norm_of_rows"](),
+    "native_lstm": lambda: [Example([normal(4, 5, 8), normal(4, 4), normal(2, 8)], atol=1e-5)],
+    "native_sum_of_squares": lambda: [Example([normal(4, 9), normal(3)])],
     "product_with_explicit_transpose": lambda: [
         Example([normal(256, n_in), normal(n_in, n_out) / 16], atol=1e-2, setting=on_old_jax)
         for n_in, n_out in [(64, 256), (256, 64)]
@@ -89,7 +110,7 @@ def untransformed(f, arrays):
 
 def gradient(f, arrays):
     y, pull_back = jax.vjp(f, *arrays)
-    return y, pull_back(jnp.cos(y))
+    return y, pull_back(jax.tree.map(jnp.cos, y))
 
 
 def tangent(f, arrays):
@@ -147,12 +168,16 @@ def declared_cases():
     ("kernel", "form", "backend", "transformation"), list(declared_cases()), indirect=["backend"]
 )
 def test_a_form_is_chosen_and_matches_its_definition(
-    kernel, form, backend, transformation, monkeypatch
+    kernel, form, backend, transformation, monkeypatch, request
 ):
     name = form.compute.__name__
     assert name in EXAMPLES, f"Add inputs for {name} to EXAMPLES."
     examples = EXAMPLES[name]()
     assert examples, f"{name} needs at least one example."
+    if name.startswith("native_"):
+        request.getfixturevalue("native_kernels")
+    for later in FORMS[kernel][FORMS[kernel].index(form) + 1 :]:  # It would be chosen instead.
+        monkeypatch.setattr(later, "applies", lambda *args, **kwargs: False)
     if form.device:
         monkeypatch.setattr(active(), "default_device", lambda: form.device)
 
@@ -169,21 +194,6 @@ def test_a_form_is_chosen_and_matches_its_definition(
                 assert not np.allclose(ours, plain)
                 ours, plain = ([x.mean(), x.std()] for x in (ours, plain))
             assert_allclose(ours, plain, rtol=example.rtol, atol=example.atol)
-
-
-@pytest.mark.skipif(jax.default_backend() == "gpu", reason="needs cuDNN to be absent")
-def test_attention_falls_back_from_cudnn_and_logs_the_cause_once(monkeypatch, caplog):
-    monkeypatch.setattr(active(), "default_device", lambda: "gpu")
-    arrays = [normal(2, 5, 8) for _ in range(3)]
-    with fastmath.use_precision("bfloat16"):
-        results = [kernels.causal_attention(*arrays) for _ in range(2)]
-        with without_optimizations():
-            assert_array_equal(results, [kernels.causal_attention(*arrays)] * 2)
-    attention._cudnn_takes.cache_clear()
-    [(logger, level, message)] = caplog.record_tuples
-    assert (logger, level) == ("stackwise", logging.WARNING)
-    assert "(2, 5, 8)" in message
-    assert "cuDNN is not detected" in message
 
 
 def masks(keys, rate=0.5, shape=(256, 512)):

@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+from helpers import assert_trees_close, leaves
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from stackwise import interop, optimizers
@@ -54,6 +56,24 @@ CONFIGS = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(torch|transformers|huggingface_hub)")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_weights_may_stay_narrow(name):
+    folder = next(path for path in RECORDED.iterdir() if name in path.name and path.is_dir())
+    wide = interop.from_pretrained(folder)
+    quantized = interop.from_pretrained(folder, quantize="int8")
+    assert_trees_close(quantized.weights, tl.with_quantized(wide).weights, rtol=1e-6)
+    assert_allclose(quantized(IDS), tl.with_quantized(wide)(IDS), atol=1e-4)
+    with pytest.raises(ValueError, match="replaced or quantized"):
+        interop.save_pretrained(quantized, "unused")
+
+    narrow = interop.from_pretrained(folder, dtype="bfloat16")
+    assert {w.dtype.name for w in leaves(narrow.weights) if w.ndim == 2} == {"bfloat16"}
+    wide.weights = jax.tree.map(lambda w: w.astype(np.float32), narrow.weights)
+    assert_allclose(narrow(IDS), wide(IDS), atol=1e-4)
+    with pytest.raises(ValueError, match="dtype must be 'float32' or 'bfloat16'; got 'float16'"):
+        interop.from_pretrained(folder, dtype="float16")
 
 
 def random_reference(name):

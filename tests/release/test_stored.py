@@ -75,10 +75,13 @@ def test_pickled_layers_of_every_kind_compute_what_trax_does(pickled):
 
 def test_pickled_layers_get_the_traits_of_new_ones(pickled):
     def traits(model):
-        return [
-            (path, x.traits.replace(loss_per_position=bool(x.traits.loss_per_position)))
-            for path, x in tl.find_layers(model).items()
-        ]
+        return [(path, comparable(x)) for path, x in tl.find_layers(model).items()]
+
+    def comparable(layer):
+        """An old RNNLM's stack of cells is a plain `Serial`, which is scanned step by step."""
+        scans_itself = layer.traits.scans_itself and not isinstance(layer, tl.Serial)
+        has_loss = bool(layer.traits.loss_per_position)
+        return layer.traits.replace(loss_per_position=has_loss, scans_itself=scans_itself)
 
     new = programs.make_layers() | {k: tl.Serial(x[:2]) for k, x in programs.make_pickled().items()}
     old = pickled["layers"] | {k: tl.Serial(x[:2]) for k, x in pickled["models"].items()}

@@ -5,8 +5,8 @@
 
 from stackwise.fastmath.kernels import cudnn, native
 from stackwise.fastmath.kernels.activations import gelu, softmax
-from stackwise.fastmath.kernels.attention import attention, attention_weights
 from stackwise.fastmath.kernels.convolution import convolve
+from stackwise.fastmath.kernels.dot_product import attention, attention_weights
 from stackwise.fastmath.kernels.losses import cross_entropy, pick
 from stackwise.fastmath.kernels.noise import dropout
 from stackwise.fastmath.kernels.normalization import layer_norm

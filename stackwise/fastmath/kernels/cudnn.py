@@ -8,7 +8,7 @@ from typing import Literal
 from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.backends.jax.sharding import is_partitioned
 from stackwise.fastmath.collectives import BATCH
-from stackwise.fastmath.kernels.attention import attention, combined_mask
+from stackwise.fastmath.kernels.dot_product import attention, combined_mask
 from stackwise.fastmath.kernels.registry import faster_form
 from stackwise.fastmath.settings import current_precision, declared_transformations
 from stackwise.fastmath.types import Array, Function, Key, Shape

@@ -29,6 +29,11 @@ class TrainableMask:
         flags = [is_wanted and not is_frozen for is_wanted, is_frozen in pairs]
         if flags and not any(flags):
             raise ValueError("All the weights are frozen. Unfreeze some, or add layers to train.")
+        if path := arrays.at(i for i, flag in enumerate(flags) if flag).path_of_quantized():
+            raise ValueError(
+                f"{path} has int8 weights, which cannot be trained. Freeze it, and add adapters "
+                "with `with_lora`; or train the model before you quantize it."
+            )
         return cls(flags)
 
     def without_frozen(self, weights: Tree) -> Tree:

@@ -7,9 +7,12 @@ import jax
 import pytest
 from helpers import BATCH, make_loop, run_python
 
+from stackwise.fastmath.backends import active
+
 
 @pytest.mark.parametrize("setting", ["default", "highest"])
-def test_the_precision_of_jax_reaches_every_product_of_a_step(setting):
+def test_the_precision_of_jax_reaches_every_product_of_a_step(setting, monkeypatch):
+    monkeypatch.setattr(active(), "default_device", lambda: "gpu")
     with jax.default_matmul_precision(setting):
         program = make_loop().trainers[0].lower(BATCH).as_text()
     products = re.findall(r"dot_general.*", program)

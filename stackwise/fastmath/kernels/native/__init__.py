@@ -1,6 +1,6 @@
 """Faster forms in C++, for float32 on one CPU.
 
-Each file here registers the forms of one family of kernels. `src/` has their code, which
+Each file here registers the forms of one family of kernels. `cpp/` has their code, which
 `setup.py` compiles once for each instruction set, and `library.py` loads.
 """
 

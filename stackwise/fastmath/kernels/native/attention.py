@@ -9,7 +9,7 @@ import numpy
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.backends.jax.lazy import jnp
 from stackwise.fastmath.backends.jax.operation import Operation
-from stackwise.fastmath.kernels.attention import (
+from stackwise.fastmath.kernels.dot_product import (
     attention,
     attention_scores,
     attention_weights,

@@ -18,7 +18,7 @@ from stackwise.shapes import ShapeDtype
 P = ParamSpec("P")
 
 VARIABLE = "STACKWISE_KERNELS"  # Of the environment: 'xla', or 'avx2' in place of 'avx512'.
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).with_name("cpp")
 _NAMES = {"avx2": "AVX2", "avx512": "AVX-512", "neon": "NEON"}
 
 
@@ -98,7 +98,7 @@ def call(
     option: bool | numpy.floating | None = None,
     in_place: dict[int, int] | None = None,
 ) -> Sequence[Array]:
-    """Calls a function of `src/handlers.cc`.
+    """Calls a function of `cpp/handlers.cc`.
 
     `results` may be anything with shapes and dtypes. `in_place` maps the index of an input to that
     of the result which overwrites it; XLA copies such an input if it is still needed.

@@ -93,7 +93,8 @@ void layer_norm_gradients(const Threads& threads, const LayerNorm& norm, Input x
   if (norm.bias) std::copy_n(parts + size, size, dbias);
 }
 
-void cross_entropy(const Threads& threads, const CrossEntropy& loss, float* losses, Output softmax) {
+void cross_entropy(const Threads& threads, const CrossEntropy& loss, float* losses,
+                   Output softmax) {
   const Index size = loss.logits.columns;
   for_rows(threads, loss.logits, [&](Index row) {
     const float* const x = loss.logits.at(row);
@@ -122,7 +123,8 @@ void cross_entropy_gradient(const Threads& threads, const CrossEntropy& loss, In
                             const float* dlosses, Output dlogits) {
   const Index size = loss.logits.columns;
   for_rows(threads, loss.logits, [&](Index row) {
-    // The gradient is `sum(q) * softmax(x) - q`, where `q` lacks its peak if the label is no category.
+    // The gradient is `sum(q) * softmax(x) - q`, where `q` lacks its peak if the label is no
+    // category.
     const float* const x = loss.logits.at(row);
     float* const dx = dlogits.at(row);
     const Index label = loss.labels[row];

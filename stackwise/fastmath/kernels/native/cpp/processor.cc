@@ -1,5 +1,6 @@
-// Lists the builds of the kernels that this processor can run, best first. It is a library of its own, compiled for
-// any processor, since merely loading one of those builds may run its instructions.
+// Lists the builds of the kernels that this processor can run, best first. It is a library of its
+// own, compiled for any processor, since merely loading one of those builds may run its
+// instructions.
 
 extern "C" __attribute__((visibility("default"))) const char* stackwise_instruction_set() {
 #if defined(__aarch64__)

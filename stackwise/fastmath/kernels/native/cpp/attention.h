@@ -1,6 +1,6 @@
 // Dot-product attention and its gradients, in memory that is linear in the length.
 //
-// `kernels/attention.py` defines the result. The scores exist only for one block of queries and
+// `kernels/dot_product.py` defines the result. The scores exist only for one block of queries and
 // one of keys at a time, and the gradients compute them again.
 #pragma once
 

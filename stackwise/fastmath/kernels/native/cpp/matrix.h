@@ -43,7 +43,9 @@ inline void copy_transposing(Input from, Output to) {
   const Index rows = from.rows / 4 * 4, columns = from.columns / 4 * 4;
   for (Index j = 0; j < columns; j += 4) {
     for (Index i = 0; i < rows; i += 4) {
-      const auto column = [&](Index k) { return *reinterpret_cast<const Four*>(from.at(i, j + k)); };
+      const auto column = [&](Index k) {
+        return *reinterpret_cast<const Four*>(from.at(i, j + k));
+      };
       const auto row = [&](Index k) { return reinterpret_cast<Four*>(to.at(i + k, j)); };
       __builtin_prefetch(from.at(i / 16 * 16, j + kAhead + i / 4 % 4), 0, 2);
       const Four a = column(0), b = column(1), c = column(2), d = column(3);
@@ -67,8 +69,11 @@ Output pack(Matrix<T> from, float* room) {
   const Output to{room, from.rows, from.columns, round_up(from.columns, kLanes)};
   if (from.column_stride == 1) {
     for (Index i = 0; i < from.rows; ++i) {
-      for_vectors(from.columns, [source = from.at(i), ahead = from.at(i + 16), target = to.at(i)](Index j, Index count)
-                                    ALWAYS_INLINE { __builtin_prefetch(ahead + j, 0, 2); store(target + j, load(source + j, count)); });
+      for_vectors(from.columns, [source = from.at(i), ahead = from.at(i + 16), target = to.at(i)](
+                                    Index j, Index count) ALWAYS_INLINE {
+        __builtin_prefetch(ahead + j, 0, 2);
+        store(target + j, load(source + j, count));
+      });
     }
     return to;
   }

@@ -44,7 +44,8 @@ void gather(const Windows& windows, const float* image, Index first_pixel, Outpu
   std::fill_n(patches.data, patches.size(), 0.0f);
   for_stretches(windows, first_pixel, patches, [=](float* patch, Index offset, Index size) {
     const float* from = image + offset;
-    for (; size >= kLanes; size -= kLanes, from += kLanes, patch += kLanes) store(patch, load(from));
+    for (; size >= kLanes; size -= kLanes, from += kLanes, patch += kLanes)
+      store(patch, load(from));
     // Images have few channels, and for so few numbers this is faster than a loop.
 #pragma GCC unroll 4
     for (Index part = kLanes / 2; part > 0; part /= 2) {

@@ -58,7 +58,8 @@ void lstm(const Threads& threads, Sequences<const float> inputs, Input first_car
   threads.run_ranges(inputs.batch, share, inputs.length * w.size(), [&](Index begin, Index end) {
     for (Index t = 0; t < inputs.length; ++t) {
       const Input old = t ? Input(carries.at(t - 1)) : first_carry;
-      packed.multiply(old.block(begin, n, end - begin, n), gates.at(t).some_rows(begin, end - begin),
+      packed.multiply(old.block(begin, n, end - begin, n),
+                      gates.at(t).some_rows(begin, end - begin),
                       inputs.at(t).some_rows(begin, end - begin));
       for (Index i = begin; i < end; ++i) {
         advance(n, gates.at(t).at(i), old.at(i), carries.at(t).at(i));

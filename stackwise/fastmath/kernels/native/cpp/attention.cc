@@ -135,7 +135,8 @@ float inverse_total(const QueryBlock& block, Index query, float total) {
 }
 
 // Takes the keys block by block, and rescales the sums so far whenever a larger score turns up.
-void attend_block(const Attention& attention, const QueryBlock& block, Output y, Output statistics) {
+void attend_block(const Attention& attention, const QueryBlock& block, Output y,
+                  Output statistics) {
   Rooms rooms(attention, 4);
   const Input keys = block.seen_of(attention.keys), values = block.seen_of(attention.values);
   const Input queries =

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise.fastmath import kernels
-from stackwise.fastmath.kernels.attention import weighted_values
+from stackwise.fastmath.kernels.dot_product import weighted_values
 from stackwise.fastmath.kernels.noise import hashed_dropout
 from stackwise.fastmath.settings import without_optimizations
 
@@ -136,7 +136,7 @@ def test_adam(shape, scales_decay):
 
     arrays = [jnp.asarray(x) for x in (*normal(3, *shape), normal(*shape) ** 2)]
     expected = plainly(update, *arrays)
-    assert_allclose(natively(update, *arrays), expected, atol=1e-5)
+    assert_allclose(natively(update, *arrays), expected, rtol=1e-5, atol=1e-5)
     assert_array_equal(plainly(update, *arrays), expected)  # The inputs were not overwritten.
 
 

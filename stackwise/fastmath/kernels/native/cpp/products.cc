@@ -38,7 +38,8 @@ void pack_for_tiles(Input a, float* room) {
 template <class T>
 Input as_panel(Matrix<const T> b, float* room) {
   if constexpr (std::is_same_v<T, float>) {
-    if (b.column_stride == 1 && b.row_stride <= kMaxStrideUnpacked && b.columns % kLanes == 0) return b;
+    if (b.column_stride == 1 && b.row_stride <= kMaxStrideUnpacked && b.columns % kLanes == 0)
+      return b;
   }
   return pack(b, room);
 }
@@ -73,7 +74,8 @@ class Product {
   Index n_blocks() const { return n_across() * divide_up(result_.rows, block_rows_); }
 
   void compute_block(Index number) const {
-    const Index row = number / n_across() * block_rows_, column = number % n_across() * block_columns_;
+    const Index row = number / n_across() * block_rows_,
+                column = number % n_across() * block_columns_;
     const Output block = result_.block(row, column, block_rows_, block_columns_);
     float* const sums = column_sums_ && row == 0 ? column_sums_ + column : nullptr;
     if (sums) std::fill_n(sums, block.columns, 0.0f);
@@ -146,9 +148,10 @@ void dense_gradients(const Threads& threads, Input x, Matrix<const T> w, Input d
   });
 }
 
-#define INSTANTIATE(T)                                                                  \
-  template void dense(const Threads&, Input, Matrix<const T>, const float*, Output);    \
-  template void dense_gradients(const Threads&, Input, Matrix<const T>, Input, Output, Output, float*);
+#define INSTANTIATE(T)                                                                         \
+  template void dense(const Threads&, Input, Matrix<const T>, const float*, Output);           \
+  template void dense_gradients(const Threads&, Input, Matrix<const T>, Input, Output, Output, \
+                                float*);
 INSTANTIATE(float)
 INSTANTIATE(BFloat16)
 INSTANTIATE(std::int8_t)

@@ -74,7 +74,8 @@ ffi::Error handle_dense_gradients(ffi::ThreadPool pool, Array x, ffi::AnyBuffer 
 Attention attention_of(const Array& queries, const Array& keys, const Array& values,
                        const Booleans& allowed, const Integers& start, const Key& key,
                        double dropout) {
-  Attention attention{heads_of(queries), heads_of(keys), heads_of(values), {}, false, 0, dropout, {}};
+  Attention attention{
+      heads_of(queries), heads_of(keys), heads_of(values), {}, false, 0, dropout, {}};
   if (allowed.element_count()) {
     attention.mask.data = allowed.typed_data();
     for (Index axis = 3, stride = 1; axis >= 0; stride *= allowed.dimensions()[axis--]) {
@@ -242,11 +243,25 @@ XLA_FFI_Error* call(ffi::Error (*)(ffi::ThreadPool, Parameters...), XLA_FFI_Call
 }  // namespace
 
 #define FOR_EACH_HANDLER(DO) \
-  DO(adam) DO(attention) DO(attention_gradients) DO(convolution_gradients) DO(convolve) DO(cross_entropy) DO(cross_entropy_gradient) DO(dense) \
-  DO(dense_gradients) DO(gelu) DO(gelu_gradient) DO(layer_norm) DO(layer_norm_gradients) DO(lstm) DO(lstm_gradients) DO(sum_of_squares)
-#define DEFINE(name) \
+  DO(adam)                   \
+  DO(attention)              \
+  DO(attention_gradients)    \
+  DO(convolution_gradients)  \
+  DO(convolve)               \
+  DO(cross_entropy)          \
+  DO(cross_entropy_gradient) \
+  DO(dense)                  \
+  DO(dense_gradients)        \
+  DO(gelu)                   \
+  DO(gelu_gradient)          \
+  DO(layer_norm)             \
+  DO(layer_norm_gradients)   \
+  DO(lstm)                   \
+  DO(lstm_gradients)         \
+  DO(sum_of_squares)
+#define DEFINE(name)                                                     \
   extern "C" XLA_FFI_Error* stackwise_##name(XLA_FFI_CallFrame* frame) { \
-    return call<handle_##name>(handle_##name, frame); \
+    return call<handle_##name>(handle_##name, frame);                    \
   }
 #define NAME(name) " stackwise_" #name
 
