@@ -102,7 +102,7 @@ def generate_stream(
 
     def columns() -> Iterator[numpy.ndarray]:
         with _checking(model, request):
-            now = start(job.first_state())
+            job.report(now := start(job.first_state()))
         for i in range(max_new_tokens):
             now = now if now.n_steps > i else step(job.reclaimed(now))
             yield (on_host := job.report(now)).later_ids[:, i]

@@ -330,7 +330,7 @@ def test_shipped_configs_divide_by_four():
         assert int(size) % 4 == 0
 
 
-@pytest.mark.parametrize(("n_heads", "n_rows"), [(2, 8), (1, 3)], ids=["even", "uneven"])
+@pytest.mark.parametrize(("n_heads", "n_rows"), [(2, 4), (1, 3)], ids=["even", "uneven"])
 def test_cudnn_gets_whole_heads_under_tensor_parallelism(n_heads, n_rows, monkeypatch):
     """XLA's attention stands in for cuDNN's, which cannot be divided within a head."""
     monkeypatch.setattr("stackwise.fastmath.kernels.cudnn._IMPLEMENTATION", "xla")

@@ -109,7 +109,7 @@ def _fused(queries: Array, keys: Array, values: Array, mask: Array, is_causal: b
 @functools.cache
 def _cudnn_takes(queries: Shape, keys: Shape, mask_heads: int | None, is_causal: bool) -> bool:
     """Compiles a gradient to find out: the limits depend on the GPU, on cuDNN and on JAX."""
-    gradient = jax.grad(lambda *arrays: jnp.sum(_fused(*arrays, is_causal)), (0, 1, 2))
+    gradient = jax.grad(lambda q, k, v, mask: jnp.sum(_fused(q, k, v, mask, is_causal)), (0, 1, 2))
     q, k = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (queries, keys))
     mask = mask_heads and jax.ShapeDtypeStruct((queries[0], mask_heads, 1, keys[1]), bool)
     try:

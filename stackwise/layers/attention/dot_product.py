@@ -27,12 +27,14 @@ class _DotProduct(Layer):
         self._dropout = require_dropout_rate("dropout", dropout)
         self.mode = checked_mode(mode)
 
-    def _attend(self, *arrays: Array, mask: Array = None, start: Array = None) -> Array:
+    def _attend(
+        self, q: Array, k: Array, v: Array, *, mask: Array = None, start: Array = None
+    ) -> Array:
         """Is `kernels.attention`, on queries, keys and values of `[..., length, heads, depth]`."""
         if self.mode == "viz":
-            self.state = self._as_shown(kernels.attention_weights(*arrays[:2], mask, start))
+            self.state = self._as_shown(kernels.attention_weights(q, k, mask, start))
         rate = self._dropout if self.mode == "train" else 0.0
-        return kernels.attention(*arrays, mask, start, rate, self.rng if rate else None)
+        return kernels.attention(q, k, v, mask, start, rate, self.rng if rate else None)
 
     def _as_shown(self, weights: Array) -> Array:
         """Maps `[..., heads, n_queries, n_keys]` to the state of 'viz' mode."""

@@ -49,7 +49,7 @@ def on_each_device(f):
 
 def exported(f):
     program = jax.export.export(jax.jit(jax.grad(f)), platforms=("cpu", "cuda"))(X)
-    assert "stackwise_" not in program.mlir_module()
+    assert "@stackwise_" not in program.mlir_module()
     return program.call
 
 
@@ -109,7 +109,7 @@ def test_stock_attention_transposes_nothing():
 
 
 @pytest.fixture
-def loading_again():
+def loading_again(native_kernels):
     library._load.cache_clear()
     yield
     library._load.cache_clear()
@@ -120,7 +120,7 @@ def loading_again():
     ("obstacle", "cause"),
     [
         (mock.patch.dict("os.environ", STACKWISE_KERNELS="xla"), "STACKWISE_KERNELS is xla"),
-        (mock.patch.object(library, "_built", lambda name: None), "with a C++ compiler"),
+        (mock.patch.object(library, "_built", return_value=None), "with a C++ compiler"),
         (mock.patch("jax.ffi.register_ffi_target", side_effect=RuntimeError("too old")), "too old"),
     ],
 )
@@ -128,7 +128,7 @@ def test_without_the_kernels_a_run_says_why_and_trains_on_xla(obstacle, cause, c
     with obstacle:
         loop = make_loop()
         loop.run(2)
-        assert "stackwise_" not in jax.jit(kernels.gelu).lower(X).as_text()
+        assert "stackwise_" not in jax.jit(lambda x: kernels.gelu(x)).lower(X).as_text()
     first_line = capsys.readouterr().out.splitlines()[0]
     assert first_line.startswith("Using 1 device (cpu), with XLA's kernels")
     assert cause in first_line

@@ -44,7 +44,7 @@ ALWAYS_INLINE inline Floats splat(float x) { return x - Floats{}; }
 
 // Returns 0, 1, 2 and so on.
 ALWAYS_INLINE inline Ints lane_numbers() {
-  Ints numbers;
+  Ints numbers = {};
   for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
   return numbers;
 }
@@ -57,13 +57,13 @@ ALWAYS_INLINE inline Floats load(const float* from) {
 }
 
 ALWAYS_INLINE inline Floats load(const BFloat16* from) {
-  Bits x;
+  Bits x = {};
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = static_cast<std::uint16_t>(from[lane]);
   return reinterpret_cast<Floats>(x << 16);
 }
 
 ALWAYS_INLINE inline Floats load(const std::int8_t* from) {
-  Ints x;
+  Ints x = {};
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = from[lane];
   return __builtin_convertvector(x, Floats);
 }
@@ -100,7 +100,7 @@ ALWAYS_INLINE inline void for_vectors(Index size, const Body& body) {
 ALWAYS_INLINE inline Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
 ALWAYS_INLINE inline Floats root(Floats x) {
-  Floats roots;
+  Floats roots = {};
   for (int lane = 0; lane < kLanes; ++lane) roots[lane] = __builtin_sqrtf(x[lane]);
   return roots;
 }

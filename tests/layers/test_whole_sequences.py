@@ -1,3 +1,16 @@
+"""A cell that runs over a whole sequence, against the same cell step by step."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_trees_close, with_random_weights
+
+from stackwise import fastmath, models
+from stackwise import layers as tl
+
+
 @pytest.mark.parametrize(
     "make", [lambda: tl.LSTM(3, return_state=True), lambda: models.RNNLM(5, 4, n_layers=2)]
 )
