@@ -117,8 +117,10 @@ WORKLOADS = {
     "memory-peak": _peak_memory(GPT(n_layers=8, d_model=1024, n_heads=16)),
     "memory-peak-scanned": _peak_memory(GPT(n_layers=32, d_model=512, n_heads=8)),
     "decoding": Workload("decoding", (*STACKWISE, "torch"), _DISTILGPT2, batch_size=1, n_steps=48),
-    "smollm-float32": _pretrained("float32", "transformers", "llama_cpp", on_request=()),
-    "smollm-bfloat16": _pretrained("bfloat16"),
+    "smollm-float32": _pretrained(
+        "float32", "transformers", "llama_cpp", on_request=(), is_repeated=False
+    ),
+    "smollm-bfloat16": _pretrained("bfloat16", is_repeated=False),
     "smollm-int8": _pretrained("int8", "llama_cpp"),
     "gemm": Workload("gemm", ("jax",)),
     "gpt2-small": Workload(

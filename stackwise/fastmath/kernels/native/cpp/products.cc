@@ -11,9 +11,6 @@ constexpr Index kDepth = 256;
 // A block's packed factors stay in the second-level cache.
 constexpr Index kMaxBlockRows = 384, kMaxBlockColumns = 256;
 
-// A factor with shorter rows is read where it is, since it spreads over all of the cache.
-constexpr Index kMaxStrideUnpacked = 128;
-
 // Copies `a`, whose columns are contiguous, so that each tile finds its rows together.
 void pack_for_tiles(Input a, float* room) {
   constexpr Index kAtOnce = 16;  // So many columns are read side by side.
@@ -32,16 +29,6 @@ void pack_for_tiles(Input a, float* room) {
       }
     }
   }
-}
-
-// Returns `b` in the form that a tile needs, which it may have already.
-template <class T>
-Input as_panel(Matrix<const T> b, float* room) {
-  if constexpr (std::is_same_v<T, float>) {
-    if (b.column_stride == 1 && b.row_stride <= kMaxStrideUnpacked && b.columns % kLanes == 0)
-      return b;
-  }
-  return pack(b, room);
 }
 
 void add_column_sums(Input packed, float* sums) {
@@ -95,11 +82,11 @@ class Product {
     float* const room_for_a = room_for_b + kDepth * kMaxBlockColumns;
     Input panels[kMaxBlockColumns / kTileColumns];
     for (Index j = 0; j < b.columns; j += kTileColumns) {
-      const Input panel = as_panel(b.block(0, j, b.rows, kTileColumns), room_for_b + j * b.rows);
+      const Input panel = pack(b.block(0, j, b.rows, kTileColumns), room_for_b + j * b.rows);
       if (sums) add_column_sums(panel, sums + j);
       panels[j / kTileColumns] = panel;
     }
-    const bool packs_a = a.column_stride > kMaxStrideUnpacked;
+    const bool packs_a = a.column_stride != 1;
     if (packs_a) pack_for_tiles(a, room_for_a);
 
     for (Index i = 0; i < a.rows; i += kTileRows) {
