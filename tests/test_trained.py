@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gin
 import numpy as np
@@ -55,6 +56,12 @@ def test_a_run_can_be_quantized(capsys):
     assert 0 < abs(loss - wide.evaluate()["eval/loss"]) < 0.02
     assert main(["eval", "runs/image_classifier", "--quantize", "int8"]) == 0
     assert f"{loss:.4f}" in capsys.readouterr().out
+
+
+def test_a_quantized_export_leaves_the_wide_one():
+    assert main(["export", "runs/image_classifier", "--quantize", "int8"]) == 0
+    exported = Path("runs/image_classifier").glob("*.stablehlo")
+    assert [path.name for path in exported] == ["model.int8.stablehlo"]
 
 
 def test_a_negative_number_of_tokens_is_refused():

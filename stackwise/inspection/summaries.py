@@ -95,6 +95,7 @@ class _Trace:
         self._paths = {p.layer.own_weights: ".".join(map(str, p.indices)) for p in places}
         self._counted: set[Variable] = set()  # A shared layer's weights count in its first row.
         self.sizes: dict[Variable, int] = {}
+        self._quantized: set[Variable] = set()
 
         def forward(inputs: Tree) -> None:
             self._running = [_Call(model, ())]
@@ -103,6 +104,8 @@ class _Trace:
                 for variable in self._paths:
                     weights = fastmath.tree_leaves(read(variable))
                     self.sizes[variable] = sum(math.prod(np.shape(w)) for w in weights)
+                    if any(shapes.signature(w).dtype == np.int8 for w in weights):
+                        self._quantized.add(variable)
                 with watching(self._watch):
                     model.pure_fn(inputs, model.weights, model.state, np.zeros(2, np.uint32))
 
@@ -133,7 +136,7 @@ class _Trace:
         if variables and not uncounted:
             note = "shared"
         elif variables and all(variable.is_frozen for variable in variables):
-            note = "frozen"
+            note = "int8, frozen" if layer.own_weights in self._quantized else "frozen"
         return _Entry(
             path=self._paths.get(layer.own_weights, ""),
             title=layer.name if layer.traits.is_transparent else label(layer),

@@ -79,6 +79,16 @@ def test_a_cache_is_reused_up_to_the_first_id_that_differs():
         assert cache.n_reused == n_reused
 
 
+def test_a_cache_follows_an_edit_in_place():
+    model, cache, prompt = llama(), PromptCache(), IDS[:, :12]
+    model.weights = fastmath.nested_map(np.array, model.weights)
+    table = fastmath.tree_leaves(model.weights)[0]
+    for factor, n_reused in [(1, 0), (1, 11), (-1, 0)]:
+        table *= factor
+        assert_array_equal(continued(model, prompt, 4, cache=cache), greedy(model, prompt, 4))
+        assert cache.n_reused == n_reused
+
+
 def test_a_cache_follows_a_change_of_the_model():
     model, cache, prompt = llama(), PromptCache(), IDS[:, :12]
     continued(model, prompt, 4, cache=cache)

@@ -44,6 +44,13 @@ def test_a_unit_of_zeros_stays_zero_and_nan_stays_nan():
     assert_allclose(tl.with_quantized(layer)(np.ones((1, 2), "f")), [[0, 0.5, np.nan]], atol=0.01)
 
 
+def test_a_summary_says_which_layers_are_narrow():
+    model = tl.with_quantized(tl.Serial(tl.Dense(3), tl.LayerNorm()))
+    dense, norm = str(model.summary(shapes.ShapeDtype((1, 2)))).splitlines()[-4:-2]
+    assert "Dense_3 (int8, frozen)" in dense
+    assert "LayerNorm  " in norm
+
+
 def test_it_can_be_saved_loaded_and_pickled(tmp_path):
     model = tl.with_quantized(with_random_weights(gpt(), IDS))
     model.save_to_file(tmp_path / "model.safetensors")

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     options.add_quantize(parser)
     add = parser.add_argument
-    add("-o", "--output", metavar="PATH", help="where to (default: RUN/model.stablehlo)")
+    add("-o", "--output", metavar="PATH", help="where to (default: RUN/model[.int8].stablehlo)")
     add("--transformers", action="store_true", help="write a fine-tuned model for transformers")
 
 
@@ -28,7 +28,8 @@ def main(arguments: argparse.Namespace) -> None:
         interop.save_pretrained(run.model, path)
         show(f"Wrote {path}, which transformers' `from_pretrained` loads.")
         return
-    path = arguments.output or folder / "model.stablehlo"
+    name = f"model.{arguments.quantize}" if arguments.quantize else "model"
+    path = arguments.output or folder / f"{name}.stablehlo"
     run.export(path)
     show(
         f"Wrote {path}. With JAX and flatbuffers alone, run it as\n"

@@ -25,6 +25,7 @@ def with_quantized(model: Layer, quantize: Quantization = "int8") -> Layer:
     Each output unit, or each id, has a scale: `max(abs(w)) / 127`. Its weights become
     `round(w / scale)`. Inputs, outputs and sums stay float32. Those layers cannot be trained, so
     they are frozen; `with_lora` can still adapt them. Subclasses of the two are left as they are.
+    A layer that has no weights yet rounds those that `init` draws.
     """
     if quantize not in get_args(Quantization):
         raise ValueError(f"quantize must be 'int8'; got {quantize!r}.")
