@@ -31,6 +31,20 @@ void pack_for_tiles(Input a, float* room) {
   }
 }
 
+// Copies `b` into panels as wide as a tile. Contiguous rows are read a few at a time across all the
+// panels, since going down one panel would touch a new page for every row.
+template <class T>
+void pack_panels(Matrix<const T> b, float* room, Input* panels) {
+  const Index band = b.column_stride == 1 ? 4 : b.rows;
+  for (Index k = 0; k < b.rows; k += band) {
+    for (Index j = 0; j < b.columns; j += kTileColumns) {
+      const Index width = std::min(kTileColumns, b.columns - j), stride = round_up(width, kLanes);
+      pack(b.block(k, j, band, width), room + j * b.rows + k * stride);
+      panels[j / kTileColumns] = {room + j * b.rows, b.rows, width, stride};
+    }
+  }
+}
+
 void add_column_sums(Input packed, float* sums) {
   for_vectors(packed.columns, [&](Index j, Index count) ALWAYS_INLINE {
     Floats sum = {};
@@ -81,10 +95,9 @@ class Product {
     float* const room_for_b = scratch(kDepth * (kMaxBlockColumns + kMaxBlockRows));
     float* const room_for_a = room_for_b + kDepth * kMaxBlockColumns;
     Input panels[kMaxBlockColumns / kTileColumns];
-    for (Index j = 0; j < b.columns; j += kTileColumns) {
-      const Input panel = pack(b.block(0, j, b.rows, kTileColumns), room_for_b + j * b.rows);
-      if (sums) add_column_sums(panel, sums + j);
-      panels[j / kTileColumns] = panel;
+    pack_panels(b, room_for_b, panels);
+    for (Index j = 0; sums && j < b.columns; j += kTileColumns) {
+      add_column_sums(panels[j / kTileColumns], sums + j);
     }
     const bool packs_a = a.column_stride != 1;
     if (packs_a) pack_for_tiles(a, room_for_a);
