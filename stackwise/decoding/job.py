@@ -5,10 +5,11 @@ import numpy
 from stackwise import fastmath
 from stackwise.base import Layer
 from stackwise.base.compiled import problems
+from stackwise.base.compiled.attributes import checksum
 from stackwise.base.compiled.cache import compiled, fixed_by_compiling
 from stackwise.decoding import loop
 from stackwise.decoding.loop import Options, Progress, Request
-from stackwise.decoding.prompt_cache import Entry, PromptCache, checksums
+from stackwise.decoding.prompt_cache import Entry, PromptCache
 from stackwise.decoding.size_classes import capacity_for
 from stackwise.distributed import to_host
 from stackwise.fastmath.types import Function, Tree
@@ -42,7 +43,9 @@ class Job:
             return None
         setting = fixed_by_compiling(self._model), len(self._prompt), self._options.capacity
         arrays = fastmath.tree_leaves((self._model.weights, self._model.state))
-        self._entry = Entry((*setting, checksums(arrays)), arrays, self._prompt[:, :-1], state=None)
+        # NumPy's arrays can change without being replaced.
+        checksums = [checksum(x) for x in arrays if isinstance(x, numpy.ndarray)]
+        self._entry = Entry((*setting, *checksums), arrays, self._prompt[:, :-1], state=None)
         kept, self._cache._entry = self._cache._entry, None
         self._cache.n_reused = kept.n_in_common_with(self._entry) if kept else 0
         self._request = self._request._replace(n_known=numpy.int32(self._cache.n_reused))

@@ -1,6 +1,5 @@
 """Keeps what a model has read from one call of `generate` to the next."""
 
-import zlib
 from collections.abc import Hashable
 from typing import NamedTuple, Self
 
@@ -25,11 +24,6 @@ class Entry(NamedTuple):
         length = min(self.ids.shape[1], other.ids.shape[1])
         is_same = (self.ids[:, :length] == other.ids[:, :length]).all(axis=0)
         return int(is_same.cumprod().sum())
-
-
-def checksums(arrays: list[Array]) -> tuple[int, ...]:
-    """Returns a checksum of each NumPy array, since those can change without being replaced."""
-    return tuple(zlib.crc32(x.tobytes()) for x in arrays if isinstance(x, numpy.ndarray))
 
 
 class PromptCache:

@@ -80,7 +80,7 @@ class Snapshot:
             self._n_freezes == Variable.n_freezes
             and len(contents) == len(self._contents)
             and all(map(operator.is_, contents, self._contents))
-            and all(_checksum(array) == checksum for array, checksum in self._arrays)
+            and all(checksum(array) == known for array, known in self._arrays)
         )
 
     def _key_of_layer(self, layer: Layer) -> frozenset[tuple[str, Hashable]]:
@@ -101,8 +101,8 @@ class Snapshot:
                 self._layers.append(value)
             return self._numbers[id(value)]
         if isinstance(value, np.ndarray):
-            self._arrays.append((value, checksum := _checksum(value)))
-            return value.shape, value.dtype, checksum
+            self._arrays.append((value, known := checksum(value)))
+            return value.shape, value.dtype, known
         if id(value) in self._open:
             return "itself"
         self._open.add(id(value))
@@ -151,5 +151,6 @@ class _Identity:
         return isinstance(other, _Identity) and self._get() is other._get() is not None
 
 
-def _checksum(array: np.ndarray) -> int:
+def checksum(array: np.ndarray) -> int:
+    """Returns a number that shows whether an array has been edited in place."""
     return zlib.crc32(array.tobytes())
