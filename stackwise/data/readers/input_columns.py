@@ -9,7 +9,7 @@ from stackwise.data.readers.numbers import may_be_a_number
 from stackwise.data.readers.rows import Row, abridged, row_with_columns
 
 # What pandas, R and Arrow call a column that has no name, such as the rows' numbers.
-_NO_NAME = re.compile(r"|Unnamed: \d+(\.\d+)*|\.\.\.\d+|__index_level_\d+__")
+NO_NAME = re.compile(r"|Unnamed: \d+(\.\d+)*|\.\.\.\d+|__index_level_\d+__")
 _ROWS_SEARCHED_FOR_NUMBERS = 1000
 
 
@@ -22,7 +22,7 @@ def choose_inputs(rows: Iterator[Row], taken: Sequence[str]) -> tuple[list[str],
     if first is None:
         return [], rows
     others = [name for name in first.cells if name not in taken]
-    unnamed = set(filter(_NO_NAME.fullmatch, others))
+    unnamed = set(filter(NO_NAME.fullmatch, others))
     seen = [first]
     texts = [x for x in others if x not in unnamed and not may_be_a_number(first.cells[x])]
     while texts and len(seen) < _ROWS_SEARCHED_FOR_NUMBERS and (row := next(rows, None)):

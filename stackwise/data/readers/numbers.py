@@ -5,12 +5,13 @@ import math
 import re
 import reprlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 DecimalMark: TypeAlias = Literal[".", ","]
+Marks: TypeAlias = tuple[DecimalMark, str | None]  # The second is that between thousands.
 
 _OTHER_MARK = {".": ",", ",": "."}
 _THOUSANDS_MARKS = (",", ".", " ", "'")
@@ -19,6 +20,12 @@ _LOOKALIKES = str.maketrans("\u2212\uff0d\uff0b\uff0e\uff0c\xa0\u202f\u2019", "-
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(?=(\.0*)?$)")
 _CODE = re.compile(r"\n *0\d+ *\n")  # Among cells that are between line breaks.
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_UNIT = re.compile(r"\s*[$€£¥₹%]\s*")
+_USUAL_MARKS: list[Marks] = [
+    *((".", mark) for mark in (None, ",", " ", "'")),
+    *((",", mark) for mark in (None, ".", " ")),
+]
 _GREATEST_FLOAT = float(np.finfo(np.float32).max)
 _GREATEST_EXACT_INTEGER = 2**24
 _NUMBERS_AT_ONCE = 2**18
@@ -44,6 +51,7 @@ class NumberParser:
             )
         self._decimal, self._thousands = decimal, thousands
         self._has_warned_of_codes = self._has_warned_of_rounding = False
+        self._units: dict[str, str] = {}
 
     def vector(self, cells: Sequence[Any], columns: Sequence[str], place: str) -> np.ndarray:
         """Returns the numbers in the cells of a row, as one vector of float32."""
@@ -63,6 +71,19 @@ class NumberParser:
         array = self.array(cell, column, place)
         self.warn_of_rounding(array, column, place)
         return array
+
+    def amount(self, cell: object, column: str, place: str) -> float:
+        """Returns the number in a cell, in float64. It may have a currency's sign, or be in %."""
+        typed = str(cell).strip()
+        text, unit = without_unit(typed)
+        if unit and self._units.setdefault(column, unit) != unit:
+            raise _refusal(typed, column, place, f"is not in {self._units[column]}. Convert it")
+        number = self._value_of(text, isinstance(cell, str), column, place)
+        return number / 100 if unit == "%" else number
+
+    def can_read(self, text: str) -> bool:
+        """Tells whether a text is a number under this parser's marks."""
+        return bool(_PLAIN_NUMBER.fullmatch(self._as_python_writes_it(text)))
 
     def array(self, cell: Any, column: str, place: str) -> np.ndarray:
         """Returns a cell that is no text as an array, in its own dtype."""
@@ -117,7 +138,7 @@ class NumberParser:
         except (TypeError, ValueError, OverflowError):
             return None
 
-    def _number_in(self, typed: str, has_marks: bool, column: str, place: str) -> float:
+    def _value_of(self, typed: str, has_marks: bool, column: str, place: str) -> float:
         """Returns the number that a user typed, or that Python wrote, without `has_marks`."""
         if (truth := _TRUTH_VALUES.get(typed.lower())) is not None:
             return truth
@@ -128,8 +149,15 @@ class NumberParser:
             if not math.isnan(number) and "inf" not in text.lower():
                 raise _refusal(typed, column, place, _TOO_LARGE)
             raise _refusal(typed, column, place, self._problem_with_marks(typed) or _NO_NUMBER)
-        if abs(number) > _GREATEST_EXACT_INTEGER and (digits := _WHOLE_NUMBER.match(text)):
-            self._warn_of_a_large_integer(digits[0], column, place)
+        return number
+
+    def _number_in(self, typed: str, has_marks: bool, column: str, place: str) -> float:
+        """Like `_value_of`, with warnings for what float32 or a number loses."""
+        number = self._value_of(typed, has_marks, column, place)
+        if abs(number) > _GREATEST_EXACT_INTEGER:
+            text = self._as_python_writes_it(typed) if has_marks else typed
+            if digits := _WHOLE_NUMBER.match(text):
+                self._warn_of_a_large_integer(digits[0], column, place)
         if not self._has_warned_of_codes and _CODE.fullmatch(f"\n{typed}\n"):
             self._has_warned_of_codes = True
             warnings.warn(
@@ -172,6 +200,36 @@ class NumberParser:
             "out columns that hold ids.",
             stacklevel=2,
         )
+
+
+_USUAL_PARSERS = [NumberParser(*marks) for marks in _USUAL_MARKS]
+
+
+def without_unit(text: str) -> tuple[str, str]:
+    """Returns a number's text without its currency's or per cent sign, and that sign or ""."""
+    unit = _UNIT.search(text)
+    return (text.replace(unit[0], "", 1), unit[0].strip()) if unit else (text, "")
+
+
+def number_marks(texts: Iterable[str], usual: Marks = (".", None)) -> Marks:
+    """Returns the decimal mark and the mark between thousands under which most texts are numbers.
+
+    Of equals, `usual` comes first. If only others read them all, and in different ways, as for a
+    lone 1,234, it is `usual` too, whose parser will then name the choices.
+    """
+    marked = {x for x in texts if not x.isdigit()}
+    parsers = {marks: NumberParser(*marks) for marks in dict.fromkeys([usual, *_USUAL_MARKS])}
+    if all(map(parsers[usual].can_read, marked)):
+        return usual
+    counts = {marks: sum(map(parser.can_read, marked)) for marks, parser in parsers.items()}
+    best = [marks for marks, count in counts.items() if count == max(counts.values())]
+    is_clear = len({decimal for decimal, _ in best}) == 1 or not any("," in x for x in marked)
+    return best[0] if is_clear or usual in best else usual
+
+
+def is_a_number(text: str) -> bool:
+    """Tells whether a text is a number under any marks."""
+    return any(parser.can_read(text) for parser in _USUAL_PARSERS)
 
 
 def may_be_a_number(cell: object) -> bool:

@@ -2,19 +2,35 @@
 
 import collections
 import functools
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from stackwise.data.readers.cells import is_instance, plain_cell
+from stackwise.data.readers.frames import as_frame
+
+if TYPE_CHECKING:
+    import datasets
 
 _MOST_NAMES_SHOWN = 12
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Row(NamedTuple):
-    """An example's cells by column, and its place for messages, such as `file:line`."""
+    """An example.
+
+    Attributes:
+        place: Where it is, for messages, such as `file:line`.
+        cells: Its cells, by column.
+        folder: Where the relative paths in its cells start; by default in the working folder.
+    """
 
     place: str
     cells: dict[str, Any]
+    folder: str | None = None
 
 
 def as_names(columns: str | Iterable[str]) -> list[str]:
@@ -25,19 +41,63 @@ def as_names(columns: str | Iterable[str]) -> list[str]:
 def iterable_rows(
     items: Iterable[object], input_columns: Sequence[str], label_columns: Sequence[str]
 ) -> Iterator[Row]:
-    """Yields a row for each dict, or for each tuple of inputs and labels.
+    """Yields the rows of a DataFrame or an Arrow table, or a row for each item.
 
-    Without `input_columns`, a tuple has one input, which is called "inputs".
+    An item is a dict, or a tuple of inputs and labels; without `input_columns`, a tuple has one
+    input, which is called "inputs". If there is only one column, and it is an input, an item may be
+    its text or path. A dict, a text or a path that is in no iterable is one item.
     """
+    columns = [*input_columns, *label_columns]
+    if (frame := as_frame(items)) is not None:
+        names = match_columns(frame.names, columns, "The data")
+        for i, cells in enumerate(frame.records):
+            yield Row(f"example {i}", dict(zip(names, cells, strict=True)))
+        return
+    for i, item in enumerate(_items_of(items, label_columns)):
+        place, named, _ = _item_row(item, input_columns, label_columns, f"example {i}")
+        for name, cell in named.items():
+            # Runs have stored the names and the digests of labels in the types that they came in.
+            if (plain := plain_cell(cell)) is None or name not in label_columns:
+                named[name] = plain
+        yield Row(place, named)
+
+
+def _items_of(items: Any, label_columns: Sequence[str]) -> Iterable[object]:
+    if is_instance(items, "datasets", "DatasetDict", "IterableDatasetDict"):
+        splits = list(map(str, items))
+        raise ValueError(
+            f"The data has the splits {abridged(splits)}. Choose one, as in "
+            f"`dataset[{next(iter(splits), 'train')!r}]`."
+        )
+    if is_instance(items, "datasets", "Dataset", "IterableDataset"):
+        return _data_set_items(items, label_columns)
+    return [items] if isinstance(items, (Mapping, str, os.PathLike)) else iter(items)
+
+
+def _data_set_items(data_set: "datasets.Dataset", label_columns: Sequence[str]) -> Iterator[object]:
+    """Yields a Hugging Face data set's items, with the float32 inputs that it widens narrowed."""
+    labels = set(map(normalised_name, label_columns))
+    narrow = [
+        name
+        for name, feature in (data_set.features or {}).items()
+        if getattr(feature, "dtype", None) == "float32" and normalised_name(name) not in labels
+    ]
+    for item in data_set:
+        floats = [x for x in narrow if isinstance(item, dict) and type(item.get(x)) is float]
+        yield item | {name: np.float32(item[name]) for name in floats} if floats else item
+
+
+def _item_row(
+    item: object, input_columns: Sequence[str], label_columns: Sequence[str], place: str
+) -> Row:
+    if isinstance(item, Mapping):
+        return row_with_columns(item, [*input_columns, *label_columns], place)
+    if isinstance(item, (str, os.PathLike)) and len(input_columns) == 1 and not label_columns:
+        return Row(place, {input_columns[0]: os.fspath(item)})
     tuple_columns = [*(input_columns or ["inputs"]), *label_columns]
-    for i, item in enumerate(items):
-        place = f"example {i}"
-        if isinstance(item, Mapping):
-            yield row_with_columns(item, [*input_columns, *label_columns], place)
-        elif isinstance(item, (tuple, list)) and len(item) == len(tuple_columns):
-            yield Row(place, dict(zip(tuple_columns, item, strict=True)))
-        else:
-            raise ValueError(f"{place} must be a dict, or a tuple of {tuple_columns}.")
+    if isinstance(item, (tuple, list)) and len(item) == len(tuple_columns):
+        return Row(place, dict(zip(tuple_columns, item, strict=True)))
+    raise ValueError(f"{place} must be a dict, or a tuple of {tuple_columns}.")
 
 
 def row_with_columns(cells: Mapping[str, Any], columns: Sequence[str], place: str) -> Row:

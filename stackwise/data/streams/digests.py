@@ -4,6 +4,7 @@ import collections
 import hashlib
 import itertools
 import pickle
+import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -34,6 +35,8 @@ def _content(value: object) -> bytes:
     if isinstance(value, int):
         is_exact = abs(value) <= 2**53
         return _numbers(np.asarray(value, np.int64)) if is_exact else b"i" + hex(value).encode()
+    if isinstance(value, float) and abs(value) < 1e38:  # As `_numbers` does, but much sooner.
+        return b"n()" + struct.pack("<d", struct.unpack("f", struct.pack("f", value))[0] + 0.0)
     if isinstance(value, float) or hasattr(value, "__array__"):
         array = np.asarray(value)
         return _content(array.tolist()) if array.dtype.kind in "OSU" else _numbers(array)

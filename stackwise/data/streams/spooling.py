@@ -10,6 +10,9 @@ import numpy as np
 
 Item = TypeVar("Item")
 
+_FEWEST_SAMPLED, _MOST_SAMPLED, _MOST_CELLS = 2_000, 50_000, 1_000_000
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
 
 class LazySequence(Sequence[Item]):
     """The sequence `f(0), ..., f(length - 1)`, whose items are made each time they are read."""
@@ -31,6 +34,20 @@ class LazySequence(Sequence[Item]):
         if isinstance(index, slice):
             return list(map(self._f, self._indices[index]))
         return self._f(self._indices[index])
+
+
+def sample_of(items: Sequence[Item], cells_per_item: int = 1) -> list[Item]:
+    """Returns all the items, or evenly spread ones if they are too many to keep in memory."""
+    n_items = min(len(items), _MOST_SAMPLED, max(_FEWEST_SAMPLED, _MOST_CELLS // cells_per_item))
+    # Steps of the golden ratio do not fall in with any period of the rows.
+    places = np.arange(n_items) + np.arange(n_items) * _GOLDEN_RATIO % 1
+    indices = range(n_items) if n_items == len(items) else places * len(items) // n_items
+    return [items[int(i)] for i in indices]
+
+
+def in_chunks(items: Sequence[Item], size: int = 1024) -> Iterator[Sequence[Item]]:
+    """Yields all the items, `size` at a time."""
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def spooled_bytes(pieces: Iterable[bytes]) -> np.ndarray:

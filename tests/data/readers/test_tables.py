@@ -74,7 +74,7 @@ def test_columns_that_share_a_name_are_all_read(tmp_path):
     ids=["csv", "jsonl", "open quote"],
 )
 def test_lines_and_rows_have_a_limit(name, content, message, tmp_path, monkeypatch):
-    for module in ("text_files", "data.readers.tables"):
+    for module in ("text_files", "data.readers.delimited"):
         monkeypatch.setattr(f"stackwise.{module}.LONGEST_LINE", 30)
     with pytest.raises(ValueError, match=message):
         data.read_table(written(tmp_path, name, content), "x")
