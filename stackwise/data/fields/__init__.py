@@ -7,16 +7,28 @@ import it here.
 from stackwise.data.fields.arrays import ArrayField
 from stackwise.data.fields.base import Field, Prediction
 from stackwise.data.fields.categories import CategoryField
-from stackwise.data.fields.numbers import NumberField
+from stackwise.data.fields.features.table import TableField
+from stackwise.data.fields.numbers import NumberField, StandardizedField
+from stackwise.data.fields.pairs import GroupField, MatchField, TextPairField
 from stackwise.data.fields.registry import register_field
+from stackwise.data.fields.sequences import SequenceField, TargetSequenceField
+from stackwise.data.fields.sets import SetField
 from stackwise.data.fields.text import TextField
 
 __all__ = [
     "ArrayField",
     "CategoryField",
     "Field",
+    "GroupField",
+    "MatchField",
     "NumberField",
     "Prediction",
+    "SequenceField",
+    "SetField",
+    "StandardizedField",
+    "TableField",
+    "TargetSequenceField",
     "TextField",
+    "TextPairField",
     "register_field",
 ]

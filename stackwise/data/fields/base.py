@@ -47,11 +47,18 @@ class Field(abc.ABC, Generic[Value]):
 
     def fit(self, values: Sequence[Value]) -> Json:
         """Returns what the field learns from the training values. Only a new run calls it."""
-        raise NotImplementedError(f"{type(self).__name__} has a file_name, so it needs `fit`.")
+        if self.file_name is not None:
+            raise NotImplementedError(f"{type(self).__name__} has a file_name, so it needs `fit`.")
+        return None
 
     def load(self, learned: Json) -> None:
         """Takes up the result of `fit`, which always comes from the run's file."""
-        raise NotImplementedError(f"{type(self).__name__} has a file_name, so it needs `load`.")
+        if self.file_name is not None:
+            raise NotImplementedError(f"{type(self).__name__} has a file_name, so it needs `load`.")
+
+    def describe(self) -> str:
+        """Returns a few words on what it has learned, for the table that starts a run."""
+        return ""
 
     def check(self, values: Sequence[Value]) -> None:
         """Warns or raises if the data does not suit the fitted field. It gets held-out values."""
@@ -60,6 +67,6 @@ class Field(abc.ABC, Generic[Value]):
     def encode(self, values: Sequence[Value]) -> np.ndarray:
         """Returns the values as one array `[batch, ...]`."""
 
-    @abc.abstractmethod
     def decode(self, outputs: np.ndarray) -> list[Prediction]:
         """Returns what a model's outputs `[batch, ...]` predict for each row."""
+        raise NotImplementedError(f"{type(self).__name__} is a target, so it needs `decode`.")

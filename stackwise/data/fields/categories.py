@@ -44,7 +44,7 @@ class CategoryField(Field[str]):
     def parse(self, row: Row) -> str:
         """Returns the label's key, and notes how it is spelt and where it first occurs."""
         require_whole_characters(row, self.columns[0])
-        name = _label_name(row.cells[self.columns[0]], row.place)
+        name = label_name(row.cells[self.columns[0]], row.place)
         if len(self._spellings) > _MOST_LABELS:
             raise ValueError(
                 f"{row.place}: there are over {_MOST_LABELS} labels. Is it the right column?"
@@ -71,6 +71,10 @@ class CategoryField(Field[str]):
         """Numbers the names."""
         self.names = learned
         self._ids = {name.casefold(): i for i, name in enumerate(learned)}
+
+    def describe(self) -> str:
+        """Returns the labels."""
+        return f"{len(self.names):,} labels: {abridged(self.names)}"
 
     def check(self, values: Sequence[str]) -> None:
         """Refuses any parsed label that has no id, as when the data has changed since `fit`."""
@@ -117,8 +121,8 @@ class CategoryField(Field[str]):
         if len(reals) > max(_MOST_REAL_LABELS, len(self._spellings) / 2):
             raise ValueError(
                 f"{self._first_places[reals[0]]}: the label {reals[0]} is no category. To predict "
-                "numbers, give the inputs `regression=True`; then the model needs one output in "
-                "place of `n_labels`, and a loss and metrics such as L2Loss."
+                "numbers, pass --task regression to a shipped config. In your own, give the inputs "
+                "`regression=True`, the model one output, and a loss and metrics such as L2Loss."
             )
 
     def _warn_of_lookalikes(self) -> None:
@@ -135,7 +139,7 @@ class CategoryField(Field[str]):
                 )
 
 
-def _label_name(label: Any, place: str) -> str:
+def label_name(label: Any, place: str) -> str:
     """Returns a label as text with plain spacing, and a whole number without its decimals."""
     advice = "Give each example one name or id."
     if hasattr(label, "shape") and (array := np.asarray(label)).size == 1:

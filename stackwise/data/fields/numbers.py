@@ -5,10 +5,12 @@ from typing import cast
 
 import numpy as np
 
-from stackwise.data.fields.base import Field, Prediction
+from stackwise.data.fields.base import Field, Json, Prediction
 from stackwise.data.fields.registry import register_field
+from stackwise.data.readers.meanings import is_a_list
 from stackwise.data.readers.numbers import DecimalMark, NumberParser
 from stackwise.data.readers.rows import Row
+from stackwise.data.streams.spooling import sample_of
 
 
 @register_field
@@ -25,7 +27,7 @@ class NumberField(Field[np.ndarray]):
     def parse(self, row: Row) -> np.ndarray:
         """Returns the cell's number or numbers."""
         (column,) = self.columns
-        numbers = np.ravel(self._parser.number(row.cells[column], column, row.place))
+        numbers = np.ravel(self._number_in(row.cells[column], row.place))
         if self._size not in (None, numbers.size):
             raise ValueError(
                 f"{row.place}: {column!r} holds {numbers.size} number(s), but in earlier rows "
@@ -52,3 +54,57 @@ class NumberField(Field[np.ndarray]):
             raise ValueError(f"The model must give numbers; it gives {n_numbers}, with NaN.")
         names = [f"prediction_{i}" for i in range(n_numbers)] if n_numbers > 1 else ["prediction"]
         return [dict(zip(names, row, strict=True)) for row in numbers.tolist()]
+
+    def _number_in(self, cell: object, place: str) -> float | np.ndarray:
+        return self._parser.number(cell, self.columns[0], place)
+
+
+@register_field
+class StandardizedField(NumberField):
+    """Like `NumberField`, but the model gets and gives `(x - mean) / deviation`.
+
+    So one learning rate suits targets of any unit. Predictions are in the data's own unit.
+    """
+
+    file_name = "target_scale.json"
+
+    def fit(self, values: Sequence[np.ndarray]) -> Json:
+        """Returns the mean and the standard deviation of each number."""
+        numbers = np.array(sample_of(values), float)
+        deviations = np.where(np.ptp(numbers, axis=0) > 0, numbers.std(axis=0), 1)
+        return {"mean": numbers.mean(axis=0).tolist(), "deviation": deviations.tolist()}
+
+    def load(self, learned: Json) -> None:
+        """Takes up those."""
+        self._mean, self._deviation = np.array(learned["mean"]), np.array(learned["deviation"])
+
+    def describe(self) -> str:
+        """Returns them, for a single number."""
+        if len(self._mean) > 1:
+            return f"{len(self._mean)} numbers"
+        return f"mean {self._mean[0]:.7g}, deviation {self._deviation[0]:.4g}"
+
+    def check(self, values: Sequence[np.ndarray]) -> None:
+        """Refuses another count of numbers than the run's."""
+        if self._size not in (None, len(self._mean)):
+            raise ValueError(
+                f"{self.columns[0]!r} holds {self._size} number(s) in each row, but the run "
+                f"predicts {len(self._mean)}. Is it the right column?"
+            )
+
+    def encode(self, values: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns the standardised numbers."""
+        return ((np.array(values, float) - self._mean) / self._deviation).astype(np.float32)
+
+    def decode(self, outputs: np.ndarray) -> list[Prediction]:
+        """Undoes the scaling."""
+        numbers = np.reshape(outputs, (len(outputs), -1))
+        if numbers.shape[1] != len(self._mean):
+            raise ValueError(
+                f"The model must give {len(self._mean)} number(s); it gives {numbers.shape[1]}."
+            )
+        return super().decode(numbers * self._deviation + self._mean)
+
+    def _number_in(self, cell: object, place: str) -> float | np.ndarray:
+        read = self._parser.array if is_a_list(cell) else self._parser.amount
+        return read(cell, self.columns[0], place)

@@ -1,0 +1,95 @@
+"""Texts that are to be matched, and the two ways to say which of them belong together."""
+
+import reprlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from stackwise.data.fields.base import Field, Json
+from stackwise.data.fields.categories import label_name
+from stackwise.data.fields.registry import register_field
+from stackwise.data.fields.text import TextField, padded_ids, text_in
+from stackwise.data.readers.meanings import truth_in
+from stackwise.data.readers.rows import Row
+from stackwise.data.streams.digests import digest
+from stackwise.data.streams.spooling import LazySequence
+
+
+@register_field
+class TextPairField(Field[list[str]]):
+    """Encodes the texts of one or two columns with one tokenizer, as `[batch, n_columns, length]`.
+
+    The ids are padded with 0 to a power of two. The arguments are those of `TextField`.
+
+    Attributes:
+        text: The field of a single text.
+    """
+
+    file_name = TextField.file_name
+
+    def __init__(self, columns: str | Sequence[str], *, length: int, vocab_size: int) -> None:
+        super().__init__(columns)
+        self.text = TextField(columns, length=length, vocab_size=vocab_size)
+
+    def parse(self, row: Row) -> list[str]:
+        """Returns each column's text."""
+        return [text_in(row, column) for column in self.columns]
+
+    def fit(self, values: Sequence[list[str]]) -> Json:
+        """Trains the tokenizer on all the texts."""
+        return self.text.fit(self._all_texts(values))
+
+    def load(self, learned: Json) -> None:
+        """Makes the tokenizer."""
+        self.text.load(learned)
+
+    def describe(self) -> str:
+        """Returns the size of the vocabulary."""
+        return self.text.describe()
+
+    def check(self, values: Sequence[list[str]]) -> None:
+        """Warns if most texts are cut."""
+        self.text.check(self._all_texts(values))
+
+    def encode(self, values: Sequence[list[str]]) -> np.ndarray:
+        """Returns the ids."""
+        ids = [self.text.first_ids(text) for texts in values for text in texts]
+        return padded_ids(ids, self.text.length).reshape(len(values), len(self.columns), -1)
+
+    def _all_texts(self, values: Sequence[list[str]]) -> Sequence[str]:
+        n = len(self.columns)
+        return LazySequence(n * len(values), lambda i: values[i // n][i % n])
+
+
+@register_field
+class MatchField(Field[bool]):
+    """Says whether the two texts of a row match. Without a column, all do."""
+
+    def parse(self, row: Row) -> bool:
+        """Returns the cell's truth value."""
+        if not self.columns:
+            return True
+        cell = row.cells[self.columns[0]]
+        if (truth := truth_in(cell)) is None:
+            raise ValueError(
+                f"{row.place}: {self.columns[0]!r} holds {reprlib.repr(cell)}. Write 1 or true "
+                "where the two texts match, and 0 or false where they do not."
+            )
+        return truth
+
+    def encode(self, values: Sequence[bool]) -> np.ndarray:
+        """Returns them as an array."""
+        return np.array(values, bool)
+
+
+@register_field
+class GroupField(Field[str]):
+    """Names a text's group, whose texts all match. Unlike labels, groups may be new at any time."""
+
+    def parse(self, row: Row) -> str:
+        """Returns the group's name, for which case and spacing do not count."""
+        return label_name(row.cells[self.columns[0]], row.place).casefold()
+
+    def encode(self, values: Sequence[str]) -> np.ndarray:
+        """Returns a uint64 for each, which is the same for the same group."""
+        return np.frombuffer(b"".join(map(digest, values)), "<u8")
