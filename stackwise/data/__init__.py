@@ -26,7 +26,8 @@ from stackwise.data.legacy.synthetic import (
     simple_sequence_copy_inputs,
     sine_inputs,
 )
-from stackwise.data.presets import array_inputs, text_classification_inputs
+from stackwise.data.presets import array_inputs, image_inputs, matching_inputs, seq2seq_inputs, table_inputs, text_classification_inputs
+from stackwise.data.sizes import n_images, n_outputs, n_steps, n_tokens
 from stackwise.data.readers.arrays import read_arrays
 from stackwise.data.readers.tables import read_table
 from stackwise.data.run_files import n_labels
@@ -128,6 +129,14 @@ __all__ = [
     "generate_sequential_chunks",
     "get_data_counters",
     "inputs",
+    "image_inputs",
+    "matching_inputs",
+    "seq2seq_inputs",
+    "table_inputs",
+    "n_images",
+    "n_outputs",
+    "n_steps",
+    "n_tokens",
     "lm_token_preprocessing",
     "make_additional_stream",
     "make_inputs",

@@ -3,14 +3,15 @@
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from stackwise.data import run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from
-from stackwise.data.fields import Field, Prediction
+from stackwise.data.examples import Examples
+from stackwise.data.fields import Prediction
 from stackwise.data.fingerprints import Fingerprint, SplitData
 from stackwise.data.inputs import Inputs, StreamMaker
 from stackwise.data.streams.positions import Example, Position, Resumable, Stream
@@ -18,13 +19,13 @@ from stackwise.storage import as_path
 
 
 class FileInputs(Inputs):
-    """What `text_inputs`, `text_classification_inputs` and `array_inputs` return.
+    """What `text_inputs` and the presets, such as `table_inputs`, return.
 
     Attributes:
         tokenizer: A `tokenizers.Tokenizer`, or None.
         label_names: The name of each category by its id, or None.
         files: What a run must keep to read other data in the same way.
-        cells: In prediction, the cells of each row of `eval_stream`, by column.
+        examples: For a preset, its rows and its fields.
         data: In training, the data behind the streams.
     """
 
@@ -35,17 +36,15 @@ class FileInputs(Inputs):
         files: run_files.RunFiles,
         tokenizer: Tokenizer | None = None,
         *,
-        target: Field[Any] | None = None,
-        cells: Sequence[dict[str, Any]] = (),
+        examples: Examples | None = None,
         data: SplitData | None = None,
     ) -> None:
         super().__init__(train_stream, lambda _: eval_batches)
         self.tokenizer = tokenizer
         self.label_names: list[str] | None = files.value(run_files.LABELS)
         self.files = files
-        self.cells = cells
+        self.examples = examples
         self.data = data
-        self._target = target
         if data is not None:
             saved = files.saved_fingerprint(len(files.data))
             files.data.append(data)
@@ -80,15 +79,15 @@ class FileInputs(Inputs):
         Raises:
             ValueError: If the outputs hold NaN, or lack one number for each label.
         """
-        if self._target is None:
+        if self.examples is None:
             raise ValueError(
-                "These inputs have no labels to predict. `decode` needs those of "
-                "`text_classification_inputs` or `array_inputs`."
+                "These inputs have no labels to predict. `decode` needs those of a preset, such as "
+                "`table_inputs` or `array_inputs`."
             )
-        return self._target.decode(np.asarray(outputs))
+        return self.examples.batcher.target.decode(np.asarray(outputs))
 
     def save_to(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `origin.json`, and any `tokenizer.json`, `labels.json` and `columns.json`."""
+        """Writes `origin.json`, and what the fields have learned, such as `labels.json`."""
         self.files.save_to(as_path(folder))
 
 

@@ -8,10 +8,13 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
 
 from stackwise.checkpoints.files import replacing
 from stackwise.config import configurable
@@ -20,13 +23,14 @@ from stackwise.data.fields.base import Json
 from stackwise.data.fields.registry import field_files_in
 from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest, other_columns
 from stackwise.errors import CheckpointError
-from stackwise.storage import is_file
+from stackwise.storage import as_path, is_file
 
 Purpose: TypeAlias = Literal["training", "evaluation", "prediction"]
 
 TOKENIZER: str = TextField.file_name
 LABELS: str = CategoryField.file_name
 COLUMNS = "columns.json"  # The input columns, where the first row of the data decided them.
+KINDS = "kinds.json"  # The kinds of a table's columns.
 ORIGIN = "origin.json"  # The fingerprints of the other files, and of the data.
 
 
@@ -41,6 +45,9 @@ class RunFiles:
         folder: Where the files came from, if the run has begun. It then creates no more.
         saved: The fingerprints of such a run's data, if it kept any.
         data: What has been read for training with these files, in order.
+        preset: The name of the preset that read the first of that, and its arguments. With them
+            `stackwise.load` reads rows for a run that no gin file describes.
+        epoch: Counts the examples in one pass over that data, and in one batch.
     """
 
     texts: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -48,6 +55,8 @@ class RunFiles:
     folder: Path | None = None
     saved: list[Fingerprint] = dataclasses.field(default_factory=list)
     data: list[SplitData] = dataclasses.field(default_factory=list)
+    preset: dict[str, Json] | None = None
+    epoch: Callable[[], tuple[int, int]] | None = None
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self:
@@ -60,7 +69,7 @@ class RunFiles:
             digests, saved = dict(origin["files"]), [Fingerprint(**x) for x in origin["data"]]
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{folder / ORIGIN} is damaged ({error!r}). Restore it.") from error
-        files = cls(folder=folder, saved=saved)
+        files = cls(folder=folder, saved=saved, preset=origin.get("preset"))
         for name, digest in digests.items():
             if not is_file(folder / name):
                 raise files.missing(name)
@@ -77,7 +86,7 @@ class RunFiles:
         texts = dict(self.texts)
         if self.data:
             fingerprints = [dataclasses.asdict(each.fingerprint) for each in self.data]
-            origin = {"files": self.digests(), "data": fingerprints}
+            origin = {"files": self.digests(), "data": fingerprints, "preset": self.preset}
             texts[ORIGIN] = json.dumps(origin, indent=2) + "\n"
         elif self.folder is None:  # An attempt that saved no checkpoint may have left one.
             (folder / ORIGIN).unlink(missing_ok=True)
@@ -156,6 +165,20 @@ _current_files: ContextVar[RunFiles | None] = ContextVar("run_files", default=No
 def current_files() -> RunFiles:
     """Returns the files that are in use, or else new ones."""
     return _current_files.get() or RunFiles()
+
+
+def files_for(preset: Callable[..., object], arguments: dict[str, Any]) -> RunFiles:
+    """Returns `current_files()`, and notes in them how a preset was called for training."""
+    files = current_files()
+    if files.purpose == "training" and not files.data:
+        sources = {name: arguments[name] for name in ("source", "eval_source")}
+        paths = {k: x for k, x in sources.items() if isinstance(x, (str, os.PathLike))}
+        are_all_paths = all(x is None or name in paths for name, x in sources.items())
+        absolute = {k: str(as_path(x).absolute()) for k, x in paths.items() if are_all_paths}
+        options = arguments | dict.fromkeys(sources) | absolute
+        as_json = json.dumps(options, default=lambda x: np.asarray(x).tolist())
+        files.preset = {"name": preset.__name__, "arguments": json.loads(as_json)}
+    return files
 
 
 def _read_json_text(path: Path) -> str:

@@ -7,40 +7,37 @@ A task is input fields and a target field. `read_task` takes each row through fo
    training starts, and the data may be larger than memory.
 3. Some rows are held out, by their content. Each field is fitted to the others, unless the run has
    its file already.
-4. A pipeline shuffles the rows and groups them, and each field encodes its values of a group.
+4. A batcher shuffles the rows and groups them, and each field encodes its values of a group.
 """
 
 import dataclasses
 import functools
-import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from stackwise.data import run_files
-from stackwise.data.fields import Field, TextField
+from stackwise.data.batchers import Batcher, ParsedRow, Rows
+from stackwise.data.examples import Examples, values_at
+from stackwise.data.fields import Field
 from stackwise.data.fields.registry import file_name_of
 from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.readers.arrays import ArrayNames, array_splits, is_array_source
 from stackwise.data.readers.input_columns import choose_inputs
-from stackwise.data.readers.rows import Row, iterable_rows
-from stackwise.data.readers.tables import table_rows
+from stackwise.data.readers.rows import Row
+from stackwise.data.readers.sources import (
+    Reading,
+    Source,
+    StoredRows,
+    require_a_source,
+    require_rows,
+)
 from stackwise.data.split_rows import SplitRows
-from stackwise.data.stages.batching import Group
-from stackwise.data.stages.pipelines import Map, Serial
 from stackwise.data.streams.orders import seed_or_random
-from stackwise.data.streams.positions import Stream
-from stackwise.data.streams.sources import FromSequence
 from stackwise.data.streams.spooling import LazySequence, spooled
 from stackwise.storage import local_path
-
-Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
-# A row's value for each field, and its cells if they are to be shown beside a prediction.
-ParsedRow: TypeAlias = tuple[list[Any], dict[str, Any] | None]
-Batch: TypeAlias = tuple[np.ndarray, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +49,17 @@ class Task:
             that no other field reads.
         target: The field of the labels.
         array_names: Lets a source be arrays instead of rows, and says which to take from files.
-        encoding: That of the tables; by default it is detected.
+        reading: How files are read.
+        batcher: How rows become batches.
+        left_out: Why each of the other columns is no input.
     """
 
     inputs: Sequence[Field[Any]]
     target: Field[Any]
     array_names: ArrayNames | None = None
-    encoding: str | None = None
+    reading: Reading = dataclasses.field(default_factory=Reading)
+    batcher: type[Batcher] = Batcher
+    left_out: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         file_names = [name for name in map(file_name_of, self.fields) if name is not None]
@@ -73,21 +74,22 @@ class Task:
 
 def read_task(
     task: Task,
-    source: Source | None,
+    source: Source | StoredRows | None,
     *,
     eval_source: Source | None = None,
     held_out: float = 0.1,
     batch_size: int = 32,
     seed: int | None = None,
+    files: run_files.RunFiles | None = None,
 ) -> FileInputs:
     """Returns batches `(*inputs, targets, weights)`, or for prediction only the inputs.
 
-    `current_files().purpose` says which. The other arguments are those of `array_inputs`.
+    The `purpose` of the run's `files`, by default those in use, says which. The other arguments are
+    those of `array_inputs`.
     """
-    if source is None:
-        raise ValueError("There is no data to read. Pass --data, or set `source`.")
+    source = source if isinstance(source, StoredRows) else require_a_source(source)
     require_positive(batch_size=batch_size)
-    files = run_files.current_files()
+    files = files or run_files.current_files()
     reader = _Reader(task, files)
 
     parts = reader.parse(source)
@@ -105,36 +107,11 @@ def read_task(
         reader.fit(rows.training)
 
     saved = files.saved_fingerprint(len(files.data))
-    rows = SplitRows(
-        [source, eval_source], parts, lambda row: row[0], held_out, saved, fit_again, columns
-    )
+    sources = [source.source if isinstance(source, StoredRows) else source, eval_source]
+    rows = SplitRows(sources, parts, lambda row: row[0], held_out, saved, fit_again, columns)
     reader.fit(rows.training)
     reader.check(rows.held_out)
     return reader.inputs(rows, lambda: rows.held_out, batch_size, seed)
-
-
-class _Batches(Sequence[Batch]):
-    """All of some rows in batches. It asks for the rows each time, since a split may change."""
-
-    def __init__(
-        self,
-        rows: Callable[[], Sequence[ParsedRow]],
-        size: int,
-        encode: Callable[[Sequence[ParsedRow]], Batch],
-    ) -> None:
-        self._rows, self._size, self._encode = rows, size, encode
-
-    def __len__(self) -> int:
-        return math.ceil(len(self._rows()) / self._size)
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self._batch, range(len(self)))
-
-    def __getitem__(self, index: Any) -> Any:
-        return LazySequence(len(self), self._batch)[index]
-
-    def _batch(self, i: int) -> Batch:
-        return self._encode(self._rows()[i * self._size : (i + 1) * self._size])
 
 
 class _Reader:
@@ -148,23 +125,20 @@ class _Reader:
         for field in task.inputs:  # A run that has assigned the other columns once keeps to them.
             field.columns = field.columns or files.value(run_files.COLUMNS) or []
 
-    def parse(self, source: Source) -> list[Sequence[ParsedRow]]:
+    def parse(self, source: Source | StoredRows) -> list[Rows]:
         """Returns a source's rows, and then its held-out rows if it has any, as arrays may."""
+        if isinstance(source, StoredRows):
+            return [spooled(map(self._parse_row, source.rows))]
         if isinstance(source, (str, os.PathLike)):
             source = local_path(source, "The data")
         if self._task.array_names is not None and is_array_source(source):
             splits = array_splits(source, self._task.array_names, self._has_targets)
             return [self._parse_arrays(arrays, place) for place, arrays in splits]
-        rows = spooled(map(self._parse_row, self._rows(source)))
-        if not rows:
-            raise ValueError(f"{source if isinstance(source, Path) else 'The data'} has no rows.")
-        return [rows]
+        return [require_rows(spooled(map(self._parse_row, self._rows(source))), source)]
 
-    def _rows(self, source: Path | Iterable[Any]) -> Iterator[Row]:
-        if isinstance(source, Path):
-            rows = table_rows(source, _columns_of(self._fields_in_data), self._task.encoding)
-        else:
-            rows = iterable_rows(source, _columns_of(self._task.inputs), self._task.target.columns)
+    def _rows(self, source: Source) -> Iterator[Row]:
+        inputs, labels = _columns_of(self._task.inputs), self._task.target.columns
+        rows = self._task.reading.rows(source, inputs, labels, self._has_targets)
         for field in self._task.inputs:
             if not field.columns:
                 rows = self._assign_other_columns(field, rows)
@@ -181,21 +155,21 @@ class _Reader:
         values = [field.parse(row) for field in self._fields_in_data]
         return values, None if self._has_targets else row.cells
 
-    def _parse_arrays(self, arrays: list[np.ndarray], place: str) -> Sequence[ParsedRow]:
+    def _parse_arrays(self, arrays: list[np.ndarray], place: str) -> Rows:
         columns = [
             field.parse_array(array, place)
             for field, array in zip(self._fields_in_data, arrays, strict=True)
         ]
         return LazySequence(len(arrays[0]), lambda i: ([x[i] for x in columns], {"row": i}))
 
-    def fit(self, training: Sequence[ParsedRow]) -> None:
+    def fit(self, training: Rows) -> None:
         """Makes the fields ready to encode.
 
         A new run also loads each field from its file, so that it encodes as a reopened one will.
         """
         for i, field in enumerate(self._task.fields):
             if (file_name := file_name_of(field)) is not None:
-                fit = functools.partial(field.fit, _values_at(i, training))
+                fit = functools.partial(field.fit, values_at(i, training))
                 field.load(self._files.get_or_create(file_name, fit))
 
     def forget(self) -> None:
@@ -204,50 +178,32 @@ class _Reader:
             if name is not None:
                 del self._files.texts[name]
 
-    def check(self, evaluation: Sequence[ParsedRow]) -> None:
+    def check(self, evaluation: Rows) -> None:
         """Lets the fitted fields check the data."""
         for i, field in enumerate(self._fields_in_data):
-            field.check(_values_at(i, evaluation))
+            field.check(values_at(i, evaluation))
 
     def inputs(
         self,
         rows: SplitRows[ParsedRow] | None,
-        evaluation: Callable[[], Sequence[ParsedRow]],
+        evaluation: Callable[[], Rows],
         batch_size: int,
         seed: int | None,
     ) -> FileInputs:
         """Returns the batches of the rows to train on, if there are any, and to evaluate on."""
-        seed, fields = seed_or_random(seed), self._task.inputs
-
-        def train_stream(n_devices: int) -> Stream:
-            training = rows.training if rows else ()
-            # Every option is given, so that gin's bindings for other pipelines do not apply.
-            shuffled_rows = FromSequence(training, shuffle=True, seed=seed, per_process=False)
-            return Serial(shuffled_rows, Group(batch_size), Map(self.encode))()
-
+        task, order = self._task, seed_or_random(seed)
+        batcher = task.batcher(task.inputs, task.target, batch_size)
+        examples = Examples(batcher, lambda: rows.training if rows else (), evaluation, task.left_out)
+        self._files.epoch = self._files.epoch or examples.epoch
         return FileInputs(
-            train_stream,
-            _Batches(evaluation, batch_size, self.encode),
+            lambda _: batcher.train_stream(examples.training, order),
+            examples.labelled_batches if self._has_targets else examples.input_batches,
             self._files,
-            next((field.tokenizer for field in fields if isinstance(field, TextField)), None),
-            target=self._task.target,
-            cells=LazySequence(len(evaluation()), lambda i: evaluation()[i][1] or {}),
+            examples.tokenizer,
+            examples=examples,
             data=rows,
         )
-
-    def encode(self, rows: Sequence[ParsedRow]) -> Batch:
-        """Returns the rows as one batch."""
-        columns = zip(*(values for values, _ in rows), strict=True)
-        arrays = [field.encode(x) for field, x in zip(self._fields_in_data, columns, strict=True)]
-        if self._has_targets:
-            arrays.append(np.ones(arrays[-1].shape, np.float32))  # The loss weights.
-        return tuple(arrays)
 
 
 def _columns_of(fields: Iterable[Field[Any]]) -> list[str]:
     return [column for field in fields for column in field.columns]
-
-
-def _values_at(field_index: int, rows: Sequence[ParsedRow]) -> Sequence[Any]:
-    """Returns one field's value in each row."""
-    return LazySequence(len(rows), lambda i: rows[i][0][field_index])

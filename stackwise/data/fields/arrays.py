@@ -21,6 +21,8 @@ class ArrayField(Field[np.ndarray]):
     axis of channels. Other integers become int32, or all become float32 if one does not fit.
     """
 
+    kind = "numbers"
+
     def __init__(
         self,
         columns: str | Sequence[str],

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from stackwise.data.readers.rows import Row, as_names
+from stackwise.data.scores import Scores
 from stackwise.data.streams.spooling import spooled
 
 Value = TypeVar("Value")
@@ -22,11 +23,13 @@ class Field(abc.ABC, Generic[Value]):
 
     Attributes:
         columns: The names of the columns that it reads.
+        kind: What they hold, in a word, for the table that starts a run.
         file_name: For a field that learns from the data, the JSON file in which a run keeps what
             `fit` returns. In a name such as `date-{column}.json` the first column is filled in, so
             that a task can have several fields of the kind.
     """
 
+    kind: ClassVar[str] = ""
     file_name: ClassVar[str | None] = None
 
     def __init__(self, columns: str | Sequence[str]) -> None:
@@ -70,3 +73,10 @@ class Field(abc.ABC, Generic[Value]):
     def decode(self, outputs: np.ndarray) -> list[Prediction]:
         """Returns what a model's outputs `[batch, ...]` predict for each row."""
         raise NotImplementedError(f"{type(self).__name__} is a target, so it needs `decode`.")
+
+    def scores(self, outputs: np.ndarray, values: Sequence[Value]) -> Scores:
+        """Returns how well a model's outputs `[n_rows, ...]` predict all the values, by name.
+
+        There are none for outputs of another shape than `decode` takes.
+        """
+        return {}

@@ -13,6 +13,8 @@ import numpy as np
 from stackwise.data.fields.base import Field, Prediction
 from stackwise.data.fields.registry import register_field
 from stackwise.data.readers.rows import Row, abridged, require_whole_characters
+from stackwise.data.scores import Scores, label_scores
+from stackwise.data.streams.spooling import in_chunks
 
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(\.0*)?")
 _CODE = re.compile(r"[-+]?0\d+(\.0*)?")
@@ -32,6 +34,7 @@ class CategoryField(Field[str]):
         names: Each label by its id, in its commonest spelling.
     """
 
+    kind = "category"
     file_name = "labels.json"
     names: list[str]
 
@@ -110,6 +113,18 @@ class CategoryField(Field[str]):
             {"prediction": self.names[i], "probability": float(probability)}
             for i, probability in zip(logits.argmax(axis=1), probabilities, strict=True)
         ]
+
+    def scores(self, outputs: np.ndarray, values: Sequence[str]) -> Scores:
+        """Returns the accuracy, and `label_scores`: of two labels for the second, else of all."""
+        logits = outputs.reshape(len(outputs), -1)
+        if logits.shape[1] != len(self.names):
+            return {}
+        ids = np.fromiter(map(self._ids.__getitem__, values), np.int32)
+        likeliest = logits.argmax(axis=1)
+        totals = np.hstack([np.logaddexp.reduce(x, 1, float) for x in in_chunks(logits)])  # type: ignore[arg-type]
+        counted, prefix = ([1], "") if len(self.names) == 2 else (range(len(self.names)), "macro_")
+        labels = ((ids == i, likeliest == i, logits[:, i] - totals) for i in counted)
+        return {"accuracy": float(np.mean(ids == likeliest)), **label_scores(labels, prefix)}
 
     def _refuse_measurements(self) -> None:
         """Refuses the label NaN, and many labels that are mostly real numbers."""

@@ -10,12 +10,15 @@ from stackwise.data.fields.registry import register_field
 from stackwise.data.readers.meanings import is_a_list
 from stackwise.data.readers.numbers import DecimalMark, NumberParser
 from stackwise.data.readers.rows import Row
-from stackwise.data.streams.spooling import sample_of
+from stackwise.data.scores import Scores, regression_scores
+from stackwise.data.streams.spooling import in_chunks, sample_of, spooled_bytes
 
 
 @register_field
 class NumberField(Field[np.ndarray]):
     """Encodes a column of numbers, or of `n` numbers per cell, as float32 `[batch, n]`."""
+
+    kind = "number"
 
     def __init__(
         self, column: str, *, decimal: DecimalMark = ".", thousands: str | None = None
@@ -48,12 +51,27 @@ class NumberField(Field[np.ndarray]):
 
     def decode(self, outputs: np.ndarray) -> list[Prediction]:
         """Returns each row's `prediction`, or for several numbers `prediction_0` and so on."""
-        numbers = np.asarray(outputs, np.float64).reshape(len(outputs), -1)
+        numbers = self.in_own_unit(outputs)
         n_numbers = numbers.shape[1]
         if np.isnan(numbers).any():
             raise ValueError(f"The model must give numbers; it gives {n_numbers}, with NaN.")
         names = [f"prediction_{i}" for i in range(n_numbers)] if n_numbers > 1 else ["prediction"]
         return [dict(zip(names, row, strict=True)) for row in numbers.tolist()]
+
+    def in_own_unit(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns the numbers that a model's outputs predict, as float64 `[batch, n]`."""
+        return np.asarray(outputs, np.float64).reshape(len(outputs), -1)
+
+    def scores(self, outputs: np.ndarray, values: Sequence[np.ndarray]) -> Scores:
+        """Returns MAE, RMSE and R², in the data's own unit."""
+        if outputs[0].size != np.size(values[0]):
+            return {}
+        targets, predictions = (
+            spooled_bytes(np.asarray(x, float).tobytes() for x in chunks).view(float)
+            for chunks in (in_chunks(values), map(self.in_own_unit, in_chunks(outputs)))  # type: ignore[arg-type]
+        )
+        n = outputs[0].size
+        return regression_scores((targets[i::n], predictions[i::n]) for i in range(n))
 
     def _number_in(self, cell: object, place: str) -> float | np.ndarray:
         return self._parser.number(cell, self.columns[0], place)
@@ -96,14 +114,14 @@ class StandardizedField(NumberField):
         """Returns the standardised numbers."""
         return ((np.array(values, float) - self._mean) / self._deviation).astype(np.float32)
 
-    def decode(self, outputs: np.ndarray) -> list[Prediction]:
+    def in_own_unit(self, outputs: np.ndarray) -> np.ndarray:
         """Undoes the scaling."""
-        numbers = np.reshape(outputs, (len(outputs), -1))
+        numbers = super().in_own_unit(outputs)
         if numbers.shape[1] != len(self._mean):
             raise ValueError(
                 f"The model must give {len(self._mean)} number(s); it gives {numbers.shape[1]}."
             )
-        return super().decode(numbers * self._deviation + self._mean)
+        return numbers * self._deviation + self._mean
 
     def _number_in(self, cell: object, place: str) -> float | np.ndarray:
         read = self._parser.array if is_a_list(cell) else self._parser.amount

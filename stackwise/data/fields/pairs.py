@@ -25,6 +25,7 @@ class TextPairField(Field[list[str]]):
         text: The field of a single text.
     """
 
+    kind = "text"
     file_name = TextField.file_name
 
     def __init__(self, columns: str | Sequence[str], *, length: int, vocab_size: int) -> None:
@@ -65,6 +66,8 @@ class TextPairField(Field[list[str]]):
 class MatchField(Field[bool]):
     """Says whether the two texts of a row match. Without a column, all do."""
 
+    kind = "match"
+
     def parse(self, row: Row) -> bool:
         """Returns the cell's truth value."""
         if not self.columns:
@@ -85,6 +88,8 @@ class MatchField(Field[bool]):
 @register_field
 class GroupField(Field[str]):
     """Names a text's group, whose texts all match. Unlike labels, groups may be new at any time."""
+
+    kind = "group"
 
     def parse(self, row: Row) -> str:
         """Returns the group's name, for which case and spacing do not count."""

@@ -10,6 +10,8 @@ from stackwise.data.fields.categories import label_name
 from stackwise.data.fields.registry import register_field
 from stackwise.data.readers.meanings import items_in
 from stackwise.data.readers.rows import Row, abridged, require_whole_characters
+from stackwise.data.scores import Scores, label_scores
+from stackwise.data.streams.spooling import in_chunks, spooled_bytes
 
 _MOST_LABELS = 100_000
 
@@ -25,6 +27,7 @@ class SetField(Field[list[str]]):
         names: Each label by its index, as it was first spelt.
     """
 
+    kind = "set"
     file_name = "set_labels.json"
     names: list[str]
 
@@ -86,6 +89,16 @@ class SetField(Field[list[str]]):
             names = [self.names[i] for i in ids]
             predictions.append({"prediction": names, "probability": chances[ids].tolist()})
         return predictions
+
+    def scores(self, outputs: np.ndarray, values: Sequence[list[str]]) -> Scores:
+        """Returns the share of rows whose whole set is right, and `label_scores`."""
+        if outputs.shape[1:] != (len(self.names),):
+            return {}
+        pieces = (self.encode(chunk).astype(bool).tobytes() for chunk in in_chunks(values))
+        truths = spooled_bytes(pieces).view(bool).reshape(outputs.shape)
+        are_right = (np.array_equal(a, b > 0) for a, b in zip(truths, outputs, strict=True))
+        labels = ((a, b > 0, b) for a, b in zip(truths.T, outputs.T, strict=True))
+        return {"exact_match": sum(are_right) / len(values), **label_scores(labels, "macro_")}
 
 
 def labels_in(row: Row, column: str) -> list[str]:

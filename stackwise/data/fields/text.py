@@ -28,6 +28,7 @@ class TextField(Field[str]):
         vocab_size: The greatest number of token ids.
     """
 
+    kind = "text"
     file_name = "tokenizer.json"
     tokenizer: Tokenizer
 

@@ -33,6 +33,8 @@ class DateFeatures(NumberFeatures):
         n_bins: As for numbers.
     """
 
+    kind = "date"
+
     def __init__(self, column: str, date_format: str | None, n_bins: int) -> None:
         super().__init__(column, NumberParser(), n_bins)
         self._format = date_format

@@ -21,6 +21,8 @@ class NumberFeatures(Field[float]):
     and sets one more feature if training had any.
     """
 
+    kind = "number"
+
     def __init__(self, column: str, parser: NumberParser, n_bins: int) -> None:
         super().__init__(column)
         self._parser, self._n_bins = parser, n_bins
@@ -75,6 +77,8 @@ class NumberFeatures(Field[float]):
 
 class BooleanFeatures(Field[float]):
     """Encodes true or yes as 1, false or no as -1, and a missing value as 0."""
+
+    kind = "boolean"
 
     def parse(self, row: Row) -> float:
         """Returns that number."""

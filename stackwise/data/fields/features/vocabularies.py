@@ -57,6 +57,7 @@ class _Vocabulary(Field[list[str]]):
 class CategoryFeatures(_Vocabulary):
     """Encodes a category as a one-hot vector. Missing values are a category of their own."""
 
+    kind = "category"
     _has_warned = False
 
     def parse(self, row: Row) -> list[str]:
@@ -82,6 +83,8 @@ class CategoryFeatures(_Vocabulary):
 class SetFeatures(_Vocabulary):
     """Encodes a list of labels, or a text in which a separator parts them, as a multi-hot vector."""
 
+    kind = "set"
+
     def parse(self, row: Row) -> list[str]:
         """Returns the labels' keys."""
         return sorted({name.casefold() for name in labels_in(row, self.columns[0])})
@@ -90,6 +93,7 @@ class SetFeatures(_Vocabulary):
 class WordFeatures(_Vocabulary):
     """Encodes a text by the common words that it has, as a vector of length 1."""
 
+    kind = "text"
     _noun, _most_keys = "words", 4000
 
     def parse(self, row: Row) -> list[str]:

@@ -1,16 +1,20 @@
-"""Inputs for classifiers and regressions: each names the fields of a task, and reads it."""
+"""Inputs from labelled texts, and from labelled arrays."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import gin
 
 from stackwise.config import configurable
-from stackwise.data.fields import ArrayField, CategoryField, NumberField, TextField
+from stackwise.data import run_files
+from stackwise.data.fields import ArrayField, CategoryField, Field, NumberField, TextField
 from stackwise.data.file_inputs import FileInputs
+from stackwise.data.presets.targets import TaskName, infer_task, known_task, target_field
 from stackwise.data.readers.arrays import ArrayNames
 from stackwise.data.readers.numbers import DecimalMark
 from stackwise.data.readers.rows import as_names
-from stackwise.data.task import Source, Task, read_task
+from stackwise.data.readers.sources import Reading, Source, require_a_source
+from stackwise.data.task import Task, read_task
 
 
 @configurable("trax.data")
@@ -24,9 +28,11 @@ def text_classification_inputs(
     batch_size: int = 32,
     length: int = 256,
     vocab_size: int = 8000,
+    task: TaskName = "classification",
     regression: bool = False,
     decimal: DecimalMark = ".",
     thousands: str | None = None,
+    header: bool = True,
     encoding: str | None = None,
     seed: int | None = None,
 ) -> FileInputs:
@@ -35,7 +41,7 @@ def text_classification_inputs(
     It trains a tokenizer on the training texts, so it needs the extra `hf`.
 
     Args:
-        source: A CSV, TSV or JSON Lines file, or an iterable of dicts or of `(text, label)`.
+        source: A table's file, a DataFrame, or an iterable of dicts or of `(text, label)`.
         input_columns: The columns whose texts are joined.
         label_column: The column of names or ids.
         eval_source: The data to evaluate on.
@@ -43,20 +49,34 @@ def text_classification_inputs(
         batch_size: The number of examples in a batch.
         length: The number of tokens at which texts are cut.
         vocab_size: The greatest number of token ids.
-        regression: Whether labels are numbers to predict, `[batch, n]`, instead of categories.
+        task: 'classification'; 'regression', whose targets `[batch, n]` are standardised; or
+            'multilabel'. With 'auto', over 20 different fractions mean regression, and lists mean
+            multilabel.
+        regression: Makes the task a regression whose targets stay in their own unit.
         decimal: Their decimal mark, '.' or ','.
         thousands: The mark between thousands, if numbers have one.
+        header: Whether a table names its columns; otherwise they are "1", "2" and so on.
         encoding: That of the files; by default it is detected, with a warning unless it is UTF-8.
         seed: Decides the order; by default it comes from NumPy's global generator.
     """
-    numbers = NumberField(label_column, decimal=decimal, thousands=thousands)
-    task = Task(
-        inputs=[TextField(input_columns, length=length, vocab_size=vocab_size)],
-        target=numbers if regression else CategoryField(label_column),
-        encoding=encoding,
-    )
+    files = run_files.files_for(text_classification_inputs, locals())
+    text = TextField(input_columns, length=length, vocab_size=vocab_size)
+    reading, table = Reading(encoding, header), None
+    if regression:
+        target: Field[Any] = NumberField(label_column, decimal=decimal, thousands=thousands)
+    else:
+        if (task := known_task(task, files)) == "auto":
+            table = reading.stored(require_a_source(source), text.columns, [label_column])
+            task = infer_task(table.cells(label_column), is_a_table=False)
+        target = target_field(task, label_column, (decimal, thousands))
     return read_task(
-        task, source, eval_source=eval_source, held_out=held_out, batch_size=batch_size, seed=seed
+        Task([text], target, reading=reading),
+        table or source,
+        eval_source=eval_source,
+        held_out=held_out,
+        batch_size=batch_size,
+        seed=seed,
+        files=files,
     )
 
 
@@ -72,6 +92,7 @@ def array_inputs(
     regression: bool = False,
     decimal: DecimalMark = ".",
     thousands: str | None = None,
+    header: bool = True,
     encoding: str | None = None,
     seed: int | None = None,
 ) -> FileInputs:
@@ -92,9 +113,11 @@ def array_inputs(
         regression: Whether labels are numbers to predict, `[batch, n]`, instead of categories.
         decimal: A table's decimal mark, '.' or ','.
         thousands: The mark between thousands, if numbers have one.
+        header: Whether a table names its columns; otherwise they are "1", "2" and so on.
         encoding: That of the files; by default it is detected, with a warning unless it is UTF-8.
         seed: Decides the order; by default it comes from NumPy's global generator.
     """
+    files = run_files.files_for(array_inputs, locals())
     columns = [] if input_columns is None else as_names(input_columns)
     label = label_column or "label"
     numbers = NumberField(label, decimal=decimal, thousands=thousands)
@@ -102,8 +125,14 @@ def array_inputs(
         inputs=[ArrayField(columns, decimal=decimal, thousands=thousands)],
         target=numbers if regression else CategoryField(label),
         array_names=ArrayNames(columns, label_column),
-        encoding=encoding,
+        reading=Reading(encoding, header),
     )
     return read_task(
-        task, source, eval_source=eval_source, held_out=held_out, batch_size=batch_size, seed=seed
+        task,
+        source,
+        eval_source=eval_source,
+        held_out=held_out,
+        batch_size=batch_size,
+        seed=seed,
+        files=files,
     )
