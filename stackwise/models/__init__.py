@@ -17,6 +17,7 @@ from stackwise.models.configurable_transformer import (
     ConfigurableTransformerEncoder,
     ConfigurableTransformerLM,
 )
+from stackwise.models.image_classifier import ImageClassifier, ImageFeatures
 from stackwise.models.layerdrop_transformer import (
     EveryOtherLayerDropTransformerLM,
     LayerDropTransformerLM,
@@ -52,6 +53,8 @@ __all__ = [
     "ConfigurableTransformerEncoder",
     "ConfigurableTransformerLM",
     "EveryOtherLayerDropTransformerLM",
+    "ImageClassifier",
+    "ImageFeatures",
     "LSTMSeq2SeqAttn",
     "LayerDropTransformerLM",
     "Llama",

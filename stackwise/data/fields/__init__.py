@@ -8,6 +8,7 @@ from stackwise.data.fields.arrays import ArrayField
 from stackwise.data.fields.base import Field, Prediction
 from stackwise.data.fields.categories import CategoryField
 from stackwise.data.fields.features.table import TableField
+from stackwise.data.fields.images import ImageField
 from stackwise.data.fields.numbers import NumberField, StandardizedField
 from stackwise.data.fields.pairs import GroupField, MatchField, TextPairField
 from stackwise.data.fields.registry import register_field
@@ -20,6 +21,7 @@ __all__ = [
     "CategoryField",
     "Field",
     "GroupField",
+    "ImageField",
     "MatchField",
     "NumberField",
     "Prediction",

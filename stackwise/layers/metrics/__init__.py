@@ -17,9 +17,10 @@ from stackwise.layers.metrics.cross_entropy import (
     CrossEntropyLoss,
     CrossEntropyLossWithLogSoftmax,
     CrossEntropySum,
+    WeightedBinaryCrossEntropy,
     WeightedCategoryCrossEntropy,
 )
-from stackwise.layers.metrics.distances import L2Loss, SmoothL1Loss, TripletLoss
+from stackwise.layers.metrics.distances import L2Loss, RSquared, SmoothL1Loss, TripletLoss
 from stackwise.layers.metrics.sums import Metric
 from stackwise.layers.metrics.weighting import WeightedSum
 
@@ -37,9 +38,11 @@ __all__ = [
     "MacroAveragedFScore",
     "MaskedSequenceAccuracy",
     "Metric",
+    "RSquared",
     "SequenceAccuracy",
     "SmoothL1Loss",
     "TripletLoss",
+    "WeightedBinaryCrossEntropy",
     "WeightedCategoryAccuracy",
     "WeightedCategoryCrossEntropy",
     "WeightedFScore",

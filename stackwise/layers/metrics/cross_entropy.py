@@ -125,8 +125,26 @@ def BinaryCrossEntropy() -> PureLayer:
 
 
 def _binary_from_logits(logits: Array, targets: Array) -> Array:
+    return mean(_binary_losses(logits, targets))
+
+
+@configurable("trax.layers")
+def WeightedBinaryCrossEntropy() -> PureLayer:
+    """Like `BinaryCrossEntropy`, as a weighted mean from `(logits, targets, weights)`.
+
+    With logits `[batch, n_labels]`, an example may have any number of the labels.
+    """
+    traits = STOCK.replace(cross_entropy_of="binary")
+    return Fn("WeightedBinaryCrossEntropy", _weighted_binary_from_logits, traits=traits)
+
+
+def _weighted_binary_from_logits(logits: Array, targets: Array, weights: Array) -> Array:
+    return weighted_mean(_binary_losses(logits, targets), weights)
+
+
+def _binary_losses(logits: Array, targets: Array) -> Array:
     t = aligned(targets, logits.shape).astype(np.float32)
-    return mean(t * np.logaddexp(0.0, -logits) + (1.0 - t) * np.logaddexp(0.0, logits))
+    return t * np.logaddexp(0.0, -logits) + (1.0 - t) * np.logaddexp(0.0, logits)
 
 
 @configurable("trax.layers")

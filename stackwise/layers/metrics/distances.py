@@ -1,5 +1,6 @@
 """Losses that measure how far apart numbers or vectors are."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from stackwise.base import Fn, PureLayer
@@ -7,7 +8,11 @@ from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
-from stackwise.layers.metrics.weighting import aligned, weighted_mean
+from stackwise.layers.metrics.sums import from_sums
+from stackwise.layers.metrics.weighting import aligned, aligned_weights, ratio, weighted_mean
+
+# A variance below this share of the mean square keeps under three digits in sums of float32.
+_LEAST_VARIANCE = 1e-4
 
 
 @configurable("trax.layers")
@@ -29,6 +34,35 @@ def SmoothL1Loss() -> PureLayer:
 def _smooth_l1_loss(outputs: Array, targets: Array, weights: Array) -> Array:
     distance = np.abs(outputs - aligned(targets, outputs.shape))
     return weighted_mean(np.where(distance < 1, 0.5 * distance**2, distance - 0.5), weights)
+
+
+@configurable("trax.layers")
+def RSquared(*, center: float = 0.0) -> PureLayer:
+    """Maps `(outputs, targets, weights)` to `1 - mean squared error / variance of the targets`.
+
+    Both are weighted, and an evaluation takes them over all its batches. For outputs `[..., n]` it
+    is the mean of the `n` scores.
+
+    It is NaN if the targets deviate by under 1% of their distance from `center`, as rounding would
+    then decide it. For such targets, years say, pass a number near their mean.
+    """
+    return Fn("RSquared", partial(_r_squared, center=center), traits=STOCK)
+
+
+def _r_squared(outputs: Array, targets: Array, weights: Array, center: float) -> Array:
+    targets = aligned(targets, outputs.shape).astype(np.float32)
+    weights = aligned_weights(weights, outputs.shape)
+    terms = 1.0, targets - center, (targets - center) ** 2, (outputs - targets) ** 2
+    axes = tuple(range(max(1, len(outputs.shape) - 1)))
+    sums = [np.sum(weights * np.where(weights == 0, 0.0, x), axes) for x in terms]
+    return from_sums(_r_squared_of_sums, sums)
+
+
+def _r_squared_of_sums(sums: Sequence[Array]) -> Array:
+    mean, mean_square, error = (ratio(x, sums[0]) for x in sums[1:])
+    variance = mean_square - mean**2
+    is_known = variance > _LEAST_VARIANCE * mean_square
+    return np.mean(np.where(is_known, 1 - ratio(error, variance), np.nan))
 
 
 @configurable("trax.layers")
