@@ -26,11 +26,18 @@ from stackwise.data.legacy.synthetic import (
     simple_sequence_copy_inputs,
     sine_inputs,
 )
-from stackwise.data.presets import array_inputs, image_inputs, matching_inputs, seq2seq_inputs, table_inputs, text_classification_inputs
-from stackwise.data.sizes import n_images, n_outputs, n_steps, n_tokens
+from stackwise.data.presets import (
+    array_inputs,
+    image_inputs,
+    matching_inputs,
+    seq2seq_inputs,
+    table_inputs,
+    text_classification_inputs,
+)
 from stackwise.data.readers.arrays import read_arrays
 from stackwise.data.readers.tables import read_table
 from stackwise.data.run_files import n_labels
+from stackwise.data.sizes import n_images, n_outputs, n_steps, n_tokens
 from stackwise.data.stages.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
 from stackwise.data.stages.editing import (
     AddLossWeights,
@@ -128,26 +135,25 @@ __all__ = [
     "generate_random_noise_mask",
     "generate_sequential_chunks",
     "get_data_counters",
-    "inputs",
     "image_inputs",
-    "matching_inputs",
-    "seq2seq_inputs",
-    "table_inputs",
-    "n_images",
-    "n_outputs",
-    "n_steps",
-    "n_tokens",
+    "inputs",
     "lm_token_preprocessing",
     "make_additional_stream",
     "make_inputs",
     "make_parallel_stream",
+    "matching_inputs",
+    "n_images",
     "n_labels",
+    "n_outputs",
+    "n_steps",
+    "n_tokens",
     "pad_dataset_to_length",
     "random_inputs",
     "random_spans_noise_mask",
     "read_arrays",
     "read_table",
     "sentencepiece_tokenize",
+    "seq2seq_inputs",
     "sequence_copy_inputs",
     "set_data_counters",
     "shuffle",
@@ -155,6 +161,7 @@ __all__ = [
     "sine_inputs",
     "split",
     "squeeze_targets_preprocess",
+    "table_inputs",
     "text_classification_inputs",
     "text_encoder",
     "text_inputs",

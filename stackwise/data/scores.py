@@ -11,7 +11,9 @@ import numpy as np
 Scores: TypeAlias = dict[str, float]
 
 
-def label_scores(labels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], prefix: str) -> Scores:
+def label_scores(
+    labels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], prefix: str
+) -> Scores:
     """Returns precision, recall, F-score and AUC, each as the mean over the labels.
 
     A label that is neither true nor predicted for any row does not count, and a ratio of 0 to 0 is

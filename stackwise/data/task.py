@@ -95,7 +95,7 @@ def read_task(
     parts = reader.parse(source)
     columns = _columns_of(task.inputs)
     if files.purpose != "training":
-        files.require_order_of(columns)
+        files.require_order_of(_columns_of(x for x in task.inputs if x.has_ordered_columns))
         reader.fit(())
         reader.check(parts[-1])
         return reader.inputs(None, lambda: parts[-1], batch_size, seed)
@@ -193,7 +193,9 @@ class _Reader:
         """Returns the batches of the rows to train on, if there are any, and to evaluate on."""
         task, order = self._task, seed_or_random(seed)
         batcher = task.batcher(task.inputs, task.target, batch_size)
-        examples = Examples(batcher, lambda: rows.training if rows else (), evaluation, task.left_out)
+        examples = Examples(
+            batcher, lambda: rows.training if rows else (), evaluation, task.left_out
+        )
         self._files.epoch = self._files.epoch or examples.epoch
         return FileInputs(
             lambda _: batcher.train_stream(examples.training, order),

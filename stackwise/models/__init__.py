@@ -35,6 +35,7 @@ from stackwise.models.rezero import (
     ReZeroTransformerLM,
 )
 from stackwise.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
+from stackwise.models.table import TableModel
 from stackwise.models.text_classifier import BagOfTokens
 from stackwise.models.transformer import (
     Transformer,
@@ -67,6 +68,7 @@ __all__ = [
     "ReformerLM",
     "Resnet50",
     "SkippingTransformerLM",
+    "TableModel",
     "Transformer",
     "TransformerDecoder",
     "TransformerEncoder",

@@ -41,8 +41,13 @@ class Retention:
         names = [f"model_{step}"] if self._permanent_at(step) else []
         for word, metric, sign in self._watched:
             if _is_best(step, history.get(*history_key(metric)), sign):
-                names.append(f"{word}_{metric.removeprefix('eval/').replace('/', '_')}")
+                names.append(best_basename(word, metric))
         return [*names, "model"] if self._latest_at(step) else names
+
+
+def best_basename(word: str, metric: str) -> str:
+    """Returns the name, without a suffix, of the checkpoint with a metric's 'lowest' or 'highest'."""
+    return f"{word}_{full_metric_name(metric).removeprefix('eval/').replace('/', '_')}"
 
 
 def _is_best(step: int, values: list[tuple[int, float]], sign: int) -> bool:

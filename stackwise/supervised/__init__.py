@@ -3,6 +3,7 @@
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.supervised import callbacks, decoding, history, lr_schedules, trainer_lib, training
 from stackwise.supervised.callbacks import EarlyStopping
+from stackwise.supervised.task_defaults import task_loss, task_metrics
 from stackwise.supervised.trainer_lib import Trainer, train
 from stackwise.supervised.training import EvalTask, Loop, TrainTask
 
@@ -16,6 +17,8 @@ __all__ = [
     "decoding",
     "history",
     "lr_schedules",
+    "task_loss",
+    "task_metrics",
     "train",
     "trainer_lib",
     "training",

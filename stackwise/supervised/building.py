@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
@@ -16,6 +16,7 @@ from stackwise.supervised.lr_schedules import Schedule
 from stackwise.supervised.training.objectives import are_categories, loss_inputs
 
 Part = TypeVar("Part")
+Metrics: TypeAlias = Mapping[str, tl.Layer | Callable[[], tl.Layer]]
 
 
 def build_model(model: tl.Layer | Callable[..., tl.Layer], mode: Mode) -> tl.Layer:
@@ -67,6 +68,14 @@ def build(name: str, part: object, kind: type[Part]) -> Part:
     return result
 
 
+def build_count(name: str, given: int | Callable[[], int]) -> int:
+    """Returns a number of steps as it is, and calls a function that counts them."""
+    count = given() if callable(given) else given
+    if not isinstance(count, int) or count < 0:
+        raise ValueError(f"{name} must be a whole number, such as 1000; got {count!r}.")
+    return count
+
+
 def build_schedule(given: Callable[..., Any] | None) -> Schedule | None:
     """Returns a schedule as it is, and calls a function that makes one.
 
@@ -85,12 +94,13 @@ def build_schedule(given: Callable[..., Any] | None) -> Schedule | None:
 
 
 def metric_layers(
-    metrics: Mapping[str, tl.Layer | Callable[[], tl.Layer]] | None, model: tl.Layer, batch: Tree
+    metrics: Metrics | Callable[[], Metrics] | None, model: tl.Layer, batch: Tree
 ) -> dict[str, tl.Layer]:
     """Returns the metrics by name; None stands for the default ones."""
     if metrics is None:
         return _default_metrics(model, batch)
-    return {name: build("metrics", metric, tl.Layer) for name, metric in metrics.items()}
+    by_name = metrics() if callable(metrics) else metrics
+    return {name: build("metrics", metric, tl.Layer) for name, metric in by_name.items()}
 
 
 def _default_metrics(model: tl.Layer, batch: Tree) -> dict[str, tl.Layer]:

@@ -92,18 +92,23 @@ class EarlyStopping(TrainingStepCallback):
         self._sign = -1 if higher_is_better else 1
 
     def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
-        values = self.loop.history.get(*history_key(self._metric))
-        if not values:
+        if not self.loop.history.get(*history_key(self._metric)):
             raise ValueError(
                 f"EarlyStopping.metric is {self._metric}, which is not measured. Choose from "
                 f"{', '.join(metrics)}."
             )
+        if reason := self.reason_to_stop():
+            self.loop.stop(reason)
+
+    def reason_to_stop(self) -> str | None:
+        """Says why the run should end, if its history gives a reason."""
         best, n_waited = math.inf, 0
-        for _, value in values:
+        for _, value in self.loop.history.get(*history_key(self._metric)):
             is_better = self._sign * value < best - self._min_delta
             best, n_waited = (self._sign * value, 0) if is_better else (best, n_waited + 1)
-        if n_waited >= self._patience:
-            self.loop.stop(f"{self._metric} has not improved in {n_waited} evaluation(s)")
+        if n_waited < self._patience:
+            return None
+        return f"{self._metric} has not improved in {n_waited} evaluation(s)"
 
 
 def _is_better_when_higher(metric: str) -> bool:

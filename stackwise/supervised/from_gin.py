@@ -4,15 +4,16 @@ import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gin
 
 from stackwise.base import Layer
-from stackwise.config import registry
+from stackwise.config import load_config, registry
 from stackwise.config.reports import macro_is_referenced
 from stackwise.data import Inputs
+from stackwise.data.readers.sources import Source
 from stackwise.data.run_files import RunFiles
 from stackwise.errors import ConfigError
 from stackwise.fastmath.types import Tree
@@ -53,19 +54,27 @@ def untrained_model() -> tuple[Layer, Tree]:
     return model, next(iter(inputs.train_stream(1)))
 
 
+def has_inputs() -> bool:
+    """Tells whether the config describes the data."""
+    return is_bound("inputs") or registry.has_bindings("trax.data.batcher")
+
+
 def bind_data(
     config_name: str,
-    path: str | os.PathLike[str] | None,
+    source: Source | None,
     input_columns: Sequence[str] | None,
     label_column: str | None,
 ) -> None:
     """Binds the macros through which a config takes its data, for the values that are given."""
-    if path is not None:
-        path = local_path(path, "The data")
+    if isinstance(source, (str, os.PathLike)):
+        path = local_path(source, "The data")
         # An absolute path lets the saved config work from any folder.
         _bind_macro(config_name, "DATA", str(path.absolute()), "--data", "text_inputs.path")
-        if not path.exists():
-            raise FileNotFoundError(f"{path} does not exist. Give the path of the data.")
+        if not os.path.exists(path):  # noqa: PTH110 - `Path` would raise for a long text.
+            hint = " A text goes in a list, or after --text." if " " in path.name else ""
+            raise FileNotFoundError(f"{path} does not exist. Give the path of the data.{hint}")
+    elif source is not None:
+        _bind_macro(config_name, "DATA", _Uncopied(source), "--data", "text_inputs.path")
     if input_columns is not None:
         example = "array_inputs.input_columns"
         _bind_macro(config_name, "INPUT_COLUMNS", input_columns, "--input-column", example)
@@ -74,22 +83,51 @@ def bind_data(
         _bind_macro(config_name, "LABEL_COLUMN", label_column, "--label-column", example)
 
 
-def bind_encoding(config_name: str, encoding: str | None) -> None:
-    """Sets `encoding` for Stackwise's readers in `train.inputs`; None has it detected."""
+class _Uncopied:
+    """Lets gin pass on an object itself. It copies every bound value that it passes."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __deepcopy__(self, memo: object) -> object:
+        return self._value
+
+
+def bind_reading(config_name: str, options: Mapping[str, object]) -> None:
+    """Gives Stackwise's readers in `train.inputs` the options that are not None."""
+    for name, value in options.items():
+        if value is None:
+            continue
+        if not (readers := _readers_with(name)):
+            raise ConfigError(
+                f"{config_name}: the option `{name}` is for inputs that take it, such as "
+                "`train.inputs = @table_inputs`. Leave it out, and tell your own inputs."
+            )
+        for reader in readers:
+            gin.bind_parameter((*reader, name), value)
+
+
+def forget_the_encoding() -> None:
+    """Makes those readers detect the encoding, whatever the config says."""
+    for reader in _readers_with("encoding"):
+        gin.bind_parameter((*reader, "encoding"), None)
+
+
+def bind_epochs(epochs: float) -> None:
+    """Makes the run, and any schedule that uses `n_steps`, last exactly so many epochs."""
+    limits = ["trax.data.n_steps.at_least = 1", "trax.data.n_steps.at_most = None"]
+    steps = f"{TRAIN}.steps = @trax.data.n_steps"
+    load_config(bindings=[f"trax.data.n_steps.epochs = {epochs}", *limits, steps])
+
+
+def _readers_with(parameter: str) -> list[tuple[str, str]]:
     inputs = dict(registry.bindings()).get(registry.BindingKey("", TRAIN, "inputs"))
-    readers = [
-        reference
+    return [
+        reference.config_key
         for reference in gin.config.iterate_references(inputs)
         if reference.configurable.selector.startswith("trax.data.")
-        and "encoding" in inspect.signature(reference.configurable.wrapper).parameters
+        and parameter in inspect.signature(reference.configurable.wrapper).parameters
     ]
-    if encoding is not None and not readers:
-        raise ConfigError(
-            f"{config_name}: --encoding is for inputs that read a file, such as `train.inputs = "
-            "@text_inputs`. Leave it out, and tell your own inputs the encoding."
-        )
-    for reader in readers:
-        gin.bind_parameter((*reader.config_key, "encoding"), encoding)
 
 
 def _bind_macro(config_name: str, macro: str, value: object, flag: str, example: str) -> None:

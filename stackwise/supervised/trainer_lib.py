@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import gin
 import numpy as np
@@ -21,10 +21,14 @@ from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Adafactor, Optimizer
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.runs.folder import RunFolder
+from stackwise.runs.history import full_metric_name, history_key
+from stackwise.runs.progress import formatted
 from stackwise.runs.retention import StepPredicate, at_first_and_every
 from stackwise.runs.seeds import use_seed
 from stackwise.storage import as_path
 from stackwise.supervised import building, from_gin
+from stackwise.supervised.building import Metrics
+from stackwise.supervised.callbacks import EarlyStopping
 from stackwise.supervised.legacy.trainer import (
     OptState,
     Trainer,
@@ -75,15 +79,15 @@ def train(
     optimizer: Optimizer | Callable[[], Optimizer] = Adafactor,
     lr_schedule_fn: Callable[[], Schedule] | Schedule | None = multifactor,
     trainer_class: Callable[..., Trainer] = Trainer,
-    steps: int = 1000,
+    steps: int | Callable[[], int] = 1000,
     checkpoints_at: Sequence[int] | None = None,
     permanent_checkpoints_at: Sequence[int] | None = None,
     eval_steps: int | None = 10,
-    eval_frequency: int = 100,
+    eval_frequency: int | Callable[[], int] = 100,
     permanent_checkpoint_frequency: int | None = None,
     random_seed: int | None = None,
     save_graphs: bool = True,
-    metrics: Mapping[str, tl.Layer | Callable[[], tl.Layer]] | None = None,
+    metrics: Metrics | Callable[[], Metrics] | None = None,
     checkpoint_highest: str | None = None,
     checkpoint_lowest: str | None = None,
     use_loop: bool = True,
@@ -97,6 +101,7 @@ def train(
     additional_eval_tasks: Sequence[EvalTask] | None = None,
     additional_eval_streams: Sequence[NamedStream] | None = None,
     *,
+    final_checkpoint: Literal["last", "best"] = "last",
     precision: Precision = "float32",
     mesh: meshes.MeshOrSizes | None = None,
     sharding: Sharding = None,
@@ -106,7 +111,8 @@ def train(
     """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
 
     The model, loss, inputs, optimizer, schedule and metrics may each be the thing itself
-    (`@name()` in gin) or a function that makes it (`@name`).
+    (`@name()` in gin) or a function that makes it (`@name`). So may `steps` and
+    `eval_frequency`. The inputs are made first, so the others may use `@n_steps` and its like.
 
     Args:
         output_dir: The folder for checkpoints and logs.
@@ -139,6 +145,8 @@ def train(
         additional_train_tasks: Tasks that take turns with the main one.
         additional_eval_tasks: Further evaluations.
         additional_eval_streams: Further data on which to measure `metrics`.
+        final_checkpoint: The one that `stackwise.load` and the commands take by default. 'best'
+            is that of `checkpoint_highest`, or else of `checkpoint_lowest`.
         precision: As for `Loop`.
         mesh: As for `Loop`.
         sharding: As for `Loop`.
@@ -148,13 +156,20 @@ def train(
     from_gin.warn_about_python_arguments(train, locals())
     if n_weights_shards != 1:
         raise NotImplementedError("n_weights_shards is not supported. Use `sharding=FullyShard()`.")
-    for name, count in {"steps": steps, "eval_frequency": eval_frequency}.items():
-        if not isinstance(count, int) or count < 0:
-            raise ValueError(f"{name} must be a whole number, such as 1000; got {count!r}.")
+    has_a_best = checkpoint_highest or checkpoint_lowest
+    if final_checkpoint != "last" and not (final_checkpoint == "best" and has_a_best):
+        raise ValueError(
+            "final_checkpoint must be 'last', or 'best' with checkpoint_highest or "
+            f"checkpoint_lowest; got {final_checkpoint!r}."
+        )
     seed = use_seed(use_seed(random_seed))  # Seeds the data even if the seed had to be drawn.
 
     data, files = _inputs_and_files(inputs, output_dir)
-    schedule = building.build_schedule(lr_schedule_fn)
+    with files.in_use():
+        steps = building.build_count("steps", steps)
+        eval_frequency = building.build_count("eval_frequency", eval_frequency)
+        schedule = building.build_schedule(lr_schedule_fn)
+        metrics = metrics() if callable(metrics) else metrics
     if not use_loop:
         extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
         are_usual = (precision, parallelism, on_non_finite) == ("float32", "auto", "stop")
@@ -179,9 +194,11 @@ def train(
     n_parts = meshes.n_batch_parts(num_devices(), mesh)
     optimizer = building.build("optimizer", optimizer, Optimizer)
     has_own_rates = any(each.traits.has_own_rates for each in optimizer.nested_optimizers())
+    with files.in_use():
+        loss = building.build("loss_fn", loss_fn, tl.Layer)
     task = TrainTask(
         data.train_stream(n_parts),
-        building.build("loss_fn", loss_fn, tl.Layer),
+        loss,
         optimizer,
         None if has_own_rates and lr_schedule_fn is multifactor else schedule,
         n_steps_per_checkpoint=eval_frequency,
@@ -232,14 +249,18 @@ def train(
     config.warn_about_unused_bindings()
     if lr_schedule_fn is not None:
         from_gin.warn_about_a_bound_learning_rate(task.optimizer)
+    if loop.step == 0 and isinstance(data, FileInputs) and data.examples is not None:
+        loop.say(data.examples.describe())
     with files.in_use():  # For callbacks.
         _run_up_to(steps, loop, output_dir)
+    if final_checkpoint == "best" and folder is not None:
+        _name_the_best(loop, checkpoint_highest, checkpoint_lowest)
     return loop
 
 
 def _run_up_to(last_step: int, loop: Loop, output_dir: str | os.PathLike[str] | None) -> None:
-    if loop.step >= last_step:
-        loop.say(f"Step {last_step} is reached already. Ask for more steps, or use another folder.")
+    if reason := _reason_not_to_train(last_step, loop):
+        loop.say(reason)
         for callback in loop.callbacks:
             callback.on_run_end(loop.step)
         return
@@ -251,6 +272,25 @@ def _run_up_to(last_step: int, loop: Loop, output_dir: str | os.PathLike[str] | 
     place = "" if output_dir is None else f", saving in {output_dir}"
     loop.say(f"Training {n_trained:,} weights up to step {last_step}{place}.")
     loop.run(last_step - loop.step)
+
+
+def _reason_not_to_train(last_step: int, loop: Loop) -> str | None:
+    if loop.step >= last_step:
+        return f"Step {last_step} is reached already. Ask for more steps, or use another folder."
+    for callback in loop.callbacks:
+        if isinstance(callback, EarlyStopping) and (reason := callback.reason_to_stop()):
+            return (
+                f"The run has stopped at step {loop.step}: {reason}. To train on, raise "
+                "EarlyStopping.patience."
+            )
+    return None
+
+
+def _name_the_best(loop: Loop, highest: str | None, lowest: str | None) -> None:
+    metric = full_metric_name(highest or lowest or "")
+    if values := loop.history.get(*history_key(metric)):
+        step, value = (max if highest else min)(values, key=lambda pair: pair[1])
+        loop.say(f"The run's model is that of step {step}, with {metric} {formatted(value)}.")
 
 
 @config.configurable(_MODULE)

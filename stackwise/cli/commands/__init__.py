@@ -5,6 +5,7 @@ from typing import Protocol
 
 from stackwise.cli.commands import (
     configs,
+    embed,
     evaluate,
     export,
     generate,
@@ -30,6 +31,7 @@ COMMANDS: dict[str, Command] = {
     "train": train,
     "eval": evaluate,
     "predict": predict,
+    "embed": embed,
     "generate": generate,
     "summary": summary,
     "plot": plot,

@@ -21,11 +21,6 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise.runs.progress import formatted
 
     run = options.load_run(arguments)
-    results = run.evaluate(
-        arguments.data,
-        input_columns=arguments.input_column,
-        label_column=arguments.label_column,
-        encoding=arguments.encoding,
-    )
+    results = run.evaluate(arguments.data, **options.reading(arguments))
     for name, value in results.items():
         show(f"{name:<{max(map(len, results))}}  {formatted(value)}")

@@ -30,8 +30,10 @@ def main(arguments: argparse.Namespace) -> None:
         return
     name = f"model.{arguments.quantize}" if arguments.quantize else "model"
     path = arguments.output or folder / f"{name}.stablehlo"
-    run.export(path)
+    companions = run.export(path)
     show(
         f"Wrote {path}. With JAX and flatbuffers alone, run it as\n"
         f"  jax.export.deserialize(bytearray(open({str(path)!r}, 'rb').read())).call(*inputs)"
     )
+    if companions:
+        show(f"For its inputs and outputs, see {', '.join(x.name for x in companions)} beside it.")

@@ -1,6 +1,7 @@
 """`stackwise generate`: prints a prompt, and the text with which a language model continues it."""
 
 import argparse
+import itertools
 from collections.abc import Iterator
 
 from stackwise.cli import options
@@ -42,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     pieces = _pieces(arguments)
-    show(arguments.prompt, end="")
     try:
         for piece in pieces:
             show(piece, end="")
@@ -58,7 +58,10 @@ def _pieces(arguments: argparse.Namespace) -> Iterator[str]:
     drawing = {key: vars(arguments)[key] for key in ("temperature", "top_k", "top_p", "seed")}
     if options.is_a_run(name):
         run = options.load_run(arguments)
-        return run.generate_stream(prompt, max_tokens=n_tokens, **drawing)
+        pieces = run.generate_stream(prompt, max_tokens=n_tokens, **drawing)
+        return pieces if run.writes_answers else itertools.chain([prompt], pieces)
+    options.refuse_a_checkpoint(arguments)
     tokenizer = interop.load_tokenizer(name)
     model = interop.from_pretrained(name, quantize=arguments.quantize)
-    return sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **drawing)
+    pieces = sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **drawing)
+    return itertools.chain([prompt], pieces)

@@ -1,20 +1,22 @@
 """`stackwise predict`: writes each row with the model's prediction, as CSV."""
 
 import argparse
+import functools
 import io
 import sys
 
 from stackwise.cli import options
 from stackwise.cli.output import show
 
-SUMMARY = "write a classifier's predictions, or a regression's"
+SUMMARY = "write a prediction for each row"
 COMPUTES = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run(parser)
     options.add_quantize(parser)
-    options.add_data(parser, "the rows to predict for", is_required=True)
+    options.add_data(parser, "the rows to predict for", takes_texts=True)
+    parser.add_argument("--among", metavar="PATH", help="for matching, the texts to search")
     parser.add_argument(
         "-o", "--output", metavar="FILE", help="a CSV file (default: standard output)"
     )
@@ -24,17 +26,18 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise.checkpoints.files import replacing
 
     run = options.load_run(arguments)
-    reading = {
-        "input_columns": arguments.input_column,
-        "label_column": arguments.label_column,
-        "encoding": arguments.encoding,
-    }
+    write = functools.partial(
+        run.write_predictions,
+        arguments.text or arguments.data,
+        among=arguments.among,
+        **options.reading(arguments),
+    )
     if arguments.output is None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # As in a file, so that no label is garbled.
-        run.write_predictions(arguments.data, sys.stdout, **reading)
+        write(sys.stdout)
         return
-    path = options.output_path(arguments.output, arguments.data)
+    path = options.output_path(arguments.output, arguments.data, arguments.among)
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        n_rows = run.write_predictions(arguments.data, file, **reading)
+        n_rows = write(file)
     show(f"Wrote {n_rows:,} predictions to {path}.")

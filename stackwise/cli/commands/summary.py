@@ -2,7 +2,6 @@
 
 import argparse
 
-import stackwise
 from stackwise.cli import options
 from stackwise.cli.output import show
 from stackwise.config import shipped_configs
@@ -26,16 +25,18 @@ def main(arguments: argparse.Namespace) -> None:
 
     name = arguments.run_dir
     if not as_path(name).is_dir() or name in shipped_configs():
+        options.refuse_a_checkpoint(arguments)
         options.load_configs([name], arguments)
         model, batch = untrained_model()
         show(model.summary(batch))
     elif arguments.gin:
         raise ValueError("--gin changes a config, and not a trained model. Leave it out.")
     elif options.is_a_run(name):
-        run = stackwise.load(name, allow_imports=arguments.allow_imports)
+        run = options.load_run(arguments)
         model = run.model
         show(run.summary())
     else:
+        options.refuse_a_checkpoint(arguments)
         model = interop.from_pretrained(name)
         show(model.summary(shapes.ShapeDtype((1, 8), "int32")))
     if arguments.diagram:

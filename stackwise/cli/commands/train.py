@@ -29,7 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run folder (default: runs/<config>, or runs/<config>-<data>)",
     )
-    add(
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument(
+        "--epochs",
+        metavar="N",
+        type=options.at_least(0, float),
+        help="the most passes over the rows; the schedule of a shipped config follows it",
+    )
+    length.add_argument(
         "--steps",
         metavar="N",
         type=options.at_least(1, int),
@@ -54,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     from stackwise import distributed, fastmath
-    from stackwise.supervised import trainer_lib
+    from stackwise.supervised import from_gin, trainer_lib
 
     files = [name for name in (arguments.config, *arguments.config_file) if name]
     if not files and not arguments.gin:
@@ -64,6 +71,8 @@ def main(arguments: argparse.Namespace) -> None:
     options.load_configs(files, arguments)
     if arguments.steps is not None:
         load_config(bindings=[f"trainer_lib.train.steps = {arguments.steps}"])
+    if arguments.epochs is not None:
+        from_gin.bind_epochs(arguments.epochs)
     run_name = "-".join(_stem(name) for name in (*files, arguments.data) if name) or "run"
     folder = as_path(arguments.output_dir or Path("runs", run_name))
     if arguments.data is None:

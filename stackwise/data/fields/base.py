@@ -24,12 +24,14 @@ class Field(abc.ABC, Generic[Value]):
     Attributes:
         columns: The names of the columns that it reads.
         kind: What they hold, in a word, for the table that starts a run.
+        has_ordered_columns: Whether a model would misread its columns in another order.
         file_name: For a field that learns from the data, the JSON file in which a run keeps what
             `fit` returns. In a name such as `date-{column}.json` the first column is filled in, so
             that a task can have several fields of the kind.
     """
 
     kind: ClassVar[str] = ""
+    has_ordered_columns: ClassVar[bool] = True
     file_name: ClassVar[str | None] = None
 
     def __init__(self, columns: str | Sequence[str]) -> None:

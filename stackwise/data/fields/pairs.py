@@ -26,6 +26,7 @@ class TextPairField(Field[list[str]]):
     """
 
     kind = "text"
+    has_ordered_columns = False
     file_name = TextField.file_name
 
     def __init__(self, columns: str | Sequence[str], *, length: int, vocab_size: int) -> None:

@@ -90,6 +90,9 @@ def matching_inputs(
     if len(columns := as_names(input_columns)) not in (1, 2):
         raise ValueError(f"Name one column of texts, or two; got {abridged(columns)}.")
     reading, rows = Reading(encoding, header), require_a_source(source)
+    are_texts = isinstance(rows, (list, tuple)) and all(isinstance(row, str) for row in rows)
+    if are_texts and files.purpose == "prediction":  # A run of pairs takes single texts too.
+        columns = columns[:1]
     texts = TextPairField(columns, length=length, vocab_size=vocab_size)
     if len(columns) == 1:
         task = Task([texts], GroupField(label_column or "label"), None, reading, GroupBatcher)
