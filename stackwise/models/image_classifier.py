@@ -1,31 +1,12 @@
 """A small convolutional network, which learns from scratch in minutes on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.config import configurable
 
 __all__ = ["ImageClassifier", "ImageFeatures"]
-
-
-@configurable("trax.models")
-def ImageClassifier(
-    n_classes: int, *, features: tl.Layer | None = None, dropout: float = 0.0, mode: Mode = "train"
-) -> tl.Serial:
-    """Maps images `[batch, height, width, channels]` to logits `[batch, n_classes]`.
-
-    Args:
-        n_classes: The number of classes.
-        features: Maps images to vectors; by default `ImageFeatures`.
-        dropout: The dropout rate of those vectors.
-        mode: 'train' or 'eval'.
-    """
-    return tl.Serial(
-        ImageFeatures(mode=mode) if features is None else features.with_mode(mode),
-        tl.Dropout(dropout, mode=mode),
-        tl.Dense(n_classes),
-    )
 
 
 @configurable("trax.models")
@@ -57,6 +38,29 @@ def ImageFeatures(
         _stage(stages[-1], mode, halves=False),
         tl.Mean(axis=(1, 2)),
         name="ImageFeatures",
+    )
+
+
+@configurable("trax.models")
+def ImageClassifier(
+    n_classes: int,
+    *,
+    features: Callable[..., tl.Layer] = ImageFeatures,
+    dropout: float = 0.0,
+    mode: Mode = "train",
+) -> tl.Serial:
+    """Maps images `[batch, height, width, channels]` to logits `[batch, n_classes]`.
+
+    Args:
+        n_classes: The number of classes.
+        features: Takes `mode`, and makes the layer from images to vectors.
+        dropout: The dropout rate of those vectors.
+        mode: 'train' or 'eval'.
+    """
+    return tl.Serial(
+        features(mode=mode),
+        tl.Dropout(dropout, mode=mode),
+        tl.Dense(n_classes),
     )
 
 
