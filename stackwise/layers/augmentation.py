@@ -136,7 +136,7 @@ class MixUp(_Mixing):
     partner from the batch. With probability `s` it takes the partner's target and weight. So ids
     stay ids, and any loss is on average `(1 - s) * loss(target) + s * loss(partner's target)`.
 
-    For batches without weights, pass `n_in=2`.
+    `n_in` is the number of the batch's items, so 2 without weights. All but the images go together.
     """
 
     traits = STOCK

@@ -102,6 +102,7 @@ def train(
     sharding: Sharding = None,
     parallelism: Parallelism = "auto",
     on_non_finite: OnNonFinite = "stop",
+    augmentation: tl.Layer | Callable[[], tl.Layer] | None = None,
 ) -> Loop | TrainerState:
     """Trains until step `steps`, going on from a checkpoint in `output_dir`; returns the `Loop`.
 
@@ -144,6 +145,7 @@ def train(
         sharding: As for `Loop`.
         parallelism: As for `Loop`.
         on_non_finite: As for `Loop`.
+        augmentation: As for `TrainTask`.
     """
     from_gin.warn_about_python_arguments(train, locals())
     if n_weights_shards != 1:
@@ -156,7 +158,12 @@ def train(
     data, files = _inputs_and_files(inputs, output_dir)
     schedule = building.build_schedule(lr_schedule_fn)
     if not use_loop:
-        extras = (additional_train_tasks, additional_eval_tasks, additional_eval_streams)
+        extras = (
+            additional_train_tasks,
+            additional_eval_tasks,
+            additional_eval_streams,
+            augmentation,
+        )
         are_usual = (precision, parallelism, on_non_finite) == ("float32", "auto", "stop")
         if adasum or callbacks or any(extras) or files.texts or mesh or sharding or not are_usual:
             raise ValueError(
@@ -186,6 +193,7 @@ def train(
         None if has_own_rates and lr_schedule_fn is multifactor else schedule,
         n_steps_per_checkpoint=eval_frequency,
         n_steps_per_permanent_checkpoint=permanent_checkpoint_frequency,
+        augmentation=augmentation and building.build("augmentation", augmentation, tl.Layer),
     )
     with files.in_use():
         # A sharded model takes its first weights once it is on its devices.

@@ -3,8 +3,11 @@ import numpy as np
 import optax
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.metrics import r2_score
 
 from stackwise import layers as tl
+from stackwise import optimizers
+from stackwise.supervised import EvalTask, Loop, TrainTask
 
 RNG = np.random.default_rng(0)
 LOGITS = 3 * RNG.standard_normal((4, 5, 7), np.float32)
@@ -115,3 +118,28 @@ def test_a_positive_never_poses_as_a_negative():
 def test_triplet_loss_refuses_batches_without_pairs_or_negatives(a, b, reason):
     with pytest.raises(tl.LayerError, match=reason):
         tl.TripletLoss()((np.ones((a, 4)), np.ones((b, 4))))
+
+
+def test_weighted_binary_cross_entropy_matches_optax(backend):
+    targets = (LOGITS[1] > 0).astype(np.int32)
+    losses = optax.sigmoid_binary_cross_entropy(20 * LOGITS[0], targets).mean(axis=1)
+    found = tl.WeightedBinaryCrossEntropy()((20 * LOGITS[0], targets, WEIGHTS[0]))
+    assert_allclose(found, np.average(losses, weights=WEIGHTS[0]), rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(20,), (20, 1), (20, 3)])
+def test_r_squared_matches_scikit_learn_over_a_whole_evaluation(shape):
+    targets = np.sort(LOGITS.ravel()[: np.prod(shape)]).reshape(shape)
+    batch = targets + np.cos(targets), targets, WEIGHTS.ravel()
+    parts = [tuple(x[rows] for x in batch) for rows in (slice(10), slice(10, None))]
+    task = TrainTask(parts, tl.L2Loss(), optimizers.SGD())
+    evaluation = EvalTask(parts, [tl.RSquared()], n_eval_batches=None)
+    found = Loop(tl.Serial(), task, eval_tasks=evaluation).run_evals()["eval/RSquared"]
+    assert_allclose(found, r2_score(targets, batch[0], sample_weight=batch[2]), rtol=1e-5)
+
+
+def test_r_squared_gives_no_number_that_rounding_decides(backend):
+    years, outputs, weights = 2000 + LOGITS[0, 0], 2001 + LOGITS[0, 0], np.ones(7, np.float32)
+    assert np.isnan(tl.RSquared()((outputs, years, weights)))
+    found = tl.RSquared(center=2000)((outputs, years, weights))
+    assert_allclose(found, r2_score(years, outputs), rtol=1e-5)

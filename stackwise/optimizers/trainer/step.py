@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.compiled import problems
+from stackwise.base.stack import inputs_from_stack, outputs_onto_stack
 from stackwise.base.variables import Variable
 from stackwise.distributed.layout import Layout, Placement
 from stackwise.fastmath import numpy as np
@@ -56,6 +57,7 @@ class StepOptions:
     precision: Precision
     skips_non_finite: bool
     on_trace: Callable[[Tree], None]  # Gets the batch whenever the step is traced.
+    augmentation: Layer | None = None
 
 
 class CompiledStep:
@@ -118,6 +120,9 @@ class CompiledStep:
     def _gradients(self, weights_and_state: tuple[Tree, Tree], batch: Tree, key: Key) -> Tree:
         """Returns `(loss, (new state, metrics)), gradients`. Frozen weights get None."""
         all_weights = ordered_like(self._leaf_order, weights_and_state[0])
+        if (augmentation := self.options.augmentation) is not None:
+            key, own_key = fastmath.random.split(key)
+            batch = _augmented(batch, augmentation, own_key)
 
         def objective(trained: Tree, state: Tree, batch: Tree, key: Key) -> tuple[Array, Tree]:
             weights = self._trainable.with_frozen(trained, all_weights)
@@ -238,6 +243,25 @@ class CompiledStep:
     def plain(self) -> Self:
         """Returns the step for the original model."""
         return type(self)(self.options, plainly=True)
+
+
+def _augmented(batch: Tree, augmentation: Layer, key: Key) -> Tree:
+    """Applies a layer to the first items of a batch. It must keep their shapes."""
+    inputs = inputs_from_stack(batch, augmentation.n_in)
+    weights, state = augmentation.init(shapes.signature(inputs))
+    if fastmath.tree_leaves((weights, state)):
+        raise ValueError(
+            f"The augmentation {augmentation.name} has weights or state, which would be neither "
+            "trained nor saved. Put such layers in the model."
+        )
+    outputs, _ = augmentation.pure_fn(inputs, weights, state, key)
+    before, after = ([np.shape(x) for x in fastmath.tree_leaves(xs)] for xs in (inputs, outputs))
+    if before != after:
+        raise ValueError(
+            f"The augmentation {augmentation.name} turns the shapes {before} into {after}, but "
+            "evaluation will go without it. Put layers that change shapes in the model."
+        )
+    return outputs_onto_stack(outputs, batch, augmentation.n_in)
 
 
 def _placement(w: Array | Slices) -> Placement:

@@ -10,6 +10,7 @@ import numpy
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.compiled.attributes import Snapshot
+from stackwise.combinators import Serial
 from stackwise.distributed.feeding import TrainingFeed
 from stackwise.distributed.layout import Layout
 from stackwise.distributed.meshes import requested_mesh
@@ -67,6 +68,7 @@ class Trainer:
         skip_non_finite: Whether a step whose loss or gradients are not finite changes nothing.
         layout: In place of `n_devices`, the devices and the sharding of a `Loop`.
         say: Gets a line of text for each compilation, and on how processes share batches.
+        augmentation: Changes each batch inside the step; see `TrainTask`.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Trainer:
         skip_non_finite: bool = False,
         layout: Layout | None = None,
         say: Callable[[str], None] = lambda line: None,
+        augmentation: Layer | None = None,
     ) -> None:
         if adasum:
             raise NotImplementedError("adasum is not supported. Leave it out.")
@@ -91,7 +94,8 @@ class Trainer:
         layout.place_model(model_with_loss)
         self._feed = TrainingFeed(layout, say)
 
-        self._attributes = Snapshot(model_with_loss)
+        self._traced_layers = Serial(model_with_loss, augmentation or [])
+        self._attributes = Snapshot(self._traced_layers)
         self._moving_statistics = warn_about_moving_statistics(model_with_loss, set())
         bound, trainable = self._choose_weights()
         options = StepOptions(
@@ -102,6 +106,7 @@ class Trainer:
             checked_precision(precision),
             skip_non_finite,
             self._on_trace,
+            augmentation,
         )
         if self._optimizer.slots is None:
             self._optimizer.slots = _new_slots(options)
@@ -255,7 +260,7 @@ class Trainer:
         train_state, result = outcome
         self._resident.replace(train_state)
         if self._was_traced:  # A layer may count its calls in an attribute, which is no change.
-            self._attributes = Snapshot(self._model)
+            self._attributes = Snapshot(self._traced_layers)
         return result
 
     def _would_gain(self, batch: Tree, rng: Key, rate: Tree) -> bool:
@@ -358,7 +363,7 @@ class Trainer:
             return
         with self._resident.lock:
             self._resident.check_in()  # Queued steps still run as they were submitted.
-            now, old = Snapshot(self._model), self._step.options
+            now, old = Snapshot(self._traced_layers), self._step.options
             self._moving_statistics = warn_about_moving_statistics(
                 self._model, self._moving_statistics
             )

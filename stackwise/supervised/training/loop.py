@@ -495,6 +495,7 @@ class Loop:
             skip_non_finite=self._on_non_finite != "stop",
             layout=self._layout,
             say=self._display.say,
+            augmentation=task.augmentation,
         )
 
     def _make_evaluator(self, task: EvalTask, index: int) -> Evaluator:

@@ -82,6 +82,9 @@ class TrainTask(_Task):
         loss_name: The loss's name in the history; by default the layer's.
         sample_batch: Shows the shapes. By default it is the first batch, which is not trained on.
         export_prefix: Sets this task's metrics apart from those of other tasks.
+        augmentation: A layer such as `MixUp`, which changes the first items of each batch before
+            the model gets it, inside the compiled step. It keeps their shapes, and has no weights
+            or state. Evaluation and checkpoints know nothing of it.
     """
 
     # The number that the schedule and the optimizer get for the first step of a run.
@@ -98,8 +101,12 @@ class TrainTask(_Task):
         loss_name: str | None = None,
         sample_batch: Tree = None,
         export_prefix: str | None = None,
+        *,
+        augmentation: Layer | None = None,
     ) -> None:
         _require_instance("loss_layer", loss_layer, Layer, "tl.CrossEntropyLoss()")
+        if augmentation is not None:
+            _require_instance("augmentation", augmentation, Layer, "tl.MixUp()")
         optimizer = as_optimizer(optimizer)
         if lr_schedule is not None and not callable(lr_schedule):
             raise TypeError(f"lr_schedule must be a function, such as `constant({lr_schedule})`.")
@@ -108,6 +115,7 @@ class TrainTask(_Task):
         self._n_steps_per_checkpoint = n_steps_per_checkpoint
         self._n_steps_per_permanent_checkpoint = n_steps_per_permanent_checkpoint
         self._loss_name = loss_name or loss_layer.name
+        self._augmentation = augmentation
 
     @property
     def loss_layer(self) -> Layer:
@@ -118,6 +126,11 @@ class TrainTask(_Task):
     def loss_name(self) -> str:
         """The loss's name in the history."""
         return self._loss_name
+
+    @property
+    def augmentation(self) -> Layer | None:
+        """What changes each batch inside the step, if anything."""
+        return self._augmentation
 
     @property
     def optimizer(self) -> Optimizer:
