@@ -10,11 +10,13 @@ from stackwise.compat import hooks as _hooks
 from stackwise.process import cache_compilations, tune_allocator
 
 if TYPE_CHECKING:
+    from stackwise.runs.comparison import compare
     from stackwise.trained import TrainedRun, load
 
 __all__ = [
     "TrainedRun",
     "cache_compilations",
+    "compare",
     "compat",
     "config",
     "data",
@@ -38,6 +40,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("TrainedRun", "load"):
         return getattr(importlib.import_module("stackwise.trained"), name)
+    if name == "compare":
+        return importlib.import_module("stackwise.runs.comparison").compare
     return importlib.import_module(f"{__name__}.{name}")
 
 

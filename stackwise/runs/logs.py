@@ -4,12 +4,18 @@ import collections
 import json
 import math
 from pathlib import Path
+from typing import TypeAlias
 
 from stackwise.checkpoints.files import append, content_of, replacing
 from stackwise.runs import events
 from stackwise.runs.history import history_key
+from stackwise.text_files import read_lines
 
 METRICS_FILE = "metrics.jsonl"
+# The metrics that say how training goes, and not how good the model is.
+DIAGNOSTICS = ("gradients_l2", "learning_rate", "steps_per_second", "weights_l2")
+
+Curves: TypeAlias = dict[str, dict[int, float]]  # By metric, and then by step.
 
 
 class MetricLogs:
@@ -51,6 +57,24 @@ class MetricLogs:
     def close(self) -> None:
         """Ends the event files, whose last write may have failed; a later write starts new ones."""
         self._event_files.clear()
+
+
+def read_curves(path: Path) -> Curves:
+    """Returns what a `metrics.jsonl` holds, with NaN for a value that was not finite."""
+    curves: Curves = {}
+    for number, line in enumerate(read_lines(path), 1):
+        try:
+            values = json.loads(line)
+            step = values.pop("step")
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            if line.strip() and line.endswith("\n"):  # Otherwise a run is still writing it.
+                raise ValueError(
+                    f"{path}:{number}: this is no line of metrics. Remove it."
+                ) from error
+            continue
+        for name, value in values.items():
+            curves.setdefault(name, {})[step] = math.nan if value is None else value
+    return curves
 
 
 def _drop_lines_after(step: int, path: Path) -> None:

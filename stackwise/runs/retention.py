@@ -14,6 +14,11 @@ def at_first_and_every(n_steps: int | None) -> StepPredicate:
     return lambda step: bool(n_steps and (step == 1 or step % n_steps == 0))
 
 
+def best_basename(word: str, metric: str) -> str:
+    """Returns the name, without a suffix, of the 'lowest' or 'highest' checkpoint by a metric."""
+    return f"{word}_{metric.removeprefix('eval/').replace('/', '_')}"
+
+
 class Retention:
     """Names the latest, the permanent and the best-so-far checkpoints."""
 
@@ -41,7 +46,7 @@ class Retention:
         names = [f"model_{step}"] if self._permanent_at(step) else []
         for word, metric, sign in self._watched:
             if _is_best(step, history.get(*history_key(metric)), sign):
-                names.append(f"{word}_{metric.removeprefix('eval/').replace('/', '_')}")
+                names.append(best_basename(word, metric))
         return [*names, "model"] if self._latest_at(step) else names
 
 

@@ -9,9 +9,11 @@ from stackwise.checkpoints.files import replacing
 from stackwise.config import registry, writing
 from stackwise.config.statements import Assignment, read_text
 from stackwise.errors import ConfigError
+from stackwise.text_files import read_lines
 
 FILE_NAME = "config.gin"
 TRAIN = "trax.supervised.trainer_lib.train"
+FROM_PYTHON = "(from Python)"  # What `read_settings` gives for a value that the file lacks.
 
 _MISSING = "# Set from Python, and so missing here: "
 
@@ -32,6 +34,18 @@ def write_config(folder: Path, text: str) -> None:
     """Writes the file atomically."""
     with replacing(folder / FILE_NAME) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def read_settings(path: Path) -> dict[str, str]:
+    """Returns the text of each value in a saved file, by what it sets. Nothing is imported."""
+    settings = {}
+    for line in _unwrapped("".join(read_lines(path))):
+        name, equals, value = line.partition("=")
+        if line.startswith(_MISSING):
+            settings |= dict.fromkeys(line.removeprefix(_MISSING).split(", "), FROM_PYTHON)
+        elif equals and not line.startswith("#"):
+            settings[name.strip()] = value.strip()
+    return settings
 
 
 def warn_about_unsaved_bindings() -> None:
@@ -76,10 +90,14 @@ def warn_about_changes(saved_text: str, seed: int, checked_paths: Sequence[str] 
 
 def _settings_in(text: str) -> dict[str, str]:
     """Returns each statement on one line, by what it sets."""
-    lines = re.sub(r"(?: \\)?\n +", " ", text).splitlines()
+    lines = _unwrapped(text)
     settings = {x.partition(" = ")[0]: x for x in lines if x and not x.startswith("#")}
     settings.pop(f"{registry.short_name(TRAIN)}.steps", None)
     return settings
+
+
+def _unwrapped(text: str) -> list[str]:
+    return re.sub(r"(?: \\)?\n +", " ", text).splitlines()
 
 
 def _value(statement: str) -> object:

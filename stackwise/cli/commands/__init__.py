@@ -4,6 +4,7 @@ import argparse
 from typing import Protocol
 
 from stackwise.cli.commands import (
+    compare,
     configs,
     evaluate,
     export,
@@ -33,6 +34,7 @@ COMMANDS: dict[str, Command] = {
     "generate": generate,
     "summary": summary,
     "plot": plot,
+    "compare": compare,
     "export": export,
     "run": run,
     "configs": configs,

@@ -27,6 +27,8 @@ def plain_cell(cell: Any) -> Any:
         return cell
     if isinstance(cell, np.float32):
         return float(np.format_float_scientific(cell))  # Its shortest decimal form.
+    if isinstance(cell, decimal.Decimal) and cell.as_tuple().exponent == 0:
+        return int(cell)  # Databases export integers so, and a float would round a long one.
     if isinstance(cell, (np.floating, decimal.Decimal)):
         return float(cell)
     if (

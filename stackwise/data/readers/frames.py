@@ -61,6 +61,8 @@ def arrow_frame(schema: "pyarrow.Schema", batches: Iterable["pyarrow.RecordBatch
 
 
 def _pandas_frame(table: "pandas.DataFrame") -> Frame:
+    if named := [x for x in table.index.names if x is not None and x not in table.columns]:
+        table = table.reset_index(named)  # As after `set_index`; its levels are columns too.
     # NumPy's dtype tells float32 whether a column is nullable, categorical or Arrow's.
     are_float32 = [x.to_numpy().dtype == np.float32 for _, x in table.head(0).items()]
     return _frame(table.columns, are_float32, table.itertuples(index=False, name=None))

@@ -74,6 +74,8 @@ def named_rows(records: Iterator[Record], columns: Sequence[str], advice: str) -
         if _look_like_data(header) or any(map(str.isdigit, columns)):
             raise ValueError(f"{error} {_NO_HEADER}") from None
         raise
+    if _are_meant_as_places(columns, header):
+        warnings.warn(f"{place}: this is read as the header. {_NO_HEADER}", stacklevel=2)
     normalised_header = list(map(normalised_name, header))
     for place, cells in records:
         row = _row(place, cells, names, "the header names", advice)
@@ -107,6 +109,14 @@ def _row(place: str, cells: list[Any], names: Sequence[str], measure: str, advic
 
 def _is_filled(cell: object) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _are_meant_as_places(columns: Sequence[str], header: Sequence[str]) -> bool:
+    """Tells whether a column such as "2" may have matched a cell of data by chance."""
+    places = {str(i + 1) for i in range(len(header))}
+    numbers = [int(name) for name in map(str.strip, header) if name == "0" or name in places]
+    are_counted = len(numbers) > 1 and all(b == a + 1 for a, b in itertools.pairwise(numbers))
+    return not places.isdisjoint(columns) and not are_counted
 
 
 def _look_like_data(names: Iterable[str]) -> bool:

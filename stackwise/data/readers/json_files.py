@@ -17,7 +17,17 @@ _ADVICE = "Write one {...} on each line, or one array [{...}, {...}] in a file n
 def json_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
     """Yields the objects of an array if the file starts with one, and else those of its lines."""
     start = next(filter(None, map(str.strip, file.pieces(_LONGEST_PIECE))), "")
-    return _array_rows(file, columns) if start.startswith("[") else json_lines_rows(file, columns)
+    if start.startswith("["):
+        yield from _array_rows(file, columns)
+        return
+    rows = json_lines_rows(file, columns)
+    first = list(itertools.islice(rows, 2))
+    if len(first) == 1 and all(isinstance(cell, dict) for cell in first[0].cells.values()):
+        raise ValueError(
+            f"{first[0].place}: the file has an object for each column, and needs one for each "
+            "row. In pandas, write it with `to_json(path, orient='records')`."
+        )
+    yield from itertools.chain(first, rows)
 
 
 def json_lines_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
@@ -47,55 +57,53 @@ def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     cells = dict(pairs)
     if len(cells) < len(pairs):
         ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key[:30]!r} comes more than once")
+        raise _RepeatedKeyError(key)
     return cells
 
 
+class _Object(dict[str, Any]):
+    """What ijson fills, one key at a time."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self:
+            raise _RepeatedKeyError(key)
+        super().__setitem__(key, value)
+
+
+class _RepeatedKeyError(ValueError):
+    def __str__(self) -> str:
+        return f"the key {self.args[0][:30]!r} comes more than once"
+
+
 def _array_rows(file: TextFile, columns: Sequence[str]) -> Iterator[Row]:
-    for i, item in enumerate(_array_items(file)):
-        place = f"{file.name}, item {i}"
-        if not isinstance(item, _Pairs):
+    for i, (line_number, item) in enumerate(_array_items(file)):
+        place = f"{file.name}:{line_number}, item {i}"
+        if not isinstance(item, dict):
             raise ValueError(f"{place}: the item is no object. {_ADVICE}")
-        try:
-            cells = _with_dicts(item)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{place}: {error}. Mend or remove the item.") from error
-        row = row_with_columns(cells, columns, place)
+        row = row_with_columns(item, columns, place)
         for column in columns:
             require_whole_characters(row, column)
         yield row
 
 
-def _array_items(file: TextFile) -> Iterator[object]:
+def _array_items(file: TextFile) -> Iterator[tuple[int, object]]:
+    """Yields the line on which each item ends, and the item."""
     ijson = import_extra("ijson", "tables")
     items = ijson.sendable_list()
     # The backend in C turns half of a character into "?", and refuses integers beyond 64 bits.
-    backend = ijson.get_backend("python")
-    parser = backend.items_coro(items, "item", map_type=_Pairs, use_float=True)
+    parser = ijson.get_backend("python").items_coro(items, "item", map_type=_Object, use_float=True)
     line_number = 1
-    for piece in itertools.chain(file.pieces(_LONGEST_PIECE), [None]):
-        try:
-            parser.close() if piece is None else parser.send(piece.encode())
-        except (ijson.JSONError, json.JSONDecodeError) as error:
-            raise ValueError(
-                f"{file.name}:{line_number}: the file is not JSON ({error}). {_ADVICE}"
-            ) from error
-        line_number += piece is not None and piece.endswith("\n")
-        yield from items
-        items.clear()
-
-
-class _Pairs:
-    """An object as ijson builds it, with every key, even one that is repeated."""
-
-    def __init__(self) -> None:
-        self.pairs: list[tuple[str, Any]] = []
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.pairs.append((key, value))
-
-
-def _with_dicts(value: Any) -> Any:
-    if isinstance(value, _Pairs):
-        return _without_repeated_keys([(key, _with_dicts(x)) for key, x in value.pairs])
-    return list(map(_with_dicts, value)) if isinstance(value, list) else value
+    try:
+        for piece in file.pieces(_LONGEST_PIECE):
+            parser.send(piece.encode())
+            yield from ((line_number, item) for item in items)
+            items.clear()
+            line_number += piece.endswith("\n")
+        parser.close()
+    except _RepeatedKeyError as error:
+        raise ValueError(f"{file.name}:{line_number}: {error}. Remove one.") from error
+    except (ijson.JSONError, json.JSONDecodeError) as error:
+        raise ValueError(
+            f"{file.name}:{line_number}: the file is not JSON ({error}). {_ADVICE} In an array, "
+            "write null for NaN."
+        ) from error

@@ -14,7 +14,7 @@ _TRUTH_VALUES = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True) | dic
     ("false", "f", "no", "n", "0", "0.0"), False
 )
 _SEPARATOR = re.compile("[|;,]")
-_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+_ITEM_IN_BRACKETS = re.compile(r"""'([^']*)'|"([^"]*)"|([^|;,\s][^|;,]*)""")
 
 
 def is_missing(cell: object) -> bool:
@@ -46,7 +46,5 @@ def items_in(cell: Any) -> list[Any]:
         return []
     text = str(cell).strip()
     if text.startswith("[") and text.endswith("]"):  # As pandas writes a list to CSV.
-        text = text[1:-1]
-        if quoted := _QUOTED.findall(text):
-            return [single or double for single, double in quoted]
+        return ["".join(forms).strip() for forms in _ITEM_IN_BRACKETS.findall(text[1:-1])]
     return [item.strip() for item in _SEPARATOR.split(text) if item.strip()]

@@ -21,7 +21,8 @@ _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 _WHOLE_NUMBER = re.compile(r"[-+]?\d+(?=(\.0*)?$)")
 _CODE = re.compile(r"\n *0\d+ *\n")  # Among cells that are between line breaks.
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_UNIT = re.compile(r"\s*[$€£¥₹%]\s*")
+# Before the digits or after them. Taking it from between them would turn 5€50 into 550.
+_UNIT = re.compile(r"(?:^|(?<=^[-+\u2212]))\s*[$€£¥₹%]\s*|\s*[$€£¥₹%]\s*$")
 _USUAL_MARKS: list[Marks] = [
     *((".", mark) for mark in (None, ",", " ", "'")),
     *((",", mark) for mark in (None, ".", " ")),

@@ -39,19 +39,19 @@ _Cells: TypeAlias = "Sequence[ReadOnlyCell]"
 
 
 def workbook_rows(path: Path, columns: Sequence[str], *, header: bool) -> Iterator[Row]:
-    """Yields the rows of the first visible sheet that has the columns."""
+    """Yields the rows, hidden ones too, of the first visible sheet that has the columns."""
     with opened(path) as file:
         book = _Book(path, file)
-        sheets = [sheet for sheet in book.visible_sheets() if sheet.first_rows]
-        if not sheets:
+        filled = [sheet for sheet in book.sheets() if sheet.first_rows]
+        if not (sheets := [sheet for sheet in filled if sheet.is_visible]):
             raise ValueError(f"{path} is empty. It needs a visible sheet with a row per example.")
         suitable = (x for x in sheets if x.names(columns, header).has(columns))
         sheet = next(suitable, None) or sheets[0]
         found = sheet.names(columns, header)
-        if found.has(columns) and (others := [x.title for x in sheets if x is not sheet]):
+        if found.has(columns) and (others := [x.title for x in filled if x is not sheet]):
             warnings.warn(
                 f"{path}: only the sheet {sheet.title!r} is read, and not {abridged(others)}. To "
-                "read another, move it to the front.",
+                "read another, show it and move it to the front.",
                 stacklevel=2,
             )
         if found.n_above > sheet.first_rows[0].n_above:
@@ -73,9 +73,8 @@ class _Book:
             # Programs that cannot calculate ask for this, and may store 0 as each formula's value.
             self.awaits_calculation = any(b'fullCalcOnLoad="1"' in part for part in parts)
 
-    def visible_sheets(self) -> list["_Sheet"]:
-        sheets = self._values.worksheets
-        return [_Sheet(self, x.title) for x in sheets if x.sheet_state == "visible"]
+    def sheets(self) -> list["_Sheet"]:
+        return [_Sheet(self, x.title, x.sheet_state == "visible") for x in self._values.worksheets]
 
     def values(self, title: str) -> Iterator[tuple[int, _Cells]]:
         """Yields the number and the cells of each row of a sheet."""
@@ -118,8 +117,8 @@ class _Book:
 class _Sheet:
     """A sheet. Its `first_rows` are those that are not blank, of the ones that may be a header."""
 
-    def __init__(self, book: _Book, title: str) -> None:
-        self._book, self.title = book, title
+    def __init__(self, book: _Book, title: str, is_visible: bool) -> None:
+        self._book, self.title, self.is_visible = book, title, is_visible
         texts = ((n, [str(_value(cell)) for cell in cells]) for n, cells in book.values(title))
         filled = (Candidate(number - 1, row) for number, row in texts if filled_width(row))
         self.first_rows = list(itertools.islice(filled, ROWS_SEARCHED_FOR_HEADER))
