@@ -26,6 +26,7 @@ nav:
       - training.md
       - configs.md
       - own-data.md
+      - files.md
       - data.md
       - pretrained.md
       - inspecting.md

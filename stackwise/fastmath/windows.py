@@ -109,7 +109,7 @@ def _padding_pairs(
         pairs = [(0, 0)] * len(window)
     elif padding.upper() == "SAME":
         axes = zip(sizes, window, strides, strict=True)
-        totals = [max(0, (math.ceil(n / stride) - 1) * stride + k - n) for n, k, stride in axes]
+        totals = [max(0, (n - 1) // stride * stride + k - n) for n, k, stride in axes]
         pairs = [(total // 2, total - total // 2) for total in totals]
     else:
         raise ValueError(f"padding must be 'VALID', 'SAME' or pairs of numbers; got {padding!r}.")

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -94,7 +95,9 @@ def _array_items(file: TextFile) -> Iterator[tuple[int, object]]:
     parser = ijson.get_backend("python").items_coro(items, "item", map_type=_Object, use_float=True)
     line_number = 1
     try:
-        for piece in file.pieces(_LONGEST_PIECE):
+        # ijson lets go of what it has read only after a piece that ends outside a string.
+        parts = (re.split("(?<=})", piece) for piece in file.pieces(_LONGEST_PIECE))
+        for piece in filter(None, itertools.chain.from_iterable(parts)):
             parser.send(piece.encode())
             yield from ((line_number, item) for item in items)
             items.clear()

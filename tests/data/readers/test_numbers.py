@@ -3,7 +3,7 @@ import pytest
 from data.helpers import all_eval_rows, written
 
 from stackwise import data
-from stackwise.data.readers.numbers import NumberParser
+from stackwise.data.readers.numbers import NumberParser, number_marks
 
 
 def parsed(cells, **options):
@@ -84,3 +84,39 @@ def test_an_array_beyond_float32_is_refused_with_its_row(is_a_target):
     arrays = np.array([1, 2, 1e39]), np.ones(3)
     with pytest.raises(ValueError, match=r"row 2: .*too large for float32"):
         data.array_inputs(arrays[::-1] if is_a_target else arrays, regression=True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [("$1,200.50", 1200.5), ("-$5", -5), ("7 €", 7), ("12.5%", 0.125), (2**24 + 1, 2**24 + 1)],
+)
+def test_amounts(cell, expected):
+    assert NumberParser(thousands=",").amount(cell, "a", "a.csv:2") == expected
+
+
+@pytest.mark.parametrize("cell", ["5€50", "$", "$5%", "(5)", "£5"])
+def test_an_unclear_amount_or_one_in_another_currency_is_refused(cell):
+    parser = NumberParser()
+    parser.amount("5€" if "€" in cell else "$5", "a", "a.csv:2")
+    with pytest.raises(ValueError, match=r"a\.csv:3: 'a' holds"):
+        parser.amount(cell, "a", "a.csv:3")
+
+
+@pytest.mark.parametrize(
+    ("texts", "marks"),
+    [
+        (["1", "1.234"], (".", None)),
+        (["1,5", "1,234"], (",", None)),
+        (["1,234", "2.5"], (".", ",")),
+        (["1.234", "2,5"], (",", ".")),
+        (["1.234.567"], (",", ".")),
+        (["1 234"], (".", " ")),
+        (["1,234"], (".", None)),  # It could be either, so the parser refuses it.
+    ],
+)
+def test_the_marks_of_a_column(texts, marks):
+    assert number_marks(texts) == marks
+
+
+def test_the_usual_marks_settle_a_doubt():
+    assert number_marks(["1,234"], usual=(",", None)) == (",", None)
