@@ -36,7 +36,7 @@ def export(
         input_signature: The inputs, whose first axis is the batch; by default those of `init`.
         platforms: Where it can run.
         any_length: Whether each input of integers `[batch, length]` may have any length, up to the
-            model's `max_len`. The exported function refuses a longer one.
+            model's `max_len`. For a longer one, JAX raises a `ValueError` about shapes.
 
     Raises:
         ValueError: If `any_length` is set, and the model needs to know a length.

@@ -35,7 +35,7 @@ class Comparison:
         runs: The folders.
         settings: The values of each setting that differs, as gin writes them.
         metrics: Under 'last', the `step` and the metrics of the last evaluation. Under the name of
-            a best checkpoint, such as 'lowest_loss', those of the step at which its metric was best.
+            a best checkpoint, such as 'lowest_loss', those at the best step by its metric.
     """
 
     runs: list[str]
@@ -44,8 +44,9 @@ class Comparison:
 
     def table(self, width: int = 100) -> str:
         """Returns a column for each run, or a row if they are many, in blocks that fit `width`."""
-        parent = os.path.commonprefix([x.rstrip("/") for x in self.runs]).rfind("/") + 1
-        rows = [["", *(run[parent:] for run in self.runs)]]
+        parts = [run.rstrip(os.sep).rpartition(os.sep) for run in self.runs]
+        are_siblings = len({parent for parent, _, _ in parts}) == 1
+        rows = [["", *([name for _, _, name in parts] if are_siblings else self.runs)]]
         rows += [[name, *(x or "-" for x in values)] for name, values in self.settings.items()]
         rows += [
             [f"{moment}: {name}", *("-" if x is None else formatted(x) for x in values)]

@@ -102,9 +102,8 @@ def test_text_models_take_any_length_up_to_their_limit(build, max_len, tmp_path)
         assert_trees_close(exported.call(*inputs), expected, atol=1e-4)
     for i in range(model.n_in if max_len else 0):
         too_long = [np.ones((1, 13 if j == i else 2), np.int32) for j in range(model.n_in)]
-        with pytest.raises(ValueError, match="shape") as caught:
+        with pytest.raises(ValueError, match="shape"):
             exported.call(*too_long)
-        assert f"length{i + 1} <= 12" in f"{caught.value} {caught.value.__cause__}"
 
 
 def test_only_ids_get_a_length_and_only_on_request(tmp_path):

@@ -7,7 +7,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from stackwise.data.readers.rows import Row, distinct_names, match_columns, normalised_name
+from stackwise.data.readers.rows import (
+    Row,
+    abridged,
+    distinct_names,
+    match_columns,
+    normalised_name,
+)
 
 ROWS_SEARCHED_FOR_HEADER = 50
 _MOST_WORDS_IN_A_NAME = 4
@@ -89,7 +95,18 @@ def numbered_rows(records: Iterator[Record], columns: Sequence[str], advice: str
     if (first := next(records, None)) is None:
         return
     place, cells = first
-    names = match_columns([str(i + 1) for i in range(len(cells))], columns, place)
+    names = [str(i + 1) for i in range(len(cells))]
+    if unknown := [column for column in columns if column not in names]:
+        raise ValueError(
+            f"{place}: there is no column {unknown[0]!r}; without a header, the first row's cells "
+            f"are the columns {abridged(names)}. Name one of those, or remove any lines above "
+            "the data."
+        )
+    if filled_width(cells) == 1 < len(cells):
+        warnings.warn(
+            f"{place}: this looks like a title, but is read as data. If it is one, remove it.",
+            stacklevel=2,
+        )
     for place, cells in itertools.chain([first], records):
         yield _row(place, cells, names, "the first row has", advice)
 

@@ -19,6 +19,12 @@ def test_a_single_column_and_a_single_row_need_no_header(tmp_path):
     assert list(data.read_table(row, "2", header=False)) == [("2",)]
 
 
+def test_without_a_header_a_title_is_data_but_not_silently(tmp_path):
+    with pytest.warns(UserWarning, match="a.csv:1: this looks like a title"):
+        rows = data.read_table(written(tmp_path, "a.csv", "Report,\na,1\n"), "1", header=False)
+    assert list(rows) == [("Report",), ("a",)]
+
+
 def test_a_choice_between_two_delimiters_is_reported(tmp_path):
     path = written(tmp_path, "a.csv", "1,5;2\n3,5;4\n")
     with pytest.warns(UserWarning, match="split at ';', though ',' would fit"):
@@ -29,7 +35,7 @@ def test_a_choice_between_two_delimiters_is_reported(tmp_path):
     ("content", "column", "header", "message"),
     [
         ("a,1\nb,2\nc,3,4\n", "1", False, "a.csv:3: the row has 3 cell.*the first row has 2"),
-        ("a,1\n", "3", False, "no column '3' among '1', '2'"),
+        ("a,1\n", "3", False, "no column '3'; .* '1', '2'. .* remove any lines above"),
         ("\n", "1", False, "is empty. It needs a row"),
         ("a,1.5\nb,2.5\n", "label", True, "no column 'label'.*pass --no-header"),
         ("a,b\nc,d\n", "2", True, "no column '2'.*pass --no-header"),

@@ -23,7 +23,7 @@ def book_of(**sheets):
 
 @pytest.fixture
 def read(tmp_path):
-    """Saves a workbook, with a change to its XML as another program would write it, and reads it."""
+    """Saves a workbook, perhaps with its XML changed to another program's, and reads it."""
 
     def read(book, columns=("x", "y"), change=None, **options):
         book.save(tmp_path / "saved")
@@ -58,7 +58,7 @@ def test_other_sheets_are_named_even_if_hidden(read):
 
 
 def test_without_a_header_the_widest_row_counts(read):
-    assert read(book_of(data=[[1], [2, "b"]]), ["1", "2"], header=False) == [(1, ""), (2, "b")]
+    assert read(book_of(data=[[1, 2], [3, 4, 5]]), "3", header=False) == [("",), (5,)]
 
 
 def test_a_wrong_size_in_the_file_drops_nothing(read):
