@@ -7,7 +7,13 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from stackwise.data.readers.rows import Row, distinct_names, match_columns, normalised_name
+from stackwise.data.readers.rows import (
+    Row,
+    abridged,
+    distinct_names,
+    match_columns,
+    normalised_name,
+)
 
 ROWS_SEARCHED_FOR_HEADER = 50
 _MOST_WORDS_IN_A_NAME = 4
@@ -74,6 +80,8 @@ def named_rows(records: Iterator[Record], columns: Sequence[str], advice: str) -
         if _look_like_data(header) or any(map(str.isdigit, columns)):
             raise ValueError(f"{error} {_NO_HEADER}") from None
         raise
+    if _are_meant_as_places(columns, header):
+        warnings.warn(f"{place}: this is read as the header. {_NO_HEADER}", stacklevel=2)
     normalised_header = list(map(normalised_name, header))
     for place, cells in records:
         row = _row(place, cells, names, "the header names", advice)
@@ -87,7 +95,18 @@ def numbered_rows(records: Iterator[Record], columns: Sequence[str], advice: str
     if (first := next(records, None)) is None:
         return
     place, cells = first
-    names = match_columns([str(i + 1) for i in range(len(cells))], columns, place)
+    names = [str(i + 1) for i in range(len(cells))]
+    if unknown := [column for column in columns if column not in names]:
+        raise ValueError(
+            f"{place}: there is no column {unknown[0]!r}; without a header, the first row's cells "
+            f"are the columns {abridged(names)}. Name one of those, or remove any lines above "
+            "the data."
+        )
+    if filled_width(cells) == 1 < len(cells):
+        warnings.warn(
+            f"{place}: this looks like a title, but is read as data. If it is one, remove it.",
+            stacklevel=2,
+        )
     for place, cells in itertools.chain([first], records):
         yield _row(place, cells, names, "the first row has", advice)
 
@@ -107,6 +126,14 @@ def _row(place: str, cells: list[Any], names: Sequence[str], measure: str, advic
 
 def _is_filled(cell: object) -> bool:
     return not isinstance(cell, str) or bool(cell.strip())
+
+
+def _are_meant_as_places(columns: Sequence[str], header: Sequence[str]) -> bool:
+    """Tells whether a column such as "2" may have matched a cell of data by chance."""
+    places = {str(i + 1) for i in range(len(header))}
+    numbers = [int(name) for name in map(str.strip, header) if name == "0" or name in places]
+    are_counted = len(numbers) > 1 and all(b == a + 1 for a, b in itertools.pairwise(numbers))
+    return not places.isdisjoint(columns) and not are_counted
 
 
 def _look_like_data(names: Iterable[str]) -> bool:
