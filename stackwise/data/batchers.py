@@ -10,7 +10,7 @@ import numpy as np
 from stackwise.data.fields import Field, SequenceField
 from stackwise.data.fields.text import padded_lengths
 from stackwise.data.stages.batching import Group, bucket_by_length
-from stackwise.data.stages.pipelines import Map, Serial
+from stackwise.data.stages.pipelines import Map, Serial, Stage
 from stackwise.data.streams.positions import Stream
 from stackwise.data.streams.sources import FromSequence, cycled
 from stackwise.data.streams.spooling import LazySequence, in_chunks, spooled_bytes
@@ -60,7 +60,7 @@ class Batcher:
 
 
 class SequenceBatcher(Batcher):
-    """Makes batches `(source ids, target ids, weights)`, in training of texts of similar lengths."""
+    """Makes batches `(source ids, target ids, weights)`, in training bucketed by length."""
 
     def train_stream(self, rows: Rows, seed: int) -> Stream:
         """Each bucket has one shape, so that the step is compiled only a few times."""
@@ -181,7 +181,7 @@ class _Groups:
         return [[self._rows[int(i)] for i in self._order[starts + x]] for x in (first, second)]
 
 
-def _shuffled(rows: Rows, seed: int) -> Callable[..., Stream]:
+def _shuffled(rows: Rows, seed: int) -> Stage:
     # Every option is given, so that gin's bindings for other pipelines do not apply.
     return FromSequence(rows, shuffle=True, seed=seed, per_process=False)
 

@@ -74,9 +74,12 @@ class Examples:
         lines = [("column", "kind", ""), *_shortened(lines), *_shortened(left_out)]
         if (target := self.batcher.target).columns:
             lines.append(_line(target, f"target: {target.kind}"))
-        lines = [(" ".join(name.split())[:_LONGEST_NAME], *rest) for name, *rest in lines]  # type: ignore[misc]
-        widths = [max(len(line[i]) for line in lines) for i in (0, 1)]
-        table = [f"{a:<{widths[0]}}  {b:<{widths[1]}}  {c}".rstrip() for a, b, c in lines]
+        names = [" ".join(name.split())[:_LONGEST_NAME] for name, _, _ in lines]
+        widths = max(map(len, names)), max(len(kind) for _, kind, _ in lines)
+        table = [
+            f"{name:<{widths[0]}}  {kind:<{widths[1]}}  {details}".rstrip()
+            for name, (_, kind, details) in zip(names, lines, strict=True)
+        ]
         counts = f"{len(self.training):,} rows to train on, and {len(self.others):,} held out."
         return "\n".join([*table, f"{counts} {self.batcher.describe(self.training)}".rstrip()])
 

@@ -43,7 +43,7 @@ def label_scores(
 def area_under_roc(are_true: np.ndarray, chances: np.ndarray) -> float:
     """Returns how often a true row has a higher chance than a false one. A tie counts half."""
     of_true, of_false = chances[are_true], np.sort(chances[~are_true])
-    below, up_to = (np.searchsorted(of_false, of_true, side).sum() for side in ("left", "right"))  # type: ignore[call-overload]
+    below, up_to = (np.searchsorted(of_false, of_true, side).sum() for side in ("left", "right"))
     return float((below + up_to) / 2 / len(of_true) / len(of_false))
 
 

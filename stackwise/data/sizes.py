@@ -52,7 +52,7 @@ def n_steps(
         epochs: The number of passes.
         at_least: Gives a small data set more passes, since learning takes a number of steps.
         at_most: Gives a large one fewer.
-        share: The part of those steps to return, rounded down, such as 0.05 for a warm-up.
+        share: The part of those steps to return, such as 0.05 for a warm-up. It is never all.
     """
     epoch = run_files.current_files().epoch
     if epoch is None:
@@ -63,6 +63,9 @@ def n_steps(
         )
     if not (isinstance(epochs, (int, float)) and 0 < epochs < math.inf):
         raise ValueError(f"epochs must be a positive number; got {epochs!r}.")
+    if not 0 <= share <= 1:
+        raise ValueError(f"share must lie between 0 and 1; got {share!r}.")
     n_examples, batch_size = epoch()
     steps = max(math.ceil(round(epochs * n_examples / batch_size, 6)), at_least)
-    return math.floor(share * min(steps, at_most or steps))
+    steps = min(steps, at_most or steps)
+    return steps if share == 1 else min(math.ceil(share * steps), steps - 1)

@@ -6,6 +6,7 @@ from functools import partial
 from stackwise import layers as tl
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
+from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
@@ -37,7 +38,7 @@ def TableModel(
         n_images: The number of inputs after the first, each of which gets its `ImageFeatures`.
         mode: 'train' or 'eval'.
     """
-    towers = [[], *(ImageFeatures(mode=mode) for _ in range(n_images))]
+    towers: list[Layers] = [[], *(ImageFeatures(mode=mode) for _ in range(n_images))]
     return tl.Serial(
         [tl.Parallel(*towers), tl.Concatenate(len(towers), axis=-1)] if n_images else [],
         tl.Ensemble(partial(_hidden_layers, widths, dropout, mode), n_members),

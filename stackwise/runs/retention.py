@@ -16,7 +16,7 @@ def at_first_and_every(n_steps: int | None) -> StepPredicate:
 
 def best_basename(word: str, metric: str) -> str:
     """Returns the name, without a suffix, of the 'lowest' or 'highest' checkpoint by a metric."""
-    return f"{word}_{metric.removeprefix('eval/').replace('/', '_')}"
+    return f"{word}_{full_metric_name(metric).removeprefix('eval/').replace('/', '_')}"
 
 
 class Retention:
@@ -48,11 +48,6 @@ class Retention:
             if _is_best(step, history.get(*history_key(metric)), sign):
                 names.append(best_basename(word, metric))
         return [*names, "model"] if self._latest_at(step) else names
-
-
-def best_basename(word: str, metric: str) -> str:
-    """Returns the name, without a suffix, of the checkpoint with a metric's 'lowest' or 'highest'."""
-    return f"{word}_{full_metric_name(metric).removeprefix('eval/').replace('/', '_')}"
 
 
 def _is_best(step: int, values: list[tuple[int, float]], sign: int) -> bool:

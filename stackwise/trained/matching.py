@@ -41,7 +41,7 @@ class Matcher(Predictor):
             raise ValueError("A search needs one column of texts. Name it with --input-column.")
         if among is None and len(vectors) < 2:
             raise ValueError("There is no other text to find. Give those to search with --among.")
-        rows, similarities = _nearest(vectors, among and among._unit_vectors())
+        rows, similarities = _nearest(vectors, None if among is None else among._unit_vectors())
         candidates = (among or self).examples
         (column,), cells = candidates.batcher.inputs[0].columns, candidates.cells
         for i, similarity in zip(map(int, rows), map(float, similarities), strict=True):
@@ -49,7 +49,7 @@ class Matcher(Predictor):
             yield {"prediction": cells[i][column], "similarity": similarity, "row": i, **others}
 
     def scores(self) -> Scores:
-        """Returns how often the nearest text is a match; and the AUC, if some pairs do not match."""
+        """Returns how often the nearest text is a match; and the AUC, if some pairs are none."""
         vectors = self._unit_vectors()
         labels = np.hstack([self.target.encode(x) for x in in_chunks(self.examples.targets)])
         if not self.has_pairs:

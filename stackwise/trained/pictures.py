@@ -41,7 +41,7 @@ def plot_predictions(predictor: Predictor, path: Path) -> None:
 def confusions(
     truths: np.ndarray, predictions: np.ndarray, names: list[str]
 ) -> tuple[np.ndarray, list[str]]:
-    """Returns the counts `[true, predicted]` and their labels, of which the rarest may be merged."""
+    """Returns the counts `[true, predicted]` and their labels; the rarest may be merged."""
     ids = np.arange(len(names))
     if len(names) > _MOST_LABELS:
         counts = np.bincount(truths, minlength=len(names))

@@ -128,7 +128,7 @@ class TrainedRun:
     def evaluate(
         self, source: Source | None = None, **reading: Unpack[ReadingOptions]
     ) -> dict[str, float]:
-        """Returns the run's metrics and its task's scores, on labelled rows or on its held-out ones.
+        """Returns the run's metrics and its task's scores, on labelled rows or its held-out ones.
 
         If the run's own data has changed, there is a warning.
         """
@@ -178,7 +178,7 @@ class TrainedRun:
             return len(examples.cells)
 
     def embed(self, source: Source, **reading: Unpack[ReadingOptions]) -> np.ndarray:
-        """Returns a vector for each row, as float32 `[n_rows, depth]`, mapped from a temporary file.
+        """Returns a vector for each row: float32 `[n_rows, depth]`, mapped from a temporary file.
 
         It is what the model's last layer with weights gets. For `seq2seq` it is the mean of the
         encoder's outputs. For matching it is the tower's output, and two columns give `[n_rows, 2,

@@ -121,7 +121,7 @@ class CategoryField(Field[str]):
             return {}
         ids = np.fromiter(map(self._ids.__getitem__, values), np.int32)
         likeliest = logits.argmax(axis=1)
-        totals = np.hstack([np.logaddexp.reduce(x, 1, float) for x in in_chunks(logits)])  # type: ignore[arg-type]
+        totals = np.hstack([np.logaddexp.reduce(x, 1, float) for x in in_chunks(logits)])
         counted, prefix = ([1], "") if len(self.names) == 2 else (range(len(self.names)), "macro_")
         labels = ((ids == i, likeliest == i, logits[:, i] - totals) for i in counted)
         return {"accuracy": float(np.mean(ids == likeliest)), **label_scores(labels, prefix)}

@@ -44,6 +44,8 @@ class ImageField(Field[np.ndarray]):
         shape: `(height, width, channels)`, with 1 channel for grey or 3 for RGB.
     """
 
+    kind = "image"
+
     def __init__(self, column: str, *, shape: tuple[int, int, int]) -> None:
         super().__init__(column)
         if np.shape(shape) != (3,) or shape[2] not in (1, 3):

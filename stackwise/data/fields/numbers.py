@@ -68,7 +68,7 @@ class NumberField(Field[np.ndarray]):
             return {}
         targets, predictions = (
             spooled_bytes(np.asarray(x, float).tobytes() for x in chunks).view(float)
-            for chunks in (in_chunks(values), map(self.in_own_unit, in_chunks(outputs)))  # type: ignore[arg-type]
+            for chunks in (in_chunks(values), map(self.in_own_unit, in_chunks(outputs)))
         )
         n = outputs[0].size
         return regression_scores((targets[i::n], predictions[i::n]) for i in range(n))
@@ -94,7 +94,8 @@ class StandardizedField(NumberField):
 
     def load(self, learned: Json) -> None:
         """Takes up those."""
-        self._mean, self._deviation = np.array(learned["mean"]), np.array(learned["deviation"])
+        self._mean: np.ndarray = np.array(learned["mean"])
+        self._deviation: np.ndarray = np.array(learned["deviation"])
 
     def describe(self) -> str:
         """Returns them, for a single number."""
@@ -112,7 +113,7 @@ class StandardizedField(NumberField):
 
     def encode(self, values: Sequence[np.ndarray]) -> np.ndarray:
         """Returns the standardised numbers."""
-        return ((np.array(values, float) - self._mean) / self._deviation).astype(np.float32)
+        return np.asarray((np.array(values, float) - self._mean) / self._deviation, np.float32)
 
     def in_own_unit(self, outputs: np.ndarray) -> np.ndarray:
         """Undoes the scaling."""
@@ -121,7 +122,7 @@ class StandardizedField(NumberField):
             raise ValueError(
                 f"The model must give {len(self._mean)} number(s); it gives {numbers.shape[1]}."
             )
-        return numbers * self._deviation + self._mean
+        return np.asarray(numbers * self._deviation + self._mean)
 
     def _number_in(self, cell: object, place: str) -> float | np.ndarray:
         read = self._parser.array if is_a_list(cell) else self._parser.amount

@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -112,7 +112,7 @@ def padded_lengths(longest: int) -> list[int]:
     return [*(x for x in powers if _SHORTEST_PADDING <= x < longest), longest]
 
 
-def padded_ids(rows: Sequence[Sized], longest: int) -> np.ndarray:
+def padded_ids(rows: Sequence[list[int] | np.ndarray], longest: int) -> np.ndarray:
     """Returns rows of ids as one array, of the first of `padded_lengths` that holds them all."""
     needed = max(map(len, rows))
     ids = np.zeros((len(rows), next(x for x in padded_lengths(longest) if x >= needed)), np.int32)

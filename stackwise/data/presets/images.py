@@ -50,9 +50,9 @@ def image_inputs(
     if len(columns := as_names(input_columns)) != 1:
         raise ValueError(f"Name one column of images; got {columns}. For more, use `table`.")
     source = require_a_source(source)
-    is_a_path = isinstance(source, (str, os.PathLike))
-    if files.purpose == "training" and is_a_path and local_path(source, "The data").is_dir():  # type: ignore[arg-type]
-        source, validation = split_folders(local_path(source, "The data"))  # type: ignore[arg-type]
+    path = local_path(source, "The data") if isinstance(source, (str, os.PathLike)) else None
+    if files.purpose == "training" and path is not None and path.is_dir():
+        source, validation = split_folders(path)
         eval_source = validation if eval_source is None else eval_source
 
     reading = Reading(encoding, header, has_images=True)

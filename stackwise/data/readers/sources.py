@@ -59,6 +59,7 @@ class Reading:
         path = local_path(source, "The data")
         if self.has_images and is_image_source(path):
             return image_rows(path, inputs[0], next(iter(needed), None))
+        rows: Iterator[Row]
         if self.names and not self.header:
             numbered = table_rows(path, [], self.encoding, header=False)
             rows = (self._named(row, [*inputs, *needed], labels) for row in numbered)

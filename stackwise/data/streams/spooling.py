@@ -4,11 +4,12 @@ import contextlib
 import pickle
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 Item = TypeVar("Item")
+Sliceable = TypeVar("Sliceable", Sequence[Any], np.ndarray)
 
 _FEWEST_SAMPLED, _MOST_SAMPLED, _MOST_CELLS = 2_000, 50_000, 1_000_000
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -45,7 +46,7 @@ def sample_of(items: Sequence[Item], cells_per_item: int = 1) -> list[Item]:
     return [items[int(i)] for i in indices]
 
 
-def in_chunks(items: Sequence[Item], size: int = 1024) -> Iterator[Sequence[Item]]:
+def in_chunks(items: Sliceable, size: int = 1024) -> Iterator[Sliceable]:
     """Yields all the items, `size` at a time."""
     return (items[start : start + size] for start in range(0, len(items), size))
 

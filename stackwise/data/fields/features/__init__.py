@@ -1,1 +1,1 @@
-"""Fields for the columns of a table. Each gives float32 `[batch, n]`, and `TableField` joins them."""
+"""Fields for the columns of a table. Each gives `[batch, n]`, and `TableField` joins them."""

@@ -119,8 +119,14 @@ def field_of_kind(
             return DateFeatures(column, kind.partition(":")[2] or None, n_bins)
         case "vector":
             return StandardizedField(column)
-    plain = {"boolean": BooleanFeatures, "category": CategoryFeatures, "set": SetFeatures}
-    return (plain | {"text": WordFeatures})[name](column)
+        case "boolean":
+            return BooleanFeatures(column)
+        case "set":
+            return SetFeatures(column)
+        case "text":
+            return WordFeatures(column)
+        case _:
+            return CategoryFeatures(column)
 
 
 def _date_kind(column: str, formats: Sequence[str | None], example: str) -> str:

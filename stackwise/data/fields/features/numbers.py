@@ -16,8 +16,8 @@ class NumberFeatures(Field[float]):
     """Encodes a number by its scaled value, and by its place among the column's quantiles.
 
     The first feature is `asinh((x - median) / spread)`, which is linear near the median and tames
-    a long tail. Each of the others rises from -1/2 to 1/2 across one bin of the quantiles, so that a
-    model can bend anywhere, however skewed the column is. A missing number counts as the median,
+    a long tail. Each of the others rises from -1/2 to 1/2 across one bin of the quantiles, so that
+    a model can bend anywhere, however skewed the column is. A missing number counts as the median,
     and sets one more feature if training had any.
     """
 
@@ -29,8 +29,9 @@ class NumberFeatures(Field[float]):
 
     def parse(self, row: Row) -> float:
         """Returns the number, or NaN if it is missing."""
-        cell = row.cells.get(self.columns[0])
-        return math.nan if is_missing(cell) else self._parser.amount(cell, *self.columns, row.place)
+        (column,) = self.columns
+        cell = row.cells.get(column)
+        return math.nan if is_missing(cell) else self._parser.amount(cell, column, row.place)
 
     def fit(self, values: Sequence[float]) -> Json:
         """Returns the median, the spread, the edges of the bins, and the share that is missing."""

@@ -81,7 +81,7 @@ class CategoryFeatures(_Vocabulary):
 
 
 class SetFeatures(_Vocabulary):
-    """Encodes a list of labels, or a text in which a separator parts them, as a multi-hot vector."""
+    """Encodes a list of labels, or a text that lists them, as a multi-hot vector."""
 
     kind = "set"
 
