@@ -8,6 +8,7 @@ from pathlib import Path
 
 import gin
 import pytest
+from trained import tasks
 
 from stackwise import cli, config, interop
 
@@ -21,14 +22,14 @@ def blocks(page, language):
     )
 
 
-def downloads(page, language):
-    return "distilgpt2" in "".join(blocks(page, language))
+def is_slow(page, language):
+    return bool(re.search("distilgpt2|train seq2seq", "".join(blocks(page, language))))
 
 
 def pages_with(language):
-    """Returns the pages that have such examples. Those that download a model are slow."""
+    """Returns the pages that have such examples. Downloading or training many models is slow."""
     return [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * downloads(page, language))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow(page, language))
         for page in PAGES
         if blocks(page, language)
     ]
@@ -53,8 +54,13 @@ def test_commands_run(page, tmp_path, monkeypatch):
     skip_without_its_needs(examples := "".join(blocks(page, "sh")))
     monkeypatch.chdir(tmp_path)
     Path("my_text.txt").write_text("One line of a text.\n" * 300)
-    for name in ("reviews.csv", "new.csv"):
-        Path(name).write_text("text,label\n" + "Fine,good\nDull,bad\n" * 10)
+    Path("reviews.csv").write_text(
+        "text,label\n" + "".join(f"{i} stars,{i % 2}\n" for i in range(60))
+    )
+    tasks.write_csv("houses.csv", tasks.houses(30))
+    tasks.write_csv("dates.csv", [{"source": f"{i} May", "target": i} for i in range(60)])
+    if "photos" in examples:
+        tasks.write_images("photos", 20)
     for name in re.findall(r"\w+\.py", examples):
         Path(name).write_text("assert __name__ == '__main__'")
     monkeypatch.setattr("stackwise.compat.install", lambda: None)  # It would outlast the test.

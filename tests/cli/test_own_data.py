@@ -67,7 +67,7 @@ def test_from_a_table_to_predictions(stackwise, header, flags):
     status, output, errors = stackwise("predict", "run", "--data", "new.csv")
     assert (status, errors, [row["prediction"] for row in table(output)]) == (0, "", expected)
     write_reviews("new.csv", header, 35, {"good": WORDS["Good"]})
-    assert stackwise("eval", "run", "--data", "new.csv")[1].split()[2:] == [
+    assert stackwise("eval", "run", "--data", "new.csv")[1].split()[2:4] == [
         "eval/accuracy",
         "1.0000",
     ]
@@ -174,7 +174,7 @@ def test_the_advice_for_numeric_labels_works(stackwise):
         "--gin=text_classification_inputs.length=4",
         "--gin=BagOfTokens.dropout=0",
     )
-    assert "`regression=True`" in stackwise(*train)[2]
+    assert "`regression=True`" in stackwise(*train, "--task=classification")[2]
     bindings = [
         "--gin=text_classification_inputs.regression = True",
         "--gin=BagOfTokens.n_classes = 1",

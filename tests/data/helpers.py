@@ -38,7 +38,6 @@ def all_eval_rows(inputs):
 def fitted_and_encoded(field, cells):
     """Takes a field through its steps for one column of cells, and returns the batch."""
     values = [field.parse(Row(f"row {i}", {field.columns[0]: x})) for i, x in enumerate(cells)]
-    if field.file_name is not None:
-        field.load(field.fit(values))
+    field.load(field.fit(values))
     field.check(values)
     return field.encode(values)

@@ -55,7 +55,7 @@ def test_prediction_has_no_labels_and_keeps_the_cells(tmp_path):
     with RunFiles(texts, "prediction").in_use():
         inputs = data.array_inputs(table)
     assert_equal(list(inputs.eval_stream(1)), [(np.float32([[1.5]]),)])
-    assert list(inputs.cells) == [{"id": "first", "x": "1.5"}]
+    assert list(inputs.examples.cells) == [{"id": "first", "x": "1.5"}]
 
 
 def test_only_training_fits_a_field():

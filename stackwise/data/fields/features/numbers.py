@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ class NumberFeatures(Field[float]):
     """
 
     kind = "number"
+    _has_warned = False
 
     def __init__(self, column: str, parser: NumberParser, n_bins: int) -> None:
         super().__init__(column)
@@ -58,6 +60,16 @@ class NumberFeatures(Field[float]):
         """Returns the range of the training values."""
         ends = " to ".join(map(self._as_text, self._edges[[0, -1]]))
         return f"{ends}; {self._missing:.1%} missing" if self._missing else ends
+
+    def check(self, values: Sequence[float]) -> None:
+        """Warns of a missing number if the model has never met one."""
+        if not (self._missing or self._has_warned) and np.isnan(values).any():
+            self._has_warned = True
+            warnings.warn(
+                f"{self.columns[0]!r} has missing values, unlike the training rows. The model sees "
+                f"the median there, {self._as_text(self._median)}.",
+                stacklevel=2,
+            )
 
     def encode(self, values: Sequence[float]) -> np.ndarray:
         """Returns the features."""

@@ -29,14 +29,15 @@ def test_a_classifier_evaluates_and_predicts_in_its_labels():
     evaluation, table = RECORDED["image_classifier"]["printed"]
     run = stackwise.load("runs/image_classifier")
     metrics = {name: float(x) for name, x in map(str.split, evaluation.splitlines())}
-    assert run.evaluate() == pytest.approx(metrics, abs=1e-4)
+    first = run.evaluate()
+    assert {name: first[name] for name in metrics} == pytest.approx(metrics, abs=1e-4)
     rows = list(csv.DictReader(io.StringIO(table)))
     predictions = run.predict("images.npz")
     assert [x["prediction"] for x in predictions] == [row["prediction"] for row in rows]
     chances = [float(row["probability"]) for row in rows]
     assert_allclose([x["probability"] for x in predictions], chances, atol=1e-4)
-    assert run.evaluate() == pytest.approx(metrics, abs=1e-4)  # The other data is forgotten.
-    assert run.evaluate("images.npz") != pytest.approx(metrics, abs=1e-4)
+    assert run.evaluate() == first  # The other data is forgotten.
+    assert run.evaluate("images.npz") != pytest.approx(first, abs=1e-4)
 
 
 def test_the_model_is_in_eval_mode():
@@ -96,5 +97,9 @@ def test_a_run_stays_open_in_another_folder_and_guards_its_files(monkeypatch):
     assert len(run.predict("../table.csv")) == 16
     with pytest.raises(ValueError, match="which a run needs"):
         run.export("wrapped_optimizer/model.safetensors")
-    with pytest.raises(TypeError, match="must be the path of a file; got a list"):
-        run.predict([{"width": 1}])
+
+
+def test_rows_in_memory_are_read_like_those_of_a_file():
+    run = stackwise.load("runs/wrapped_optimizer")
+    rows = csv.DictReader(io.StringIO(Path("table.csv").read_text()))
+    assert run.predict(list(rows)) == run.predict("table.csv")
