@@ -1,7 +1,8 @@
 """Shows how the time and the memory of each shipped task grow when it has ten times the rows.
 
 It times `train` for one epoch and then `predict` on the same rows, less what both take for a few
-rows, which is mostly compiling. Memory is the peak of what is not mapped from files. It needs Linux.
+rows, which is mostly compiling. Memory is the peak of what is not mapped from files.
+It needs Linux.
 """
 
 import csv

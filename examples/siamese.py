@@ -42,7 +42,7 @@ loop = Loop(
 loop.run(300)
 
 typos = [misspelt(word) for word in held_out]
-queries, candidates = model((encode(typos), encode(held_out)))
+queries, candidates = loop.eval_model((encode(typos), encode(held_out)))
 matches = np.array(held_out)[(queries @ candidates.T).argmax(axis=1)]
 accuracy = np.mean(matches == held_out)
 print(*(f"{typo} -> {match}" for typo, match in zip(typos[:3], matches, strict=False)), sep="\n")

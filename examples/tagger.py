@@ -58,4 +58,5 @@ loop = Loop(
 loop.run(300)
 
 line = "greet('the world', times=2)  # say it twice"
-print(line, "".join(TAGS[tag] for tag in model(encode(line)[None])[0].argmax(-1)), sep="\n")
+tags = loop.eval_model(encode(line)[None])[0].argmax(-1)
+print(line, "".join(TAGS[tag] for tag in tags), sep="\n")

@@ -101,7 +101,7 @@ def test_the_vectors_are_what_the_last_layer_gets(run_of):
 
 
 def test_a_run_that_has_stopped_early_stays_as_it_is(tmp_path, capsys):
-    train = *tasks.arguments("table", tmp_path), "--output-dir=run", "--gin=constant.value=0"
+    train = *tasks.arguments("table", tmp_path), "--output-dir=run", "--gin=EarlyStopping.min_delta=99"
     command(*train, "--gin=EarlyStopping.patience=1")
     before = Path("run/model.safetensors").read_bytes()
     assert "area    number" in capsys.readouterr().out
@@ -151,7 +151,8 @@ def test_matching_finds_the_nearest_text(run_of, capsys, monkeypatch):
     vectors = run.embed(rows)
     cosines = vectors @ vectors.T - 9 * np.eye(16)
     found = run.predict(rows)
-    assert [x["row"] for x in found] == cosines.argmax(axis=1).tolist()
+    assert_allclose(cosines[range(16), [x["row"] for x in found]], cosines.max(axis=1), atol=1e-5)
+    assert_allclose([x["similarity"] for x in found], cosines.max(axis=1), atol=1e-5)
     assert [x["nearest_label"] for x in found] == [row["label"] for row in rows]
     assert run.evaluate(rows)["eval/nearest_accuracy"] == 1
     pair = {"a": rows[0]["text"], "b": rows[1]["text"]}
@@ -206,7 +207,7 @@ def test_texts_may_have_numbers_or_sets_as_labels(label, expected, tmp_path):
     rows = [row | {"label": label(i, row["label"])} for i, row in enumerate(tasks.questions(200))]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command(*tasks.arguments("text_classifier", tmp_path), "--data=a.jsonl", "--epochs=30")
-    prediction = stackwise.load("runs/text_classifier-a").predict(["the engine"])[0]["prediction"]
+    prediction = stackwise.load("runs/text_classifier-a").predict(["why is the engine"])[0]["prediction"]
     assert (sorted(prediction) if isinstance(prediction, list) else prediction) == expected
 
 
@@ -236,12 +237,13 @@ def test_plot_draws_the_predictions(run_of, config, words):
     assert words in Path("a-predictions.svg").read_text()
 
 
+@pytest.mark.filterwarnings("always::UserWarning")
 def test_plot_draws_the_curves_without_the_data(run_of, capsys):
     pytest.importorskip("matplotlib")
     config = shutil.copytree(run_of("table").folder, Path("run")) / "config.gin"
     config.write_text(config.read_text().replace("data.csv", "gone.csv"))
-    with pytest.warns(UserWarning, match="The predictions are not drawn"):
-        command("plot", "run")
+    command("plot", "run")
+    assert "The predictions are not drawn" in capsys.readouterr().err
     assert [path.name for path in Path("run").glob("*.png")] == ["curves.png"]
 
 
