@@ -60,7 +60,8 @@ def _limits(curves: list[dict[int, float]]) -> tuple[float, float] | None:
     Step 1 measures a model that has learnt nothing, and could flatten the rest. So it widens the
     range of the later steps by at most half.
     """
-    values, telling = [], []
+    values: list[float] = []
+    telling: list[float] = []
     for points in curves:
         finite = {step: x for step, x in points.items() if math.isfinite(x)}
         later = [x for step, x in finite.items() if step > 1]

@@ -38,7 +38,7 @@ def write_config(folder: Path, text: str) -> None:
 
 def read_settings(path: Path) -> dict[str, str]:
     """Returns the text of each value in a saved file, by what it sets. Nothing is imported."""
-    settings = {}
+    settings: dict[str, str] = {}
     for line in _unwrapped("".join(read_lines(path))):
         name, equals, value = line.partition("=")
         if line.startswith(_MISSING):
