@@ -1,6 +1,7 @@
 """JSON Lines, and JSON files that hold one array of objects."""
 
 import collections
+import contextlib
 import itertools
 import json
 import re
@@ -110,3 +111,6 @@ def _array_items(file: TextFile) -> Iterator[tuple[int, object]]:
             f"{file.name}:{line_number}: the file is not JSON ({error}). {_ADVICE} In an array, "
             "write null for NaN."
         ) from error
+    finally:
+        with contextlib.suppress(ijson.JSONError):  # If reading stops early, it misses the rest.
+            parser.close()
