@@ -18,6 +18,7 @@ from stackwise.data.readers.rows import (
 ROWS_SEARCHED_FOR_HEADER = 50
 _MOST_WORDS_IN_A_NAME = 4
 _NUMBER = re.compile(r"[-+]?[.,]?\d[-+\d.,:/ eE]*")  # Or a date.
+_UNIT = re.compile(r"-*|[(\[][^\d,'\"][^,]{0,12}[)\]]")  # Such as [kg], or a dash for none.
 _NO_HEADER = (
     'If the table has no header, pass --no-header (`header=False`); its columns are then "1", "2" '
     "and so on."
@@ -83,8 +84,14 @@ def named_rows(records: Iterator[Record], columns: Sequence[str], advice: str) -
     if _are_meant_as_places(columns, header):
         warnings.warn(f"{place}: this is read as the header. {_NO_HEADER}", stacklevel=2)
     normalised_header = list(map(normalised_name, header))
-    for place, cells in records:
+    for i, (place, cells) in enumerate(records):
         row = _row(place, cells, names, "the header names", advice)
+        if i == 0 and len(names) > 1 and all(_UNIT.fullmatch(str(x).strip()) for x in cells):
+            warnings.warn(
+                f"{place}: this looks like a row of units, but is read as data. If it is one, "
+                "remove it.",
+                stacklevel=2,
+            )
         if all(map(operator.eq, map(normalised_name, map(str, cells)), normalised_header)):
             raise ValueError(f"{place}: the header comes again. Remove that line.")
         yield row

@@ -56,6 +56,12 @@ def workbook_rows(path: Path, columns: Sequence[str], *, header: bool) -> Iterat
             )
         if found.n_above > sheet.first_rows[0].n_above:
             report_titles(found, columns, sheet.place(found.n_above + 1))
+        if not header and not any(filled_width(row.names[:1]) for row in sheet.first_rows):
+            warnings.warn(
+                f"{path}: column A starts empty, but counts as column '1'. If the table starts "
+                "further right, delete the columns before it.",
+                stacklevel=2,
+            )
         records = sheet.records(found.n_above, filled_width(found.names))
         advice = "Name its last column, or empty that cell."
         yield from (named_rows if header else numbered_rows)(records, columns, advice)

@@ -25,6 +25,12 @@ def test_without_a_header_a_title_is_data_but_not_silently(tmp_path):
     assert list(rows) == [("Report",), ("a",)]
 
 
+def test_a_row_of_units_is_data_but_not_silently(tmp_path):
+    with pytest.warns(UserWarning, match="a.csv:2: this looks like a row of units"):
+        rows = data.read_table(written(tmp_path, "a.csv", "a,b,c\n[kg],-,\n1,2,x\n"), "a")
+    assert list(rows) == [("[kg]",), ("1",)]
+
+
 def test_a_choice_between_two_delimiters_is_reported(tmp_path):
     path = written(tmp_path, "a.csv", "1,5;2\n3,5;4\n")
     with pytest.warns(UserWarning, match="split at ';', though ',' would fit"):

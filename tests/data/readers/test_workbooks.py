@@ -61,6 +61,11 @@ def test_without_a_header_the_widest_row_counts(read):
     assert read(book_of(data=[[1, 2], [3, 4, 5]]), "3", header=False) == [("",), (5,)]
 
 
+def test_without_a_header_an_empty_first_column_counts_but_not_silently(read):
+    with pytest.warns(UserWarning, match="column A starts empty, but counts as column '1'"):
+        assert read(book_of(data=[[None, 1], [None, 2]]), "2", header=False) == [(1,), (2,)]
+
+
 def test_a_wrong_size_in_the_file_drops_nothing(read):
     assert read(book_of(data=TABLE), change=('ref="A1:B3"', 'ref="A1:A1"')) == ROWS
 
