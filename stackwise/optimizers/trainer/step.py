@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.compiled import problems
-from stackwise.base.stack import inputs_from_stack, outputs_onto_stack
+from stackwise.base.stack import as_items, inputs_from_stack, outputs_onto_stack
 from stackwise.base.variables import Variable
 from stackwise.distributed.layout import Layout, Placement
 from stackwise.fastmath import numpy as np
@@ -247,6 +247,11 @@ class CompiledStep:
 
 def _augmented(batch: Tree, augmentation: Layer, key: Key) -> Tree:
     """Applies a layer to the first items of a batch. It must keep their shapes."""
+    if (n_items := len(as_items(batch))) < augmentation.n_in:
+        raise ValueError(
+            f"The augmentation {augmentation.name} takes {augmentation.n_in} inputs, but the batch "
+            f"has {n_items}. For `MixUp` and `CutMix`, pass `n_in={n_items}`."
+        )
     inputs = inputs_from_stack(batch, augmentation.n_in)
     weights, state = augmentation.init(shapes.signature(inputs))
     if fastmath.tree_leaves((weights, state)):

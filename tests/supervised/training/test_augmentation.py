@@ -52,7 +52,7 @@ def test_train_takes_it_from_gin():
     inputs = data.Inputs(lambda _: iter([BATCH] * 9))
     gin.parse_config("train.augmentation = @MixUp\nMixUp.n_in = 4")
     try:
-        with pytest.raises(tl.LayerError, match="MixUp"):
+        with pytest.raises(ValueError, match="MixUp takes 4 inputs, but the batch has 3"):
             trainer_lib.train(None, classifier(), inputs=inputs, steps=1)
     finally:
         gin.clear_config()
