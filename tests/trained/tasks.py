@@ -57,7 +57,7 @@ def arguments(config, folder):
         more = ["--label-column=price", "--gin=TableModel.n_members=2"]
     elif config == "image_classifier":
         write_images(data := folder / "images", 60)
-        more = ["--gin=image_inputs.batch_size=16", "--gin=ImageFeatures.widths=(8,)"]
+        more = ["--gin=image_inputs.batch_size=16", "--gin=ImageFeatures.stages=[[8]]"]
     elif config == "seq2seq":
         rows = [
             {"source": row["text"][-9:], "target": row["label"].upper()} for row in questions(200)

@@ -11,13 +11,16 @@ from stackwise.data import run_files
 from stackwise.data.fields import Field, ImageField, TableField
 from stackwise.data.fields.features.kinds import KINDS, field_of_kind, infer_kind, why_useless
 from stackwise.data.fields.images import suitable_shape
-from stackwise.data.file_inputs import FileInputs
+from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.fingerprints import other_columns
 from stackwise.data.presets.targets import TaskName, infer_task, known_task, target_field
 from stackwise.data.readers.numbers import DecimalMark, Marks, number_marks, without_unit
 from stackwise.data.readers.rows import abridged, as_names, match_columns
 from stackwise.data.readers.sources import Reading, Source, StoredRows, require_a_source
 from stackwise.data.task import Task, read_task
+
+_MANY_ROWS = 10_000
+_MOST_BINS = 1024  # Of all columns together.
 
 
 @dataclasses.dataclass
@@ -56,7 +59,7 @@ def table_inputs(
     task: TaskName = "auto",
     eval_source: Source | None = None,
     held_out: float = 0.1,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     n_bins: int = 16,
     header: bool = True,
     decimal: DecimalMark | None = None,
@@ -77,7 +80,8 @@ def table_inputs(
             'vector', 'image' or 'ignore'. A date may have its format, as in 'date:%d/%m/%Y'.
         task: 'classification', 'regression' or 'multilabel'. With 'auto', numbers mean regression
             if any is a fraction or over 20 differ, and lists mean multilabel.
-        n_bins: The most quantiles that a number's features tell apart.
+        batch_size: By default 64, and 256 for over 10,000 rows.
+        n_bins: The most quantiles that a number's features tell apart. A wide table gets fewer.
         decimal: The decimal mark; by default it is inferred, like `thousands`.
     """
     files = run_files.files_for(table_inputs, locals())
@@ -102,12 +106,13 @@ def table_inputs(
     layout.marks = _marks(table, numeric, layout.marks, decimal, thousands)
     files.get_or_create(run_files.KINDS, lambda: dataclasses.asdict(layout))
     target = target_field(task, label_column, layout.marks)
+    usual_size = 256 if len(table.rows) > _MANY_ROWS else 64
     return read_task(
         Task(_fields(table, layout, n_bins), target, reading=reading, left_out=layout.left_out),
         table,
         eval_source=eval_source,
         held_out=held_out,
-        batch_size=batch_size,
+        batch_size=usual_size if batch_size is None else batch_size,
         seed=seed,
         files=files,
     )
@@ -171,6 +176,9 @@ def _marks(
 
 
 def _fields(table: StoredRows, layout: _Layout, n_bins: int) -> list[Field[Any]]:
+    require_positive(n_bins=n_bins)
+    n_numbers = sum(kind == "number" for kind in layout.kinds.values())
+    n_bins = min(n_bins, max(1, _MOST_BINS // max(1, n_numbers)))
     features, images = [], []
     for name, kind in layout.inputs.items():
         if kind.startswith("image"):
