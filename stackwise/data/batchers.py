@@ -154,7 +154,9 @@ class _Groups:
     def __init__(self, target: Field[Any], rows: Rows, others: Rows) -> None:
         n = len(rows)
         self._rows = LazySequence(n + len(others), lambda i: rows[i] if i < n else others[i - n])
-        keys = np.hstack([target.encode([x[-1] for x, _ in part]) for part in in_chunks(self._rows)])
+        keys = np.hstack(
+            [target.encode([x[-1] for x, _ in part]) for part in in_chunks(self._rows)]
+        )
         self._order = np.argsort(keys, kind="stable")  # In each group, `rows` come first.
         _, starts, sizes = np.unique(keys[self._order], return_index=True, return_counts=True)
         n_own = np.add.reduceat(self._order < n, starts, dtype=np.int64)

@@ -12,13 +12,14 @@ __all__ = ["task_loss", "task_metrics"]
 
 
 @configurable("trax.supervised")
-def task_loss(*, per_member: bool = False) -> tl.Layer:
+def task_loss(*, label_smoothing: float | None = None, per_member: bool = False) -> tl.Layer:
     """Returns the loss for `train`'s inputs: `train.loss_fn = @task_loss`.
 
     That is `L2Loss` for a regression, `WeightedBinaryCrossEntropy` for sets of labels, and else
     `WeightedCategoryCrossEntropy`.
 
     Args:
+        label_smoothing: That of the last.
         per_member: Whether the outputs may be those of an ensemble's members, `[batch, n_members,
             n]`, as in `TableModel`. Each member then counts as a row of its own.
     """
@@ -28,7 +29,8 @@ def task_loss(*, per_member: bool = False) -> tl.Layer:
         case "multilabel":
             loss = tl.WeightedBinaryCrossEntropy()
         case _:
-            loss = tl.WeightedCategoryCrossEntropy()
+            options = {} if label_smoothing is None else {"label_smoothing": label_smoothing}
+            loss = tl.WeightedCategoryCrossEntropy(**options)  # Gin may have bound it instead.
     if not per_member:
         return loss
     members = tl.Fn("WithMembers", _with_an_axis_of_members, traits=STOCK)

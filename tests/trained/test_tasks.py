@@ -101,7 +101,11 @@ def test_the_vectors_are_what_the_last_layer_gets(run_of):
 
 
 def test_a_run_that_has_stopped_early_stays_as_it_is(tmp_path, capsys):
-    train = *tasks.arguments("table", tmp_path), "--output-dir=run", "--gin=EarlyStopping.min_delta=99"
+    train = (
+        *tasks.arguments("table", tmp_path),
+        "--output-dir=run",
+        "--gin=EarlyStopping.min_delta=99",
+    )
     command(*train, "--gin=EarlyStopping.patience=1")
     before = Path("run/model.safetensors").read_bytes()
     assert "area    number" in capsys.readouterr().out
@@ -207,7 +211,9 @@ def test_texts_may_have_numbers_or_sets_as_labels(label, expected, tmp_path):
     rows = [row | {"label": label(i, row["label"])} for i, row in enumerate(tasks.questions(200))]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     command(*tasks.arguments("text_classifier", tmp_path), "--data=a.jsonl", "--epochs=30")
-    prediction = stackwise.load("runs/text_classifier-a").predict(["why is the engine"])[0]["prediction"]
+    prediction = stackwise.load("runs/text_classifier-a").predict(["why is the engine"])[0][
+        "prediction"
+    ]
     assert (sorted(prediction) if isinstance(prediction, list) else prediction) == expected
 
 
