@@ -131,6 +131,8 @@ class _Reader:
             return [spooled(map(self._parse_row, source.rows))]
         if isinstance(source, (str, os.PathLike)):
             source = local_path(source, "The data")
+        if self._task.array_names and isinstance(source, np.ndarray) and not self._has_targets:
+            source = (source,)
         if self._task.array_names is not None and is_array_source(source):
             splits = array_splits(source, self._task.array_names, self._has_targets)
             return [self._parse_arrays(arrays, place) for place, arrays in splits]

@@ -34,6 +34,7 @@ def test_a_classifier_evaluates_and_predicts_in_its_labels():
     rows = list(csv.DictReader(io.StringIO(table)))
     predictions = run.predict("images.npz")
     assert [x["prediction"] for x in predictions] == [row["prediction"] for row in rows]
+    assert run.predict(np.load("images.npz")["x"]) == predictions
     chances = [float(row["probability"]) for row in rows]
     assert_allclose([x["probability"] for x in predictions], chances, atol=1e-4)
     assert run.evaluate() == first  # The other data is forgotten.

@@ -45,7 +45,7 @@ def iterable_rows(
 
     An item is a dict, or a tuple of inputs and labels; without `input_columns`, a tuple has one
     input, which is called "inputs". If there is only one column, and it is an input, an item may be
-    its text or path. A dict, a text or a path that is in no iterable is one item.
+    its cell. A dict, a text, a path or an image that is in no iterable is one item.
     """
     columns = [*input_columns, *label_columns]
     if (frame := as_frame(items)) is not None:
@@ -71,7 +71,10 @@ def _items_of(items: Any, label_columns: Sequence[str]) -> Iterable[object]:
         )
     if is_instance(items, "datasets", "Dataset", "IterableDataset"):
         return _data_set_items(items, label_columns)
-    return [items] if isinstance(items, (Mapping, str, os.PathLike)) else iter(items)
+    is_one = isinstance(items, (Mapping, str, os.PathLike)) or is_instance(
+        items, "PIL.Image", "Image"
+    )
+    return [items] if is_one else iter(items)
 
 
 def _data_set_items(data_set: "datasets.Dataset", label_columns: Sequence[str]) -> Iterator[object]:
@@ -92,8 +95,9 @@ def _item_row(
 ) -> Row:
     if isinstance(item, Mapping):
         return row_with_columns(item, [*input_columns, *label_columns], place)
-    if isinstance(item, (str, os.PathLike)) and len(input_columns) == 1 and not label_columns:
-        return Row(place, {input_columns[0]: os.fspath(item)})
+    if len(input_columns) == 1 and not label_columns and not isinstance(item, (tuple, list)):
+        cell = os.fspath(item) if isinstance(item, os.PathLike) else item
+        return Row(place, {input_columns[0]: cell})
     tuple_columns = [*(input_columns or ["inputs"]), *label_columns]
     if isinstance(item, (tuple, list)) and len(item) == len(tuple_columns):
         return Row(place, dict(zip(tuple_columns, item, strict=True)))
