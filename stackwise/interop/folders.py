@@ -18,20 +18,28 @@ CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer.json"
 # The files that fine-tuning does not change, and that a saved model takes over from its source.
 COMPANION_FILES = (
+    "1_Pooling/config.json",
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
     "merges.txt",
+    "modules.json",
+    "preprocessor_config.json",
+    "sentence_bert_config.json",
     "special_tokens_map.json",
+    "spiece.model",
     TOKENIZER_FILE,
     "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
+    "vocab.txt",
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def fetch_folder(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
+def fetch_folder(
+    name_or_folder: str | os.PathLike[str], patterns: Sequence[str], revision: str | None = None
+) -> Path:
     """Returns a folder as it is. For a name on the Hub, it downloads the files that match first."""
     folder, name = as_path(name_or_folder), str(name_or_folder)
     if folder.is_dir():
@@ -40,7 +48,7 @@ def fetch_folder(name_or_folder: str | os.PathLike[str], patterns: Sequence[str]
         raise FileNotFoundError(f"{name} is no folder, and no model's name like 'owner/model'.")
     hub = import_extra("huggingface_hub", "hf")
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=list(patterns)))
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
     except Exception as error:  # The Hub's errors and its HTTP library's share no narrower base.
         reason = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(

@@ -20,7 +20,7 @@ from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Array
 from stackwise.interop import folders
 from stackwise.interop.families import family_of
-from stackwise.interop.families.family import Config
+from stackwise.interop.families.family import Config, Family, Head
 from stackwise.interop.families.mapping import tensors_by_address
 from stackwise.interop.folders import COMPANION_FILES, CONFIG_FILE, TOKENIZER_FILE
 from stackwise.interop.template import Address, Template, arrays_of
@@ -33,6 +33,8 @@ from stackwise.storage import as_path, is_file
 def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     *,
+    head: Head | None = None,
+    revision: str | None = None,
     dropout: float = 0.0,
     dtype: Precision = "float32",
     quantize: Quantization | None = None,
@@ -45,15 +47,16 @@ def from_pretrained(
 
     Args:
         name_or_folder: A folder, or a name on the Hugging Face Hub, which needs the extra `hf`.
+        head: By default the folder's own. 'embedding' gives one vector for each text or image.
+        revision: A commit, a branch or a tag on the Hub.
         dropout: The rate for fine-tuning.
         dtype: That in which the matrices are kept. Inputs, outputs and sums stay float32.
         quantize: 'int8' gives the model of `with_quantized`, and never holds all of it in float32.
     """
     if dtype not in get_args(Precision):
         raise ValueError(f"dtype must be 'float32' or 'bfloat16'; got {dtype!r}.")
-    folder = folders.fetch_folder(name_or_folder, [CONFIG_FILE, *COMPANION_FILES])
-    config = Config(folders.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE)
-    family = family_of(config)
+    family = family_in(name_or_folder, head=head, revision=revision)
+    folder, config = family.config.path.parent, family.config
     template = Template(family.build(dropout), family.input_signature())
     tensors, signatures = (
         tensors_by_address(family.mapping(), template.signatures),
@@ -65,12 +68,23 @@ def from_pretrained(
         )
 
     # The large files come last, so that an unsupported model is refused before their download.
-    folders.fetch_folder(name_or_folder, TENSOR_FILES)
+    folders.fetch_folder(name_or_folder, TENSOR_FILES, revision)
     arrays: dict[Address, Array] = {}
     for address, array in read_arrays(folder, family, tensors, signatures):
         arrays |= _as_kept(template, address, array, dtype)
     model = template.fill(arrays)
-    return declare(model, origin=json.dumps({"folder": str(folder.absolute()), "config": config}))
+    origin = {"folder": str(folder.absolute()), "config": config, "head": family.head}
+    if not as_path(name_or_folder).is_dir():  # The Hub's cache names a folder after its commit.
+        origin |= {"name": str(name_or_folder), "revision": folder.name}
+    return declare(model, origin=json.dumps(origin))
+
+
+def family_in(
+    name_or_folder: str | os.PathLike[str], *, head: Head | None = None, revision: str | None = None
+) -> Family:
+    """Returns what a model's small files describe. They lie beside its `config.path`."""
+    folder = folders.fetch_folder(name_or_folder, [CONFIG_FILE, *COMPANION_FILES], revision)
+    return family_of(Config(folders.read_json(folder / CONFIG_FILE), folder / CONFIG_FILE), head)
 
 
 def _as_kept(
@@ -106,7 +120,7 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
     origin = json.loads(model.traits.origin)
     source, target = as_path(origin["folder"]), as_path(folder)
     config = Config(origin["config"], source / CONFIG_FILE)
-    family = family_of(config)
+    family = family_of(config, origin.get("head"))
     template = Template(family.build(dropout=0.0), family.input_signature())
     tensors = tensors_by_address(family.mapping(), template.signatures)
 
@@ -120,5 +134,5 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
         raise FileExistsError(f"{target} is a run, whose checkpoint would be lost. Use another.")
     write_arrays(target, tensors, arrays_of(model))
     dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
-    folders.write_json(target / CONFIG_FILE, config | dtypes)
+    folders.write_json(target / CONFIG_FILE, family.config_to_save() | dtypes)
     folders.copy_companion_files(source, target)

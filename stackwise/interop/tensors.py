@@ -49,7 +49,7 @@ def read_arrays(
         CheckpointError: If a tensor is missing, is unknown to the family, or does not fit.
     """
     prefix = family.optional_prefix
-    with _open_tensors(folder, prefix) as stored:
+    with _open_tensors(folder, family) as stored:
         needed = {tensor.name.removeprefix(prefix) for tensor in tensors.values()}
         _check_names(folder, set(stored), needed, family.ignored_tensors)
         for address, tensor in tensors.items():
@@ -83,7 +83,7 @@ def write_arrays(
 
 
 @contextlib.contextmanager
-def _open_tensors(folder: Path, optional_prefix: str) -> Iterator[dict[str, _StoredTensor]]:
+def _open_tensors(folder: Path, family: Family) -> Iterator[dict[str, _StoredTensor]]:
     """Opens the folder's files, and yields their tensors by their names without the prefix."""
     with contextlib.ExitStack() as open_files:
         stored = {}
@@ -93,7 +93,8 @@ def _open_tensors(folder: Path, optional_prefix: str) -> Iterator[dict[str, _Sto
                 file = open_files.enter_context(safetensors.safe_open(copy, "np", backend="pread"))
             names = file.keys()
             for name in names:
-                stored[name.removeprefix(optional_prefix)] = _StoredTensor(file, name)
+                key = family.tensor_name(name).removeprefix(family.optional_prefix)
+                stored[key] = _StoredTensor(file, name)
         yield stored
 
 

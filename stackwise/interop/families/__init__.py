@@ -5,7 +5,7 @@ To add one, write a subclass of `Family` in a new file of this package, and list
 """
 
 from stackwise.interop.families import gpt2, llama
-from stackwise.interop.families.family import Config, Family
+from stackwise.interop.families.family import Config, Family, Head
 
 FAMILIES: dict[str, type[Family]] = {
     "gpt2": gpt2.GPT2Family,
@@ -15,8 +15,8 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def family_of(config: Config) -> Family:
+def family_of(config: Config, head: Head | None = None) -> Family:
     """Returns the family of the model that a config describes."""
     model_type = config.one_of("model_type", FAMILIES, default=None)
     config.one_of("quantization_config", [None], default=None)
-    return FAMILIES[model_type](config)
+    return FAMILIES[model_type](config, head)

@@ -3,11 +3,16 @@
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from stackwise import layers as tl
 from stackwise import shapes
 from stackwise.interop.families.mapping import Entry
+
+# What a model's last layers give. `docs/pretrained.md` has the shapes.
+Head: TypeAlias = Literal[
+    "none", "embedding", "classifier", "token_classifier", "masked_lm", "language_model", "seq2seq"
+]
 
 _ACTIVATIONS: dict[str, Callable[[], tl.Layer]] = {
     "gelu": tl.Gelu,
@@ -50,6 +55,11 @@ class Family(abc.ABC):
 
     Attributes:
         config: The model's `config.json`.
+        head: The head to build: the one that was asked for, or else `own_head()`.
+        heads: Those that the family has.
+        takes: What its inputs stand for.
+        harmless_settings: The settings of the config that the family does not read, and that
+            change none of its numbers.
         optional_prefix: The start of tensor names that a file may leave out, as transformers does
             when it saves a model without a head.
         ignored_tensors: Patterns for the tensors that a file may hold and the model does not need.
@@ -57,11 +67,32 @@ class Family(abc.ABC):
             mapping does not name is an error.
     """
 
+    heads: Sequence[Head] = ("language_model",)
+    takes: Literal["text", "images"] = "text"
+    harmless_settings: Sequence[str] = ()
     optional_prefix = ""
     ignored_tensors: Sequence[str] = ()
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, head: Head | None = None) -> None:
+        if head not in (None, *self.heads):
+            raise ValueError(
+                f"The head of a {config.get('model_type')} model must be one of "
+                f"{list(self.heads)}; got {head!r}."
+            )
         self.config = config
+        self.head = head or self.own_head()
+
+    def own_head(self) -> Head:
+        """Returns the head that the folder was saved with."""
+        return self.heads[0]
+
+    def tensor_name(self, stored_name: str) -> str:
+        """Returns the mapping's name for a tensor that an older file may spell otherwise."""
+        return stored_name
+
+    def config_to_save(self) -> dict[str, Any]:
+        """Returns the `config.json` that describes the model with this head."""
+        return dict(self.config)
 
     @abc.abstractmethod
     def build(self, dropout: float) -> tl.Layer:
