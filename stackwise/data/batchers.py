@@ -3,13 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from stackwise.data.fields import Field, SequenceField
-from stackwise.data.fields.text import padded_lengths
-from stackwise.data.stages.batching import Group, bucket_by_length
+from stackwise.data.fields import Field
+from stackwise.data.stages.batching import Group
 from stackwise.data.stages.pipelines import Map, Serial, Stage
 from stackwise.data.streams.positions import Stream
 from stackwise.data.streams.sources import FromSequence, cycled
@@ -59,25 +58,50 @@ class Batcher:
         return tuple(x.encode([values[i] for values, _ in rows]) for i, x in enumerate(self.inputs))
 
 
-class SequenceBatcher(Batcher):
-    """Makes batches `(source ids, target ids, weights)`, in training bucketed by length."""
+class LengthBatcher(Batcher):
+    """Batches rows of similar lengths together, so that little of the work goes to padding.
+
+    Each pass takes every row, however rare its length is.
+    """
 
     def train_stream(self, rows: Rows, seed: int) -> Stream:
-        """Each bucket has one shape, so that the step is compiled only a few times."""
-        source, target = cast(list[SequenceField], [*self.inputs, self.target])
-        examples = Serial(
-            _shuffled(rows, seed), Map(lambda row: (source.ids(row[0][0]), target.ids(row[0][1])))
-        )
-        lengths = padded_lengths(max(source.length, target.length))
-        sizes = [self.batch_size] * len(lengths)
-        batches = bucket_by_length(examples(), lambda x: max(map(len, x)), lengths, sizes, True)
-        return Map(_with_weights)(batches)
+        """Each pass's order comes from the seed and the number of that pass."""
+        lengths, size = self._padded_lengths(rows), self.batch_size
+        n_batches = math.ceil(len(rows) / size)
+
+        @functools.lru_cache(maxsize=1)
+        def batches_of(number: int) -> np.ndarray:
+            rng = np.random.default_rng([seed, number])
+            order = np.resize(rng.permutation(len(rows)), n_batches * size)  # Fills the last one.
+            by_length = order[np.argsort(lengths[order], kind="stable")]
+            return rng.permutation(by_length.reshape(n_batches, size))
+
+        def batch(i: int) -> Batch:
+            return self.encode(
+                [rows[j] for j in batches_of(i // n_batches)[i % n_batches].tolist()]
+            )
+
+        return cycled(LazySequence(_ENDLESS if rows else 0, batch))
+
+    def eval_batches(self, rows: Rows, training: Rows) -> Sequence[Batch]:
+        """Returns the shortest rows first."""
+        order = np.argsort(self._padded_lengths(rows), kind="stable")
+        by_length = LazySequence(len(rows), lambda i: rows[int(order[i])])
+        return super().eval_batches(by_length, training)
+
+    def _padded_lengths(self, rows: Rows) -> np.ndarray:
+        return np.fromiter((self.encode([row])[0].shape[-1] for row in rows), np.int32)
+
+
+class SequenceBatcher(LengthBatcher):
+    """Makes batches `(source ids, target ids, weights)`."""
 
     def encode(self, rows: Rows) -> Batch:
-        """Pads sources and targets to one length, as the buckets do."""
+        """Pads sources and targets to one length, so that there are few shapes to compile for."""
         ids = super().encode(rows)[:2]
         length = max(x.shape[1] for x in ids)
-        return _with_weights([np.pad(x, [(0, 0), (0, length - x.shape[1])]) for x in ids])
+        sources, targets = (np.pad(x, [(0, 0), (0, length - x.shape[1])]) for x in ids)
+        return sources, targets, (targets != 0).astype(np.float32)
 
 
 class PairBatcher(Batcher):
@@ -189,10 +213,6 @@ def _shuffled(rows: Rows, seed: int) -> Stage:
 def _in_order(rows: Rows, size: int, encode: Callable[[Rows], Batch]) -> Sequence[Batch]:
     n_batches = math.ceil(len(rows) / size)
     return LazySequence(n_batches, lambda i: encode(rows[i * size : (i + 1) * size]))
-
-
-def _with_weights(ids: Sequence[np.ndarray]) -> Batch:
-    return *ids, (ids[1] != 0).astype(np.float32)
 
 
 def _matching(rows: Rows) -> Rows:

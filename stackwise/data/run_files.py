@@ -176,9 +176,14 @@ def files_for(preset: Callable[..., object], arguments: dict[str, Any]) -> RunFi
         are_all_paths = all(x is None or name in paths for name, x in sources.items())
         absolute = {k: str(as_path(x).absolute()) for k, x in paths.items() if are_all_paths}
         options = arguments | dict.fromkeys(sources) | absolute
-        as_json = json.dumps(options, default=lambda x: np.asarray(x).tolist())
+        as_json = json.dumps(options, default=_as_plain)
         files.preset = {"name": preset.__name__, "arguments": json.loads(as_json)}
     return files
+
+
+def _as_plain(argument: object) -> Json:
+    """An object such as a tokenizer becomes None, since the run has a file of its own for it."""
+    return argument.tolist() if isinstance(argument, (np.ndarray, np.generic)) else None
 
 
 def _read_json_text(path: Path) -> str:

@@ -25,7 +25,9 @@ def texts(inputs, ids):
 
 def test_sequences_come_whole_in_buckets():
     inputs, seen, lengths = PRESETS["sequences"](), {}, set()
-    for sources, targets, weights in take(inputs.train_stream(1), 40):
+    for sources, targets, weights in take(
+        inputs.train_stream(1), -(-len(inputs.examples.training) // 4)
+    ):
         assert_equal(weights, targets != 0)
         assert_equal([(x == 1).sum(axis=1) for x in (sources, targets)], np.ones((2, 4)))
         lengths.add(sources.shape[1])
