@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 A_RUN = "a run folder that `stackwise train` wrote"
 
 
-def add_run(parser: argparse.ArgumentParser, meaning: str = A_RUN) -> None:
+def add_run(
+    parser: argparse.ArgumentParser, meaning: str = f"{A_RUN}, or a pretrained model"
+) -> None:
     """Adds `run_dir`, and what `add_loading` does."""
     parser.add_argument("run_dir", metavar="RUN", help=meaning)
     add_loading(parser)
@@ -96,8 +98,13 @@ def reading(arguments: argparse.Namespace) -> "ReadingOptions":
 
 
 def add_bindings(parser: argparse.ArgumentParser) -> None:
-    """Adds `gin`, and `task` and `kind`, which also change a config."""
+    """Adds `gin`, and `model`, `task` and `kind`, which also change a config."""
     add = parser.add_argument
+    add(
+        "--model",
+        metavar="NAME",
+        help="the pretrained model, which the config takes as %%PRETRAINED",
+    )
     tasks = ["classification", "regression", "multilabel"]
     add("--task", choices=tasks, help="what the labels are (default: inferred)")
     add(
@@ -144,12 +151,20 @@ def at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]
 
 def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
     """Binds gin files, and then what the options of `add_bindings` and `add_data` say."""
-    from stackwise.supervised.from_gin import bind_data, bind_reading, has_inputs, is_bound
+    from stackwise.supervised.from_gin import (
+        bind_data,
+        bind_pretrained,
+        bind_reading,
+        has_inputs,
+        is_bound,
+    )
 
     source = ", ".join(files) or "--gin"
     alias_imports()  # The config may import modules that were written for Trax.
     load_config(*files, bindings=arguments.gin)
     bind_data(source, arguments.data, arguments.input_column, arguments.label_column)
+    if arguments.model is not None:
+        bind_pretrained(source, arguments.model)
     missing = [] if is_bound("model") else ["train.model"]
     if not has_inputs():
         missing.append("train.inputs")
@@ -165,10 +180,9 @@ def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
 
 def is_a_run(name: str) -> bool:
     """Tells a run, even one that is missing or incomplete, from a pretrained model."""
-    path = as_path(name)
-    if path.is_dir():
-        return not (path / "config.json").exists()
-    return is_url(path) or len(path.parts) != 2 or path.parent.is_dir() or path.parts[0] == "runs"
+    from stackwise.trained.pretrained_run import is_pretrained
+
+    return not is_pretrained(name)
 
 
 def output_path(name: str | Path, *sources: str | None) -> Path:

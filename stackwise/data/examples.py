@@ -5,7 +5,7 @@ from typing import Any
 
 from stackwise.data.batchers import Batch, Batcher, Rows
 from stackwise.data.bpe import Tokenizer
-from stackwise.data.fields import Field, TableField, TextField, TextPairField
+from stackwise.data.fields import Field, PretrainedTextField, TableField, TextField, TextPairField
 from stackwise.data.readers.rows import abridged
 from stackwise.data.streams.spooling import LazySequence
 
@@ -61,7 +61,9 @@ class Examples:
     def tokenizer(self) -> Tokenizer | None:
         """That of the first input that is text."""
         fields = (x.text if isinstance(x, TextPairField) else x for x in self.batcher.inputs)
-        return next((x.tokenizer for x in fields if isinstance(x, TextField)), None)
+        return next(
+            (x.tokenizer for x in fields if isinstance(x, (TextField, PretrainedTextField))), None
+        )
 
     def epoch(self) -> tuple[int, int]:
         """Returns the number of examples in one pass over the training rows, and in one batch."""

@@ -36,7 +36,7 @@ from stackwise.models.rezero import (
 )
 from stackwise.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from stackwise.models.table import TableModel
-from stackwise.models.text_classifier import BagOfTokens
+from stackwise.models.text_classifier import BagOfTokens, EmbeddingClassifier
 from stackwise.models.transformer import (
     Transformer,
     TransformerDecoder,
@@ -53,6 +53,7 @@ __all__ = [
     "ConfigurableTransformer",
     "ConfigurableTransformerEncoder",
     "ConfigurableTransformerLM",
+    "EmbeddingClassifier",
     "EveryOtherLayerDropTransformerLM",
     "ImageClassifier",
     "ImageFeatures",

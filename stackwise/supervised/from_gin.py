@@ -20,7 +20,7 @@ from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
 from stackwise.runs import saved_config
 from stackwise.runs.saved_config import TRAIN
-from stackwise.storage import local_path
+from stackwise.storage import as_path, local_path
 from stackwise.supervised import building
 
 
@@ -81,6 +81,13 @@ def bind_data(
     if label_column is not None:
         example = "array_inputs.label_column"
         _bind_macro(config_name, "LABEL_COLUMN", label_column, "--label-column", example)
+
+
+def bind_pretrained(config_name: str, name_or_folder: str) -> None:
+    """Binds the macro through which a config takes its pretrained model."""
+    folder = as_path(name_or_folder)
+    name = str(folder.absolute()) if folder.is_dir() else name_or_folder
+    _bind_macro(config_name, "PRETRAINED", name, "--model", "from_pretrained.name_or_folder")
 
 
 class _Uncopied:

@@ -4,18 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from stackwise.base.compiled.cache import compiled_call
+from stackwise.base import Layer
+from stackwise.base.compiled.cache import compiled, compiled_call
 from stackwise.data.fields import Prediction
 from stackwise.data.scores import Scores, area_under_roc
 from stackwise.data.streams.digests import digest
 from stackwise.data.streams.spooling import in_chunks
+from stackwise.fastmath.types import Tree
 from stackwise.trained.predictors import Predictor, joined
 
 _QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE = 512, 8192
 
 
 class Matcher(Predictor):
-    """For a model that maps two batches of texts to their vectors."""
+    """For a model that maps one batch of texts to vectors, or two with its two towers."""
 
     @property
     def has_pairs(self) -> bool:
@@ -25,7 +27,12 @@ class Matcher(Predictor):
     def vectors(self) -> Iterator[np.ndarray]:
         """Yields the model's vectors `[batch, depth]`; for two columns `[batch, 2, depth]`."""
         for batch in self.examples.input_batches:
-            vectors, _ = compiled_call(self.model, batch, *self._arrays)
+            if self.model.n_in == 1:
+                sides = batch if self.has_pairs else batch[:1]
+                vectors = [compiled_call(self.model, x, *self._arrays)[0] for x in sides]
+            else:  # If the second tower's output is not taken, it is not computed.
+                towers = compiled(_first_outputs, self.model, n=1 + self.has_pairs)
+                vectors = towers(batch, *self._arrays)
             yield np.stack(vectors, axis=1) if self.has_pairs else np.asarray(vectors[0])
 
     def predictions(self, among: "Matcher | None" = None) -> Iterator[Prediction]:
@@ -71,6 +78,10 @@ class Matcher(Predictor):
 
     def _unit_vectors(self) -> np.ndarray:
         return joined(map(_unit, self.vectors()))
+
+
+def _first_outputs(model: Layer, *arguments: Tree, n: int) -> Tree:
+    return model.pure_fn(*arguments)[0][:n]
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO, TypeAlias, Unpack
 
 import numpy as np
 
 from stackwise import fastmath
-from stackwise.base import Layer, saving
+from stackwise.base import Layer
 from stackwise.base.stack import as_stack
 from stackwise.data import FileInputs, Inputs, run_files
 from stackwise.data.batchers import PairBatcher, SequenceBatcher
@@ -20,11 +20,9 @@ from stackwise.data.fields import Prediction, TargetSequenceField
 from stackwise.data.readers.sources import Source
 from stackwise.decoding.text import sample_text
 from stackwise.distributed.layout import Layout
-from stackwise.errors import ConfigError
 from stackwise.fastmath.types import Tree
 from stackwise.inspection import Summary
-from stackwise.layers.adapters.quantization import Quantization, with_quantized
-from stackwise.runs import saved_config
+from stackwise.layers.adapters.quantization import Quantization
 from stackwise.storage import as_path
 from stackwise.supervised import building, from_gin
 from stackwise.supervised.training.evaluation import Evaluator
@@ -33,10 +31,11 @@ from stackwise.trained import pictures, tables
 from stackwise.trained.exporting import export_run
 from stackwise.trained.matching import Matcher
 from stackwise.trained.predictors import Predictor, SequencePredictor, joined
-from stackwise.trained.saved_run import Checkpoint, ReadingOptions, SavedRun, training_position
+from stackwise.trained.pretrained_run import PretrainedRun, is_pretrained
+from stackwise.trained.saved_run import Checkpoint, Model, ReadingOptions, SavedRun
+from stackwise.trained.tokens import MaskFiller, Tagger
 
 FilePath: TypeAlias = str | os.PathLike[str]
-Model: TypeAlias = Layer | Callable[..., Layer]
 
 
 def load(
@@ -47,10 +46,10 @@ def load(
     allow_imports: bool = False,
     quantize: Quantization | None = None,
 ) -> "TrainedRun":
-    """Opens a run folder that `stackwise train`, `train` or a `Loop` wrote.
+    """Opens a run folder that `stackwise train`, `train` or a `Loop` wrote, or a pretrained model.
 
     Args:
-        folder: The folder.
+        folder: The folder, or a name on the Hugging Face Hub, such as 'google/flan-t5-small'.
         model: For a run whose model was built in Python, that model or a function that makes it.
             It gets the checkpoint's weights.
         checkpoint: 'best', 'last' or a step; by default the run's `train.final_checkpoint`.
@@ -86,32 +85,25 @@ class TrainedRun:
         allow_imports: bool = False,
         quantize: Quantization | None = None,
     ) -> None:
-        self._run = SavedRun(folder, allow_imports, checkpoint)
+        self._run: SavedRun | PretrainedRun
+        if not is_pretrained(folder):
+            self._run = SavedRun(folder, model, checkpoint, allow_imports)
+        elif model is None and checkpoint is None:
+            self._run = PretrainedRun(folder)
+        else:
+            raise ValueError(
+                f"{folder} is a pretrained model, and no run. Leave out the checkpoint and the model."
+            )
         self.folder, self.checkpoint = self._run.folder, self._run.checkpoint
-        with self._run.bindings.in_use():
-            if model is None and not from_gin.is_bound("model"):
-                raise ConfigError(
-                    f"{self._run.config} has no `train.model`, because the model was built in "
-                    "Python. Build it there, and call `stackwise.load(folder, model=model)`."
-                )
-        saved_config.warn_of_missing_settings(self._run.config)
-        self._given_model, self._quantize = model, quantize
+        self._quantize = quantize
         self._model: Layer | None = None
 
     @property
     def model(self) -> Layer:
         """The trained model in eval mode, with its weights' `MovingAverage` if there is one."""
-        files = self._run.files
         with self._run.bindings.in_use():
             if self._model is None:
-                with files.in_use():
-                    given = self._given_model or from_gin.configured("model")
-                    model = building.build_model(given, "eval")
-                record = saving.load(model, self.checkpoint, False, None, averaged=True)
-                position = training_position(record)
-                if files.saved and isinstance(position, dict) and "files" in position:
-                    files.require_digests(position["files"])
-                self._model = with_quantized(model, self._quantize) if self._quantize else model
+                self._model = self._run.model(self._quantize)
             return self._model
 
     @functools.cached_property
@@ -182,10 +174,14 @@ class TrainedRun:
 
         It is what the model's last layer with weights gets. For `seq2seq` it is the mean of the
         encoder's outputs. For matching it is the tower's output, and two columns give `[n_rows, 2,
-        depth]`.
+        depth]`. A pretrained encoder gives what its head 'embedding' does.
         """
         with self._run.reading("prediction", source, reading) as inputs:
-            return joined(self._predictor(inputs).vectors())
+            if self._run.head in (None, "seq2seq") or isinstance(
+                _examples_of(inputs).batcher, PairBatcher
+            ):
+                return joined(self._predictor(inputs).vectors())
+            return joined(Predictor(self._embedder, _examples_of(inputs)).outputs())
 
     def encode(self, source: Source, **reading: Unpack[ReadingOptions]) -> Tree:
         """Returns the rows as one batch of inputs, for `model` or for the exported model."""
@@ -261,6 +257,11 @@ class TrainedRun:
         with self._run.bindings.in_use():
             return export_run(self.model, self._run.files, as_path(path))
 
+    @functools.cached_property
+    def _embedder(self) -> Layer:
+        assert isinstance(self._run, PretrainedRun)
+        return self._run.model(self._quantize, "embedding")
+
     def _labelled(
         self, source: Source | None, reading: ReadingOptions
     ) -> contextlib.AbstractContextManager[Inputs]:
@@ -283,7 +284,15 @@ class TrainedRun:
             return Matcher(self.model, examples)
         if isinstance(examples.batcher, SequenceBatcher):
             return SequencePredictor(self.model, examples)
-        return Predictor(self.model, examples)
+        match self._run.head:
+            case "masked_lm":
+                return MaskFiller(self.model, examples)
+            case "token_classifier":
+                return Tagger(self.model, examples)
+            case "embedding":
+                raise ValueError("The model has no head to predict with. Use `stackwise embed`.")
+            case _:
+                return Predictor(self.model, examples)
 
     @contextlib.contextmanager
     def _predicting(

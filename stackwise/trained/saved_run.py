@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias, TypedDict
 
 import gin
 
+from stackwise.base import Layer, saving
 from stackwise.checkpoints.formats import checkpoint_meant_by, find_checkpoint, read_checkpoint
 from stackwise.checkpoints.record import Record
 from stackwise.compat.alias import alias_imports
@@ -20,12 +21,14 @@ from stackwise.data.readers.numbers import DecimalMark
 from stackwise.data.readers.sources import Source
 from stackwise.data.streams.positions import Position
 from stackwise.errors import ConfigError
+from stackwise.layers.adapters.quantization import Quantization, with_quantized
 from stackwise.runs import saved_config
 from stackwise.runs.retention import best_basename
 from stackwise.storage import as_path, is_file
 from stackwise.supervised import building, from_gin
 from stackwise.supervised.training.data_positions import positions_in
 
+Model: TypeAlias = Layer | Callable[..., Layer]
 Checkpoint: TypeAlias = Literal["best", "last"] | int
 
 _MACROS = {"source": "DATA", "input_columns": "INPUT_COLUMNS", "label_column": "LABEL_COLUMN"}
@@ -54,9 +57,16 @@ class SavedRun:
         checkpoint: The path of the one that was chosen.
     """
 
+    head = None  # Unlike a pretrained model, it says by its inputs what its model gives.
+
     def __init__(
-        self, folder: str | os.PathLike[str], allow_imports: bool, checkpoint: Checkpoint | None
+        self,
+        folder: str | os.PathLike[str],
+        model: Model | None,
+        checkpoint: Checkpoint | None,
+        allow_imports: bool,
     ) -> None:
+        self._given_model = model
         self.folder = as_path(folder).absolute()
         if is_file(self.folder):
             raise NotADirectoryError(f"{self.folder} is a file. Give the run's folder.")
@@ -73,12 +83,27 @@ class SavedRun:
         self.bindings = self._read_config()
         self.files = run_files.RunFiles.saved_in(self.folder)
         with self.bindings.in_use():
+            if model is None and not from_gin.is_bound("model"):
+                raise ConfigError(
+                    f"{self.config} has no `train.model`, because the model was built in Python. "
+                    "Build it there, and call `stackwise.load(folder, model=model)`."
+                )
             lacks_tokenizer = run_files.TOKENIZER not in self.files.texts
             if lacks_tokenizer and not self.files.saved and from_gin.text_is_tokenized():
                 raise self.files.missing(run_files.TOKENIZER)
             self.has_gin_inputs = from_gin.has_inputs()
             default = from_gin.configured("final_checkpoint")
             self.checkpoint = self._path_of(default if checkpoint is None else checkpoint)
+        saved_config.warn_of_missing_settings(self.config)
+
+    def model(self, quantize: Quantization | None) -> Layer:
+        """Builds the model in eval mode, and gives it the checkpoint's weights."""
+        with self.files.in_use():
+            model = building.build_model(self._given_model or from_gin.configured("model"), "eval")
+        position = _training_position(saving.load(model, self.checkpoint, False, None, True))
+        if self.files.saved and isinstance(position, dict) and "files" in position:
+            self.files.require_digests(position["files"])
+        return with_quantized(model, quantize) if quantize else model
 
     @contextlib.contextmanager
     def reading(
@@ -101,7 +126,7 @@ class SavedRun:
             inputs = building.build("inputs", from_gin.configured("inputs"), Inputs)
             if files.data and not files.saved and isinstance(inputs, FileInputs):
                 # The folder has no fingerprint, but its checkpoint knows at least the data's size.
-                position = training_position(read_checkpoint(self._last))
+                position = _training_position(read_checkpoint(self._last))
                 inputs.go_on_from(Fingerprint.in_position(position))
             yield inputs
 
@@ -163,7 +188,7 @@ class SavedRun:
         return [path for name in basenames if (path := find_checkpoint(self.folder, name))]
 
 
-def training_position(saved: object) -> Position:
+def _training_position(saved: object) -> Position:
     """Returns where a checkpoint's training stream stood, or None."""
     positions = positions_in(saved) if isinstance(saved, Record) else {}
     return positions.get("data/train0", [None])[0]

@@ -11,6 +11,7 @@ from stackwise.data.fields.features.table import TableField
 from stackwise.data.fields.images import ImageField
 from stackwise.data.fields.numbers import NumberField, StandardizedField
 from stackwise.data.fields.pairs import GroupField, MatchField, TextPairField
+from stackwise.data.fields.pretrained_text import PretrainedTextField
 from stackwise.data.fields.registry import register_field
 from stackwise.data.fields.sequences import SequenceField, TargetSequenceField
 from stackwise.data.fields.sets import SetField
@@ -25,6 +26,7 @@ __all__ = [
     "MatchField",
     "NumberField",
     "Prediction",
+    "PretrainedTextField",
     "SequenceField",
     "SetField",
     "StandardizedField",

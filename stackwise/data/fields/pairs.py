@@ -2,11 +2,13 @@
 
 import reprlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from stackwise.data.fields.base import Field, Json
 from stackwise.data.fields.categories import label_name
+from stackwise.data.fields.pretrained_text import PretrainedTextField
 from stackwise.data.fields.registry import register_field
 from stackwise.data.fields.text import TextField, padded_ids, text_in
 from stackwise.data.readers.meanings import truth_in
@@ -19,19 +21,17 @@ from stackwise.data.streams.spooling import LazySequence
 class TextPairField(Field[list[str]]):
     """Encodes the texts of one or two columns with one tokenizer, as `[batch, n_columns, length]`.
 
-    The ids are padded with 0 to a power of two. The arguments are those of `TextField`.
-
     Attributes:
-        text: The field of a single text.
+        text: The field of a single text, which was given. The columns are taken from it.
     """
 
     kind = "text"
     has_ordered_columns = False
     file_name = TextField.file_name
 
-    def __init__(self, columns: str | Sequence[str], *, length: int, vocab_size: int) -> None:
-        super().__init__(columns)
-        self.text = TextField(columns, length=length, vocab_size=vocab_size)
+    def __init__(self, text: TextField | PretrainedTextField) -> None:
+        super().__init__(text.columns)
+        self.text = text
 
     def parse(self, row: Row) -> list[str]:
         """Returns each column's text."""
@@ -55,12 +55,21 @@ class TextPairField(Field[list[str]]):
 
     def encode(self, values: Sequence[list[str]]) -> np.ndarray:
         """Returns the ids."""
-        ids = [self.text.first_ids(text) for texts in values for text in texts]
-        return padded_ids(ids, self.text.length).reshape(len(values), len(self.columns), -1)
+        texts = self._all_texts(values)
+        if isinstance(self.text, TextField):
+            ids = padded_ids(list(map(self.text.first_ids, texts)), self.text.length)
+        else:
+            ids = self.text.encode(texts)
+        return ids.reshape(len(values), len(self.columns), -1)
 
-    def _all_texts(self, values: Sequence[list[str]]) -> Sequence[str]:
-        n = len(self.columns)
-        return LazySequence(n * len(values), lambda i: values[i // n][i % n])
+    def _all_texts(self, values: Sequence[list[str]]) -> Sequence[Any]:
+        """Returns each text as a value of `text`, for which a list would be a pair."""
+        n, as_value = len(self.columns), str if isinstance(self.text, TextField) else _alone
+        return LazySequence(n * len(values), lambda i: as_value(values[i // n][i % n]))
+
+
+def _alone(text: str) -> list[str]:
+    return [text]
 
 
 @register_field

@@ -7,7 +7,17 @@ import gin
 
 from stackwise.config import configurable
 from stackwise.data import run_files
-from stackwise.data.fields import ArrayField, CategoryField, Field, NumberField, TextField
+from stackwise.data.batchers import Batcher, LengthBatcher
+from stackwise.data.bpe import Tokenizer
+from stackwise.data.fields import (
+    ArrayField,
+    CategoryField,
+    Field,
+    NumberField,
+    PretrainedTextField,
+    TextField,
+)
+from stackwise.data.fields.pretrained_text import is_pretrained
 from stackwise.data.file_inputs import FileInputs
 from stackwise.data.presets.targets import TaskName, infer_task, known_task, target_field
 from stackwise.data.readers.arrays import ArrayNames
@@ -28,6 +38,9 @@ def text_classification_inputs(
     batch_size: int = 32,
     length: int = 256,
     vocab_size: int = 8000,
+    tokenizer: Tokenizer | None = None,
+    pad_id: int = 0,
+    token_types: bool = False,
     task: TaskName = "classification",
     regression: bool = False,
     decimal: DecimalMark = ".",
@@ -49,6 +62,10 @@ def text_classification_inputs(
         batch_size: The number of examples in a batch.
         length: The number of tokens at which texts are cut.
         vocab_size: The greatest number of token ids.
+        tokenizer: A pretrained model's, to use instead. Texts are then batched by length, and two
+            columns are encoded as a pair.
+        pad_id: With that, the id that the model takes for padding.
+        token_types: With that, whether ids come with their types, as `[batch, 2, length]`.
         task: 'classification'; 'regression', whose targets `[batch, n]` are standardised; or
             'multilabel'. With 'auto', over 20 different fractions mean regression, and lists mean
             multilabel.
@@ -60,7 +77,8 @@ def text_classification_inputs(
         seed: Decides the order; by default it comes from NumPy's global generator.
     """
     files = run_files.files_for(text_classification_inputs, locals())
-    text = TextField(input_columns, length=length, vocab_size=vocab_size)
+    text = text_field(input_columns, files, length, vocab_size, tokenizer, pad_id, token_types)
+    batcher = Batcher if isinstance(text, TextField) else LengthBatcher
     reading, table = Reading(encoding, header), None
     if regression:
         target: Field[Any] = NumberField(label_column, decimal=decimal, thousands=thousands)
@@ -70,13 +88,31 @@ def text_classification_inputs(
             task = infer_task(table.cells(label_column), is_a_table=False)
         target = target_field(task, label_column, (decimal, thousands))
     return read_task(
-        Task([text], target, reading=reading),
+        Task([text], target, reading=reading, batcher=batcher),
         table or source,
         eval_source=eval_source,
         held_out=held_out,
         batch_size=batch_size,
         seed=seed,
         files=files,
+    )
+
+
+def text_field(
+    columns: str | Sequence[str],
+    files: run_files.RunFiles,
+    length: int,
+    vocab_size: int,
+    tokenizer: Tokenizer | None,
+    pad_id: int,
+    token_types: bool = False,
+) -> TextField | PretrainedTextField:
+    """Returns the field for a pretrained tokenizer, if the run has one or is given one."""
+    saved = files.value(run_files.TOKENIZER)
+    if not (is_pretrained(saved) if saved else tokenizer is not None):
+        return TextField(columns, length=length, vocab_size=vocab_size)
+    return PretrainedTextField(
+        columns, length=length, tokenizer=tokenizer, pad_id=pad_id, token_types=token_types
     )
 
 

@@ -7,6 +7,7 @@ import gin
 from stackwise.config import configurable
 from stackwise.data import run_files
 from stackwise.data.batchers import GroupBatcher, PairBatcher, SequenceBatcher
+from stackwise.data.bpe import Tokenizer
 from stackwise.data.fields import (
     GroupField,
     MatchField,
@@ -15,6 +16,7 @@ from stackwise.data.fields import (
     TextPairField,
 )
 from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.presets.labelled import text_field
 from stackwise.data.readers.meanings import truth_in
 from stackwise.data.readers.rows import abridged, as_names
 from stackwise.data.readers.sources import Reading, Source, StoredRows, require_a_source
@@ -72,6 +74,8 @@ def matching_inputs(
     batch_size: int = 64,
     length: int = 128,
     vocab_size: int = 8000,
+    tokenizer: Tokenizer | None = None,
+    pad_id: int = 0,
     header: bool = True,
     encoding: str | None = None,
     seed: int | None = None,
@@ -93,7 +97,7 @@ def matching_inputs(
     are_texts = isinstance(rows, (list, tuple)) and all(isinstance(row, str) for row in rows)
     if are_texts and files.purpose == "prediction":  # A run of pairs takes single texts too.
         columns = columns[:1]
-    texts = TextPairField(columns, length=length, vocab_size=vocab_size)
+    texts = TextPairField(text_field(columns, files, length, vocab_size, tokenizer, pad_id))
     if len(columns) == 1:
         task = Task([texts], GroupField(label_column or "label"), None, reading, GroupBatcher)
     else:

@@ -20,9 +20,9 @@ from stackwise.data.fields.features.vocabularies import (
 )
 from stackwise.data.fields.images import is_image
 from stackwise.data.fields.numbers import StandardizedField
-from stackwise.data.readers.meanings import is_a_list, is_missing, items_in, truth_in
 from stackwise.data.readers.dates import date_formats
 from stackwise.data.readers.input_columns import NO_NAME
+from stackwise.data.readers.meanings import is_a_list, is_missing, items_in, truth_in
 from stackwise.data.readers.numbers import Marks, NumberParser, is_a_number, without_unit
 
 KINDS = ("number", "category", "boolean", "date", "text", "set", "vector", "image", "ignore")
