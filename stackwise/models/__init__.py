@@ -26,6 +26,7 @@ from stackwise.models.layerdrop_transformer import (
 from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
 from stackwise.models.next_token import GPT2, Llama
+from stackwise.models.pretrained.bert import BERT
 from stackwise.models.reformer import Reformer, ReformerLM
 from stackwise.models.resnet import Resnet50, WideResnet
 from stackwise.models.rezero import (
@@ -45,6 +46,7 @@ from stackwise.models.transformer import (
 )
 
 __all__ = [
+    "BERT",
     "GPT2",
     "GRULM",
     "MLP",

@@ -4,14 +4,18 @@ To add one, write a subclass of `Family` in a new file of this package, and list
 `gpt2.py` is a short example.
 """
 
-from stackwise.interop.families import gpt2, llama
+from stackwise.interop.families import bert, gpt2, llama
 from stackwise.interop.families.family import Config, Family, Head
 
 FAMILIES: dict[str, type[Family]] = {
+    "bert": bert.BertFamily,
+    "distilbert": bert.DistilBertFamily,
     "gpt2": gpt2.GPT2Family,
     "llama": llama.LlamaFamily,
     "mistral": llama.MistralFamily,
     "qwen2": llama.Qwen2Family,
+    "roberta": bert.RobertaFamily,
+    "xlm-roberta": bert.XLMRobertaFamily,
 }
 
 

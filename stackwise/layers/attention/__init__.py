@@ -32,6 +32,7 @@ from stackwise.layers.attention.multi_head import (
 )
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
 from stackwise.layers.attention.self_attention import SelfAttention
+from stackwise.layers.attention.token_pooling import TokenPooling
 
 __all__ = [
     "Attention",
@@ -55,6 +56,7 @@ __all__ = [
     "ShiftRight",
     "SinCosPositionalEncoding",
     "SplitIntoHeads",
+    "TokenPooling",
     "apply_broadcasted_dropout",
     "attend",
     "hash_vecs",
