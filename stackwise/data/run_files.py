@@ -32,6 +32,7 @@ LABELS: str = CategoryField.file_name
 COLUMNS = "columns.json"  # The input columns, where the first row of the data decided them.
 KINDS = "kinds.json"  # The kinds of a table's columns.
 ORIGIN = "origin.json"  # The fingerprints of the other files, and of the data.
+COMMITS = "commits.json"
 
 
 @dataclasses.dataclass
@@ -48,6 +49,8 @@ class RunFiles:
         preset: The name of the preset that read the first of that, and its arguments. With them
             `stackwise.load` reads rows for a run that no gin file describes.
         epoch: Counts the examples in one pass over that data, and in one batch.
+        commits: The commit of each model on the Hub that the run uses, by its name; or by
+            'name@revision' if a branch or a tag was asked for.
     """
 
     texts: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -57,19 +60,22 @@ class RunFiles:
     data: list[SplitData] = dataclasses.field(default_factory=list)
     preset: dict[str, Json] | None = None
     epoch: Callable[[], tuple[int, int]] | None = None
+    commits: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self:
         """Reads the files that a run folder has, and refuses any that the run did not write."""
+        commits = _read_commits(folder / COMMITS)
         if not is_file(folder / ORIGIN):
             paths = [*field_files_in(folder), *folder.glob(COLUMNS)]
-            return cls({path.name: _read_json_text(path) for path in paths}, folder=folder)
+            texts = {path.name: _read_json_text(path) for path in paths}
+            return cls(texts, folder=folder, commits=commits)
         origin = json.loads(_read_json_text(folder / ORIGIN))
         try:
             digests, saved = dict(origin["files"]), [Fingerprint(**x) for x in origin["data"]]
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{folder / ORIGIN} is damaged ({error!r}). Restore it.") from error
-        files = cls(folder=folder, saved=saved, preset=origin.get("preset"))
+        files = cls(folder=folder, saved=saved, preset=origin.get("preset"), commits=commits)
         for name, digest in digests.items():
             if not is_file(folder / name):
                 raise files.missing(name)
@@ -84,6 +90,10 @@ class RunFiles:
     def save_to(self, folder: Path) -> None:
         """Writes each file atomically, and last the fingerprints of them and of the data."""
         texts = dict(self.texts)
+        if self.commits:
+            texts[COMMITS] = json.dumps(self.commits, indent=2) + "\n"
+        elif self.folder is None:
+            (folder / COMMITS).unlink(missing_ok=True)
         if self.data:
             fingerprints = [dataclasses.asdict(each.fingerprint) for each in self.data]
             origin = {"files": self.digests(), "data": fingerprints, "preset": self.preset}
@@ -186,6 +196,13 @@ def _read_json_text(path: Path) -> str:
         return _as_text(json.loads(path.read_bytes()))
     except ValueError as error:
         raise ValueError(f"{path} is damaged ({error}). Restore it.") from error
+
+
+def _read_commits(path: Path) -> dict[str, str]:
+    commits = json.loads(_read_json_text(path)) if is_file(path) else {}
+    if not isinstance(commits, dict) or not all(isinstance(x, str) for x in commits.values()):
+        raise ValueError(f"{path} is damaged (it must map names to commits). Restore it.")
+    return commits
 
 
 def _as_text(content: Json) -> str:

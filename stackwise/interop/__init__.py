@@ -1,6 +1,7 @@
 """Models from and for other tools: Hugging Face's folders, and StableHLO."""
 
 from stackwise.interop.exporting import export
-from stackwise.interop.pretrained import from_pretrained, load_tokenizer, save_pretrained
+from stackwise.interop.pretrained import from_pretrained, pad_id, save_pretrained
+from stackwise.interop.tokenizing import load_tokenizer
 
-__all__ = ["export", "from_pretrained", "load_tokenizer", "save_pretrained"]
+__all__ = ["export", "from_pretrained", "load_tokenizer", "pad_id", "save_pretrained"]

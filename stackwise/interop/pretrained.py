@@ -15,14 +15,13 @@ from stackwise import fastmath
 from stackwise import layers as tl
 from stackwise.base.traits import declare
 from stackwise.config import configurable
-from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Array
 from stackwise.interop import folders
 from stackwise.interop.families import family_of
 from stackwise.interop.families.family import Config, Family, Head
 from stackwise.interop.families.mapping import tensors_by_address
-from stackwise.interop.folders import COMPANION_FILES, CONFIG_FILE, TOKENIZER_FILE
+from stackwise.interop.folders import COMPANION_FILES, CONFIG_FILE
 from stackwise.interop.template import Address, Template, arrays_of
 from stackwise.interop.tensors import TENSOR_FILES, read_arrays, write_arrays
 from stackwise.layers.adapters.quantization import Int8Dense, Int8Embedding, Quantization, as_int8
@@ -104,10 +103,9 @@ def _as_kept(
 
 
 @configurable("trax.interop")
-def load_tokenizer(name_or_folder: str | os.PathLike[str]) -> Tokenizer:
-    """Returns the `tokenizers.Tokenizer` of a pretrained model or of a run. It needs `hf`."""
-    folder = folders.fetch_folder(name_or_folder, [TOKENIZER_FILE])
-    return tokenizer_from(folders.read_json(folder / TOKENIZER_FILE))
+def pad_id(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> int:
+    """Returns the id to pad a pretrained model's inputs with, which an encoder masks."""
+    return family_in(name_or_folder, revision=revision).pad_id
 
 
 def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:

@@ -1,6 +1,7 @@
 """`Family`, which each kind of pretrained model implements, and the `Config` that it reads."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeAlias
@@ -85,6 +86,11 @@ class Family(abc.ABC):
     def own_head(self) -> Head:
         """Returns the head that the folder was saved with."""
         return self.heads[0]
+
+    @functools.cached_property
+    def pad_id(self) -> int:
+        """The id of padding. A causal model masks none, since no position sees the later ones."""
+        return max(self.config.get("pad_token_id") or 0, 0)
 
     def tensor_name(self, stored_name: str) -> str:
         """Returns the mapping's name for a tensor that an older file may spell otherwise."""
