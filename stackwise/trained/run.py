@@ -92,7 +92,7 @@ class TrainedRun:
             self._run = PretrainedRun(folder)
         else:
             raise ValueError(
-                f"{folder} is a pretrained model, and no run. Leave out the checkpoint and the model."
+                f"{folder} is a pretrained model, and no run. Leave out the checkpoint and model."
             )
         self.folder, self.checkpoint = self._run.folder, self._run.checkpoint
         self._quantize = quantize
