@@ -57,6 +57,8 @@ def measure(workload: str, contender: str) -> Sample:
 def setting() -> dict[str, str]:
     """Describes the hardware and the installed libraries."""
     found = {"CPU": _processor(), "cores": str(n_cores()), "Python": platform.python_version()}
+    if gpu := _gpu():
+        found["GPU"] = gpu
     for library in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[library] = importlib.metadata.version(library)
@@ -81,3 +83,12 @@ def _processor() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def _gpu() -> str:
+    """Asks the driver, since JAX would reserve the card's memory in this process."""
+    command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        names = subprocess.check_output(command, stderr=subprocess.PIPE, text=True).splitlines()
+        return ", ".join(dict.fromkeys(names))
+    return ""
