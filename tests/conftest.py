@@ -1,6 +1,7 @@
 import hypothesis
 import jax
 import pytest
+from helpers import fitting
 
 from stackwise import fastmath
 from stackwise.fastmath.kernels import native
@@ -61,13 +62,13 @@ LAYOUTS = {"1": {"n_devices": 1}, "4": {"n_devices": 4}}
 @pytest.fixture(params=LAYOUTS)
 def devices(request):
     """Options for a `Loop` on one device and on four."""
-    return LAYOUTS[request.param]
+    return fitting(LAYOUTS[request.param])
 
 
 @pytest.fixture(params=[*LAYOUTS, "4-per-device"])
 def any_layout(request):
     """Those, and options with which each of four devices sees only its own rows."""
-    return LAYOUTS.get(request.param, {"n_devices": 4, "parallelism": "per_device"})
+    return fitting(LAYOUTS.get(request.param, {"n_devices": 4, "parallelism": "per_device"}))
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from stackwise import fastmath, optimizers, shapes
@@ -76,6 +78,17 @@ def small_classifier(width=8):
     return tl.Serial(
         tl.Dense(width), tl.BatchNorm(axis=0, momentum=0.5), tl.Dropout(0.5), tl.Dense(2)
     )
+
+
+def fitting(options):
+    """Returns options for a `Loop`, or skips the test if they ask for more devices than there are.
+
+    On a CPU there are four. On a machine with a GPU, only the GPUs count.
+    """
+    n_devices = options.get("n_devices", 1) * math.prod(options.get("mesh", {}).values())
+    if n_devices > jax.device_count():
+        pytest.skip(f"needs {n_devices} devices")
+    return options
 
 
 def make_loop(model=None, batches=None, loss=None, optimizer=None, *, random_seed=0, **options):

@@ -3,6 +3,7 @@ import itertools
 import pickle
 
 import gin
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -21,7 +22,7 @@ def test_old_names_are_the_new_objects():
     assert stackwise.math is fastmath
     assert stackwise.supervised.inputs.Inputs is stackwise.data.Inputs
     assert tl.ReversibleHalfResidualV2 is tl.ReversibleHalfResidual
-    assert fastmath.device_count() == 4
+    assert fastmath.device_count() == jax.local_device_count()
     assert fastmath.numpy.product(X[1]) == 60
     assert tl.tie_in(X, 3) == 3
     with pytest.raises(AttributeError, match=r"'stackwise\.layers' has no attribute 'Dence'"):

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import leaves, make_loop
+from helpers import fitting, leaves, make_loop
 from numpy.testing import assert_allclose
 from scipy.special import softmax
 
@@ -35,7 +35,7 @@ def test_members_learn_as_they_would_alone_behind_a_shared_trunk(options):
         tl.PerMember(tl.CategoryCrossEntropy()),
         SGD(0.1),
         eval_tasks=evaluation,
-        **options,
+        **fitting(options),
     )
     trunk, w, b = before = leaves(model.weights)
     assert np.abs(w[0] - w[1]).min() > 0

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import X, make_loop
+from helpers import X, fitting, make_loop
 from numpy.testing import assert_allclose, assert_equal
 
 from stackwise import layers as tl
@@ -27,7 +27,7 @@ def test_frozen_weights_keep_their_bits_and_have_no_slots(options, tmp_path, mon
 
     def build(folder=None):
         model = tl.freeze(make_model(), ["0", "1", "3"])
-        return make_loop(model, optimizer=AdamW(0.1), output_dir=folder, **options)
+        return make_loop(model, optimizer=AdamW(0.1), output_dir=folder, **fitting(options))
 
     straight, before = build(), make_model().weights
     straight.run(4)

@@ -2,7 +2,7 @@ import re
 
 import numpy as np
 import pytest
-from helpers import leaves, make_loop, mean_square
+from helpers import fitting, leaves, make_loop, mean_square
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
@@ -31,7 +31,7 @@ def test_memory_attention_equals_a_brute_force_search(options):
     positions = np.array([[0, 5], [2, -1], [3, 3], [1, 4]])
     model = tl.MemoryAttention(2, keys, values, 4, documents=sources)
     loss = tl.Serial(tl.Select([0], 3), mean_square())
-    loop = make_loop(model, [(x, positions, documents)], loss, SGD(0.1), **options)
+    loop = make_loop(model, [(x, positions, documents)], loss, SGD(0.1), **fitting(options))
     w, b, _, _, out = leaves(model.weights)
     y, ids, weights = x.copy(), np.full((4, 2, 4), -1), np.zeros((4, 2, 4))
     for (i, j), position in np.ndenumerate(positions):

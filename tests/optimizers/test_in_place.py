@@ -59,9 +59,6 @@ def test_a_step_uses_up_the_trainers_arrays_and_never_the_users(make_model):
 
 @pytest.mark.parametrize("make_model", [small_classifier, scanned])
 def test_it_trains_as_it_does_out_of_place(make_model, any_layout, monkeypatch):
-    if any_layout["n_devices"] > jax.device_count():
-        pytest.skip("needs four devices")
-
     def trained():
         loop = make_loop(make_model(), **any_layout)
         loop.run(3)

@@ -1,6 +1,6 @@
 import optax
 import pytest
-from helpers import assert_trees_close, leaves, make_loop
+from helpers import assert_trees_close, fitting, leaves, make_loop
 from optimizers.wrappers.helpers import SHARES, X, Y, history_under, trained
 
 from stackwise import layers as tl
@@ -40,7 +40,8 @@ def test_accumulation_goes_with_scanned_blocks_and_a_fused_loss(options, monkeyp
 
     def weights(optimizer):
         model = tl.Serial([[tl.Dense(4), tl.Tanh()] for _ in range(3)], tl.Dense(2))
-        make_loop(model, [(X, Y.argmax(1), SHARES[:, 0])], optimizer=optimizer, **options).run(2)
+        batch = (X, Y.argmax(1), SHARES[:, 0])
+        make_loop(model, [batch], optimizer=optimizer, **fitting(options)).run(2)
         return leaves(model.weights)
 
     assert_trees_close(weights(Accumulate(Momentum(0.1), 2)), weights(Momentum(0.1)), atol=2e-6)

@@ -94,7 +94,7 @@ def test_optax_gets_the_loss(transformation, keywords):
     assert_trees_close(trained(transformation), plain_run(transformation, keywords)[0], atol=1e-4)
 
 
-def test_the_loss_reaches_a_line_search_inside_wrappers_and_on_several_devices():
+def test_the_loss_reaches_a_line_search_inside_wrappers_and_on_several_devices(all_devices):
     inner = Prune(Graft(SEARCH, SEARCH), 0.0, 0, 0)
     found = trained(MovingAverage(Accumulate(inner, 2)), n_devices=4, sharding=FullyShard())
     assert_trees_close(found, plain_run(SEARCH, SEARCH_KEYWORDS)[0], atol=1e-4)

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import BATCH, X, evaluated_loop, make_loop, saved_step
+from helpers import BATCH, X, evaluated_loop, fitting, make_loop, saved_step
 from numpy.testing import assert_equal
 
 from stackwise import layers as tl
@@ -48,7 +48,7 @@ def test_infinite_weights_never_replace_a_checkpoint(tmp_path):
 @pytest.mark.full_compilation
 @pytest.mark.parametrize("n_devices", [1, 2])
 def test_skipped_steps_change_nothing_and_are_counted(n_devices, capsys):
-    options = {"on_non_finite": "skip", "n_devices": n_devices}
+    options = fitting({"on_non_finite": "skip", "n_devices": n_devices})
     loop = loop_on([BATCH, BAD_BATCH, BAD_BATCH, BATCH], eval_at=lambda s: s == 4, **options)
     clean = loop_on([BATCH], eval_at=lambda step: step == 2, **options)
     loop.run(4)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import BATCH, X, assert_trees_equal, initialised, make_loop, mean_square
+from helpers import BATCH, X, assert_trees_equal, fitting, initialised, make_loop, mean_square
 
 from stackwise import fastmath, optimizers
 from stackwise import layers as tl
@@ -40,8 +40,8 @@ def only_warning(loop, n_steps=8):
         (lambda: tl.Embedding(5, 4), {"n_devices": 2, "parallelism": "per_device"}),
     ],
 )
-def test_one_id_out_of_range_in_any_batch(make_table, options, all_devices):
-    options = {"n_devices": 1, **options}
+def test_one_id_out_of_range_in_any_batch(make_table, options):
+    options = fitting({"n_devices": 1, **options})
     if wrap := options.pop("optimizer", None):
         options["optimizer"] = wrap(optimizers.SGD(), 2)
     batches = later((IDS, Y, WEIGHTS), (with_last(IDS, 5), Y, WEIGHTS))

@@ -149,7 +149,7 @@ def test_a_metric_that_cannot_be_followed_is_reported_once():
     assert results[1]["eval/passed_on"] == pytest.approx(f_scores().mean())
 
 
-def test_a_collective_may_follow_a_mean():
+def test_a_collective_may_follow_a_mean(all_devices):
     averaged = tl.Fn("OverDevices", lambda x: fastmath.pmean(x, "batch"))
     metrics = {"accuracy": tl.Serial(tl.CategoryAccuracy(), averaged)}
     results = evaluating(metrics, n_devices=4, parallelism="per_device").run_evals()
