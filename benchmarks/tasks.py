@@ -20,10 +20,10 @@ from PIL import Image
 N_FEW = 500
 # For each config: the rows of the smaller run, and its columns.
 TASKS = {
-    "table": (20_000, ["--label-column=price"]),
+    "table": (10_000, ["--label-column=price"]),
     "image_classifier": (2_000, []),
-    "seq2seq": (2_000, ["--input-column=word", "--label-column=label"]),
-    "text_pairs": (10_000, ["--input-column=text", "--input-column=word"]),
+    "seq2seq": (1_000, ["--input-column=word", "--label-column=label"]),
+    "text_pairs": (8_000, ["--input-column=text", "--input-column=word"]),
     "text_classifier": (20_000, []),
 }
 

@@ -6,11 +6,10 @@ from typing import Any
 from stackwise.data.batchers import Batch, Batcher, Rows
 from stackwise.data.bpe import Tokenizer
 from stackwise.data.fields import Field, TableField, TextField, TextPairField
-from stackwise.data.readers.rows import abridged
+from stackwise.data.readers.rows import abridged, shortened
 from stackwise.data.streams.spooling import LazySequence
 
 _MOST_LINES = 40
-_LONGEST_NAME = 30
 
 
 class Examples:
@@ -74,7 +73,7 @@ class Examples:
         lines = [("column", "kind", ""), *_shortened(lines), *_shortened(left_out)]
         if (target := self.batcher.target).columns:
             lines.append(_line(target, f"target: {target.kind}"))
-        names = [" ".join(name.split())[:_LONGEST_NAME] for name, _, _ in lines]
+        names = [shortened(" ".join(name.split())) for name, _, _ in lines]
         widths = max(map(len, names)), max(len(kind) for _, kind, _ in lines)
         table = [
             f"{name:<{widths[0]}}  {kind:<{widths[1]}}  {details}".rstrip()

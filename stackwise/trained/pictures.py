@@ -7,6 +7,7 @@ import numpy as np
 
 from stackwise.checkpoints.files import replacing
 from stackwise.data.fields import CategoryField, NumberField
+from stackwise.data.readers.rows import shortened
 from stackwise.data.streams.spooling import in_chunks, sample_of
 from stackwise.extras import require_extra
 from stackwise.inert_text import printable
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_LABELS, _MOST_WITH_COUNTS = 80, 25
-_LONGEST_LABEL = 30
 
 
 def plot_predictions(predictor: Predictor, path: Path) -> None:
@@ -61,7 +61,7 @@ def _draw_confusions(axes: "Axes", predictor: Predictor, target: CategoryField) 
     shares = matrix / np.maximum(matrix.sum(axis=1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     are_few = len(names) <= _MOST_WITH_COUNTS
-    labels = [printable(name[:_LONGEST_LABEL]) for name in names]
+    labels = [printable(shortened(name)) for name in names]
     style = {"fontsize": 9 if are_few else 6, "parse_math": False}
     axes.set_xticks(
         range(len(names)), labels, rotation=90 if len(max(labels, key=len)) > 4 else 0, **style
@@ -83,7 +83,7 @@ def _draw_numbers(axes: "Axes", predictor: Predictor, target: NumberField) -> No
     axes.plot(truths, predictions, ".", alpha=0.6 if len(rows) < 500 else 0.25)
     ends = [min(truths.min(), predictions.min()), max(truths.max(), predictions.max())]
     axes.plot(ends, ends, "k--", linewidth=1)
-    name = printable(target.columns[0][:_LONGEST_LABEL])
+    name = printable(shortened(target.columns[0]))
     axes.set_xlabel(f"true {name}", parse_math=False)
     axes.set_ylabel(f"predicted {name}", parse_math=False)
     axes.set_title(f"{len(rows):,} of {len(outputs):,} rows")

@@ -86,6 +86,7 @@ def regression(stackwise):
 def test_columns_are_matched_by_name(stackwise, regression):
     Path("new.csv").write_text("id;B;a\nfirst;1;3\n")
     assert stackwise("predict", "run", "--data", "new.csv", "-o", "out.csv")[0] == 0
+    assert "will hold CSV" in stackwise("predict", "run", "--data", "new.csv", "-o", "a.xlsx")[2]
     (row,) = table(Path("out.csv").read_text())
     assert (row["id"], float(row["prediction"])) == ("first", pytest.approx(5, abs=1e-3))
     assert (

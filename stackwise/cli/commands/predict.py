@@ -4,12 +4,15 @@ import argparse
 import functools
 import io
 import sys
+import warnings
 
 from stackwise.cli import options
 from stackwise.cli.output import show
 
 SUMMARY = "write a prediction for each row"
 COMPUTES = True
+
+_OTHER_FORMATS = (".gz", ".json", ".jsonl", ".npy", ".parquet", ".tsv", ".xls", ".xlsx")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +41,8 @@ def main(arguments: argparse.Namespace) -> None:
         write(sys.stdout)
         return
     path = options.output_path(arguments.output, arguments.data, arguments.among)
+    if path.suffix.lower() in _OTHER_FORMATS:
+        warnings.warn(f"{path} will hold CSV, whatever its name. Name it .csv.", stacklevel=2)
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         n_rows = write(file)
     show(f"Wrote {n_rows:,} predictions to {path}.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from stackwise.data.fields.base import Field, Json, Prediction
 from stackwise.data.fields.registry import register_field
-from stackwise.data.readers.meanings import is_a_list
+from stackwise.data.readers.meanings import is_a_list, is_missing
 from stackwise.data.readers.numbers import DecimalMark, NumberParser
 from stackwise.data.readers.rows import Row
 from stackwise.data.scores import Scores, regression_scores
@@ -125,5 +125,10 @@ class StandardizedField(NumberField):
         return np.asarray(numbers * self._deviation + self._mean)
 
     def _number_in(self, cell: object, place: str) -> float | np.ndarray:
+        if is_missing(cell):
+            raise ValueError(
+                f"{place}: {self.columns[0]!r} holds {cell!r}, and no number. Fill one in, or "
+                "remove the rows that lack one."
+            )
         read = self._parser.array if is_a_list(cell) else self._parser.amount
         return read(cell, self.columns[0], place)

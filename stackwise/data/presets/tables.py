@@ -1,6 +1,7 @@
 """Inputs from a table whose columns are of mixed kinds."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from stackwise.data.fields.images import suitable_shape
 from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.fingerprints import other_columns
 from stackwise.data.presets.targets import TaskName, infer_task, known_task, target_field
+from stackwise.data.readers.meanings import is_a_list
 from stackwise.data.readers.numbers import DecimalMark, Marks, number_marks, without_unit
 from stackwise.data.readers.rows import abridged, as_names, match_columns
 from stackwise.data.readers.sources import Reading, Source, StoredRows, require_a_source
@@ -98,6 +100,7 @@ def table_inputs(
     if saved is not None:
         columns = list(layout.inputs)
         table = reading.stored(require_a_source(source), columns, [label_column], has_labels)
+        _require_rows_as_meant(table, layout, header)
 
     if (task := known_task(task, files)) == "auto":
         task = infer_task(table.cells(label_column), is_a_table=True)
@@ -159,6 +162,24 @@ def _require_the_runs(layout: _Layout, asked: Sequence[str], kinds: Mapping[str,
             raise ValueError(
                 f"The run reads {name!r} as {own}. For {kind}, start a new run in another folder."
             )
+
+
+def _require_rows_as_meant(table: StoredRows, layout: _Layout, has_header: bool) -> None:
+    """Catches two sources that could be read, but hardly as they are meant."""
+    cells = table.rows[0].cells
+    takes_lists = set(layout.inputs.values()) <= {"set", "vector"}
+    if (
+        isinstance(table.source, Mapping)
+        and all(map(is_a_list, cells.values()))
+        and not takes_lists
+    ):
+        raise ValueError("A dict is one row. For a dict of columns, pass `pandas.DataFrame(it)`.")
+    if not has_header and layout.left_out and len(cells) < len(layout.header):
+        warnings.warn(
+            "The rows have one cell fewer than the run's, so they are read without the label, as "
+            f"{abridged([*cells])}. If they lack another column, add a header.",
+            stacklevel=3,
+        )
 
 
 def _marks(

@@ -18,7 +18,7 @@ _NAMED_DATES = [
     for month in ("%B", "%b")
     for pattern in ("%d M %Y", "M %d, %Y", "M %d %Y", "%d-M-%Y", "%d-M-%y", "M %Y")
 ]
-_FORMATS = [*_NUMERIC_DATES, *_NAMED_DATES, "%Y-%m"]
+_FORMATS = [*_NUMERIC_DATES, *_NAMED_DATES, "%Y-%m", "%Y%m%d"]
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 _ISO_START = re.compile(r"\d{4}-\d\d-\d\d")  # Python would take a plain 20240131 too.
 _LONGEST_DATE = 40

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import datasets
 
 _MOST_NAMES_SHOWN = 12
+_LONGEST_NAME = 40
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -189,9 +190,14 @@ def require_whole_characters(row: Row, column: str) -> None:
         )
 
 
+def shortened(name: str) -> str:
+    """Returns a name as it is, or its start and "..." if it is long."""
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
+
+
 def abridged(names: Sequence[str]) -> str:
     """Returns the first names, for a message."""
-    shown = [repr(name[:30]) for name in names[:_MOST_NAMES_SHOWN]]
+    shown = [repr(shortened(name)) for name in names[:_MOST_NAMES_SHOWN]]
     if len(names) > _MOST_NAMES_SHOWN:
         shown.append("...")
     return ", ".join(shown)

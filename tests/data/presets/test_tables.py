@@ -74,6 +74,7 @@ def test_kinds_are_inferred_and_shown(trained):
         (["$1,200.50", "$3"], "number"),
         (["12%", "7.5 %"], "number"),
         (["02134", "90210"], "category"),
+        ([20240131, 20240201], "date:%Y%m%d"),
         (["Yes", "no", ""], "boolean"),
         (["31/01/2024", "01/02/2024"], "date:%d/%m/%Y"),
         (["2024-01-31T10:00:00Z", datetime.date(2024, 2, 1)], "date"),
@@ -157,8 +158,23 @@ def test_a_missing_number_is_named_if_training_had_none():
         features(inputs, ROWS)
 
 
+@pytest.mark.parametrize(("factor", "n_rows"), [(1e-6, 20), (1e3, 1)])
+def test_numbers_in_another_unit_are_named(trained, factor, n_rows):
+    rows = [row | {"price": row["price"] * factor} for row in ROWS if row["price"]]
+    with pytest.warns(UserWarning, match="'price' holds mostly .* Is it in the same unit"):
+        features(trained, rows[:n_rows])
+
+
+def test_sources_that_would_be_misread_are_named(trained, tmp_path):
+    with pytest.raises(ValueError, match="A dict is one row"):
+        features(trained, {name: [row[name] for row in ROWS] for name in ROWS[0]})
+    rows = [{k: x for k, x in row.items() if k != "label"} for row in ROWS]
+    with pytest.warns(UserWarning, match="one cell fewer than the run's"):
+        features(trained, written(tmp_path, "a.csv", as_csv(rows, header=False)), header=False)
+
+
 def test_held_out_rows_have_no_say_in_the_features():
-    held_out = [row | {"price": 1e9} for row in ROWS]
+    held_out = [*ROWS, ROWS[1] | {"price": 1e9}]
     with_them, without = (data.table_inputs(ROWS, eval_source=x) for x in (held_out, ROWS))
     assert with_them.files.texts == without.files.texts
 

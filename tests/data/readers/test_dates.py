@@ -37,6 +37,6 @@ def test_the_order_of_day_and_month_is_not_guessed():
     assert date_formats(["01/02/2024", "13/02/2024"], "%m/%d/%Y") == ["%d/%m/%Y"]
 
 
-@pytest.mark.parametrize("cells", [[], ["May"], ["20240131"], ["2024-02-30"], ["1.5", "3-4"]])
+@pytest.mark.parametrize("cells", [[], ["May"], ["20241341"], ["2024-02-30"], ["1.5", "3-4"]])
 def test_other_cells_are_no_dates(cells):
     assert date_formats(cells) == []

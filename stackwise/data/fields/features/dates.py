@@ -9,8 +9,8 @@ import numpy as np
 
 from stackwise.data.fields.base import Json
 from stackwise.data.fields.features.numbers import NumberFeatures
-from stackwise.data.readers.meanings import is_missing
 from stackwise.data.readers.dates import date_in
+from stackwise.data.readers.meanings import is_missing
 from stackwise.data.readers.numbers import NumberParser
 from stackwise.data.readers.rows import Row
 

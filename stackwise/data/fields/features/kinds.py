@@ -20,9 +20,9 @@ from stackwise.data.fields.features.vocabularies import (
 )
 from stackwise.data.fields.images import is_image
 from stackwise.data.fields.numbers import StandardizedField
-from stackwise.data.readers.meanings import is_a_list, is_missing, items_in, truth_in
 from stackwise.data.readers.dates import date_formats
 from stackwise.data.readers.input_columns import NO_NAME
+from stackwise.data.readers.meanings import is_a_list, is_missing, items_in, truth_in
 from stackwise.data.readers.numbers import Marks, NumberParser, is_a_number, without_unit
 
 KINDS = ("number", "category", "boolean", "date", "text", "set", "vector", "image", "ignore")
@@ -31,6 +31,7 @@ FEW = 20  # So many different values may well be categories, even if they are nu
 _NAME_OF_AN_ID = re.compile(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z]I[dD]$")
 _CODE = re.compile(r"0\d+")  # Such as a postcode.
 _WHOLE_NUMBER = re.compile(r"(\d{1,30})(\.0*)?")
+_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[012])(0[1-9]|[12]\d|3[01])")
 _NEARLY_ALL = 0.9
 
 
@@ -47,6 +48,8 @@ def infer_kind(column: str, cells: Sequence[Any]) -> str:
         has_floats = any(isinstance(x, (float, np.floating)) for cell in lists for x in cell)
         return "vector" if has_floats else "set"
     texts = [str(cell).strip() for cell in present]
+    if all(map(_COMPACT_DATE.fullmatch, texts)) and not _NAME_OF_AN_ID.search(column):
+        return "date:%Y%m%d"
     if are_numbers(texts):
         are_codes = _NAME_OF_AN_ID.search(column) or any(map(_CODE.fullmatch, texts))
         return "category" if are_codes else "number"

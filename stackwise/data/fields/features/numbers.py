@@ -12,6 +12,8 @@ from stackwise.data.readers.meanings import is_missing, truth_in
 from stackwise.data.readers.numbers import NumberParser
 from stackwise.data.readers.rows import Row
 
+_MANY_ROWS = 10
+
 
 class NumberFeatures(Field[float]):
     """Encodes a number by its scaled value, and by its place among the column's quantiles.
@@ -62,13 +64,21 @@ class NumberFeatures(Field[float]):
         return f"{ends}; {self._missing:.1%} missing" if self._missing else ends
 
     def check(self, values: Sequence[float]) -> None:
-        """Warns of a missing number if the model has never met one."""
-        if not (self._missing or self._has_warned) and np.isnan(values).any():
-            self._has_warned = True
-            warnings.warn(
-                f"{self.columns[0]!r} has missing values, unlike the training rows. The model sees "
-                f"the median there, {self._as_text(self._median)}.",
-                stacklevel=2,
+        """Warns of what the model has never met: a missing number, or ones of another size."""
+        numbers, (low, high) = np.array(values, float), self._edges[[0, -1]]
+        present = numbers[~np.isnan(numbers)]
+        # A few rows may well lie a little outside the range. Most of many rows should not.
+        margin = 0 if len(present) >= _MANY_ROWS else (high - low) / 2
+        outside = present[(present < low - margin) | (present > high + margin)]
+        if len(outside) > len(present) / 2:
+            self._warn(
+                f"holds mostly values such as {self._as_text(outside[0])}, but the training rows "
+                f"have {self._as_text(low)} to {self._as_text(high)}. Is it in the same unit?"
+            )
+        elif len(present) < len(numbers) and not self._missing:
+            self._warn(
+                "has missing values, unlike the training rows. The model sees the median there, "
+                f"{self._as_text(self._median)}."
             )
 
     def encode(self, values: Sequence[float]) -> np.ndarray:
@@ -83,6 +93,11 @@ class NumberFeatures(Field[float]):
         if self._missing:
             features.append(are_missing)
         return np.hstack(features, dtype=np.float32)
+
+    def _warn(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"{self.columns[0]!r} {problem}", stacklevel=3)
 
     def _as_text(self, number: float) -> str:
         return f"{number:.7g}"

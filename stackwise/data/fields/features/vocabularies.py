@@ -41,8 +41,9 @@ class _Vocabulary(Field[list[str]]):
 
     def describe(self) -> str:
         """Returns the numbers of common and of rare keys."""
-        common = f"{len(self._ids):,} {self._noun}"
-        return f"{common}, and {self._n_rare:,} rare" if self._n_rare else common
+        common = f"{len(self._ids.keys() - {''}):,} {self._noun}"
+        rare = f", and {self._n_rare:,} rare" if self._n_rare else ""
+        return common + rare + ("; some missing" if "" in self._ids else "")
 
     def encode(self, values: Sequence[list[str]]) -> np.ndarray:
         """Returns the features. A rare or an unseen key sets none."""
