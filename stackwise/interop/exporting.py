@@ -70,8 +70,8 @@ def export(
 
 def _max_len(model: Layer) -> int | None:
     """Returns the number of positions that all the layers have, if any has a limit."""
-    layers = (place.layer for place in walk(model) if place.layer.traits.can_rewind)
-    return min(filter(None, (x.max_positions for x in layers)), default=None)  # type: ignore[attr-defined]
+    limits = (getattr(place.layer, "max_positions", None) for place in walk(model))
+    return min(filter(None, limits), default=None)
 
 
 def _with_symbols(inputs: Tree, any_length: bool, max_len: int | None) -> Tree:

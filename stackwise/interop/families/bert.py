@@ -67,7 +67,6 @@ class BertFamily(Family):
         "seq_classif_dropout",
         "sinusoidal_pos_embds",  # The table is in the file either way.
         "tie_weights_",
-        "tie_word_embeddings",
     )
     # Buffers of constants, and the heads that were not asked for.
     ignored_tensors = (
@@ -165,6 +164,11 @@ class BertFamily(Family):
     def is_tied(self) -> bool:
         """Whether the head 'masked_lm' uses the table of words."""
         return bool(self.config.get("tie_word_embeddings", True))
+
+    def tied_tensors(self) -> tuple[str, str] | None:
+        """Returns the names of the head's matrix and of the table of words, if they are tied."""
+        names = f"{self.modules['lm']}.weight", "embeddings.word_embeddings.weight"
+        return names if self.head == "masked_lm" and self.is_tied else None
 
     def tensor_name(self, stored_name: str) -> str:
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored_name))

@@ -59,6 +59,11 @@ class SentenceFiles:
             self._refuse(
                 "sets do_lower_case in sentence_bert_config.json, but not in its tokenizer"
             )
+        overall = settings_in(self._folder / "config_sentence_transformers.json")
+        if overall.get("truncate_dim"):
+            self._refuse("sets truncate_dim")
+        if (overall.get("prompts") or {}).get(overall.get("default_prompt_name")):
+            self._refuse("sets default_prompt_name, which puts a prompt before each text")
         return {"pooling": self._pooling(), "normalize": "Normalize" in kinds}
 
     def _pooling(self) -> list[Pooling]:

@@ -17,7 +17,7 @@ def TokenPooling(method: Pooling = "mean") -> PureLayer:
     """Maps `[batch, length, depth]` and its `PaddingMask` to `[batch, depth]`.
 
     Only tokens count, so 'first' and 'last' skip the padding, and a row without tokens gives zeros.
-    'sum_over_root' is `sum(x) / sqrt(n_tokens)`, and 'weighted_mean' weighs position `i` by `i + 1`.
+    'sum_over_root' is `sum(x) / sqrt(n_tokens)`; 'weighted_mean' gives the k-th token weight k.
     """
     if method not in get_args(Pooling):
         raise ValueError(f"method must be one of {list(get_args(Pooling))}; got {method!r}.")
@@ -32,13 +32,13 @@ def _pool(x: Array, mask: Array, method: Pooling) -> Array:
         )
     is_token = mask[:, 0, 0, :, None] != 0
     weights = is_token.astype(np.float32)
-    n_tokens = np.sum(weights, axis=1)
+    n_tokens, ranks = np.sum(weights, axis=1), np.cumsum(weights, axis=1)
     if method == "max":
         return np.where(n_tokens > 0, np.max(np.where(is_token, x, -np.inf), axis=1), 0.0)
     if method in ("first", "last"):
         wanted = 1.0 if method == "first" else n_tokens[:, None]
-        weights = np.where(np.cumsum(weights, axis=1) == wanted, weights, 0.0)
+        weights = np.where(ranks == wanted, weights, 0.0)
     elif method == "weighted_mean":
-        weights = weights * np.cumsum(np.ones_like(weights), axis=1)
+        weights = weights * ranks
     total = np.maximum(np.sum(weights, axis=1), 1.0)
     return np.sum(x * weights, axis=1) / (np.sqrt(total) if method == "sum_over_root" else total)

@@ -51,7 +51,8 @@ def BERT(
         vocab_size: The number of ids.
         head: 'none' gives `[batch, length, d_model]`, and 'embedding' one vector for each text. The
             others give logits: 'classifier' `[batch, n_classes]`, from the first token;
-            'token_classifier' `[batch, length, n_classes]`; 'masked_lm' `[batch, length, vocab_size]`.
+            'token_classifier' `[batch, length, n_classes]`; 'masked_lm'
+            `[batch, length, vocab_size]`.
         n_classes: That of the two classifiers.
         d_model: The depth of each token's vector.
         d_ff: The depth inside the feed-forward layers.
@@ -59,14 +60,15 @@ def BERT(
         n_heads: The number of attention heads.
         max_len: Longer inputs are an error.
         n_positions: The size of the table of positions; by default just enough for `max_len`.
-        n_token_types: Types tell the texts of a pair apart. With 0, as in DistilBERT, they are ignored.
+        n_token_types: Types tell the texts of a pair apart. 0 ignores them, as DistilBERT does.
         pad_id: The id that no position attends to, and that pooling leaves out.
         positions_follow_pad_id: As in RoBERTa, padding has the position `pad_id`, and tokens count
             on from there.
         pooling: For 'embedding', the methods of `TokenPooling` whose results are concatenated.
         normalize: Whether 'embedding' gives vectors of length 1.
         tie_embeddings: Whether 'masked_lm' uses the table of words.
-        dropout: The rate on embeddings, attention weights, the blocks' halves and classifiers' inputs.
+        dropout: The rate on embeddings, on attention weights, after each half of a block, and
+            before a classifier's last layer.
         epsilon: That of each `LayerNorm`.
         ff_activation: Makes the activation of the feed-forward layers.
         head_activation: Makes that of 'classifier', by default `Tanh`; or of 'masked_lm', by
