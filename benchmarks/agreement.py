@@ -10,7 +10,13 @@ from benchmarks.workloads import WORKLOADS
 # The first two losses check the model and one update. The last checks that the timed steps
 # trained; by then rounding errors have grown, and dropout has had different masks. Keras scales
 # Adam's epsilon differently, which moves the second loss of gpt-vocab by 5e-5.
-_RELATIVE_TOLERANCES = {"first_losses": 1e-4, "last_loss": 5e-2, "tokens": 0.0, "perplexity": 1e-3}
+_RELATIVE_TOLERANCES = {
+    "first_losses": 1e-4,
+    "last_loss": 5e-2,
+    "tokens": 0.0,
+    "perplexity": 1e-3,
+    "distances": 1e-3,
+}
 _BFLOAT16_TOLERANCE = 2e-2
 
 

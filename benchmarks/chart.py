@@ -21,6 +21,8 @@ _PANELS = [  # A title, a workload, the name of a value, and its scale.
     ("decoding: ms per token", "decoding", "token", 1e3),
     ("smollm-float32: ms per token", "smollm-float32", "token", 1e3),
     ("smollm-int8: ms per token", "smollm-int8", "token", 1e3),
+    ("minilm-short: ms per batch", "minilm-short", "batch", 1e3),
+    ("minilm-long: ms per batch", "minilm-long", "batch", 1e3),
 ]
 _COLOURS = {"stackwise": "#1f6fd0", "plain": "#9cc2ee"}
 _GREY = "#b4b9c0"

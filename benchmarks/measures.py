@@ -33,6 +33,7 @@ _MIN_TIMED_SECONDS = 1.0
 _PROMPT_LENGTH = 16
 _GEMM_SIZES = {"cpu": 2048, "gpu": 8192}
 _PERPLEXITY_SHAPE = (4, 512)
+_WORD_IDS = (2000, 30_000)  # The range of words in BERT's vocabulary, whose padding is 0.
 
 
 def training(contender: ModuleType, workload: Workload) -> Values:
@@ -178,6 +179,24 @@ def pretrained(contender: ModuleType, workload: Workload) -> Values:
         "new_length": new_length,
         "peak_memory": peak,
         "perplexity": float(np.exp(loss)),
+    }
+
+
+def embedding(contender: ModuleType, workload: Workload) -> Values:
+    """Times the embedding of a padded batch, and keeps distances between its vectors to compare."""
+    rng, size, length = np.random.default_rng(0), workload.batch_size, workload.length
+    is_token = np.arange(length) < rng.integers(length // 2, length + 1, (size, 1))
+    ids = rng.integers(*_WORD_IDS, (size, length), np.int32) * is_token
+    embed = partial(contender.Embedder().embed, ids)
+    vectors, first_call = _timed(embed)
+    times: list[float] = []
+    while len(times) < _N_STRETCHES or sum(times) < _MIN_TIMED_SECONDS:
+        times.append(_timed(embed)[1])
+    return {
+        "batch": statistics.median(times),
+        "first_call": first_call,
+        "peak_memory": _peak_memory(),
+        "distances": np.linalg.norm(vectors[1:] - vectors[0], axis=-1).tolist(),
     }
 
 

@@ -70,6 +70,13 @@ def report(results: Results) -> str:
             _PEAK_MEMORY,
             Column("Perplexity", "perplexity"),
         ),
+        "Embedding texts": _measurements(
+            results,
+            [name for name, workload in WORKLOADS.items() if workload.measure == "embedding"],
+            Column("Batch, ms", "batch", 1e3),
+            Column("First call, s", "first_call"),
+            _PEAK_MEMORY,
+        ),
         "Greedy decoding": _measurements(
             results,
             ["decoding"],

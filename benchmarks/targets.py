@@ -126,6 +126,8 @@ TARGETS = [
         for stage in ("training", "saving", "resuming")
     ),
     *_speed("decoding", 1.4, "torch", name="token"),
+    *_speed("minilm-short", 1, "transformers", name="batch"),
+    *_speed("minilm-long", 1, "transformers", name="batch"),
     *_speed("smollm-int8", 1.2, "llama_cpp", name="token"),
     _at_most(
         "smollm-int8: perplexity over float32's",

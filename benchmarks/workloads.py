@@ -13,6 +13,7 @@ from benchmarks.contenders import JAX_PEERS, STACKWISE, TORCH_PEERS
 LEARNING_RATE = 1e-3
 ADAM_EPSILON = 1e-8
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _N_DISTINCT_BATCHES = 128
 
 
@@ -32,6 +33,7 @@ class Workload:
         device: 'cpu' or 'gpu'.
         precision: That of the products in training.
         stored_as: The dtype of a pretrained model's matrices.
+        length: The number of tokens to which the texts to embed are padded.
     """
 
     measure: str
@@ -45,6 +47,7 @@ class Workload:
     device: str = "cpu"
     precision: str = "float32"
     stored_as: str = "float32"
+    length: int = 0
 
     def choose(self, named: Sequence[str] | None) -> list[str]:
         """Returns the named contenders that take part; for None, the usual ones."""
@@ -99,6 +102,10 @@ def _pretrained(stored_as: str, *peers: str, **options: Any) -> Workload:
     return Workload("pretrained", (*STACKWISE, *peers), n_steps=64, stored_as=stored_as, **options)
 
 
+def _embedding(length: int) -> Workload:
+    return Workload("embedding", (*STACKWISE, "transformers"), batch_size=32, length=length)
+
+
 WORKLOADS = {
     "mlp": Workload("training", _ALL, MLP(), batch_size=32, n_steps=2048, weight_decay=0.0),
     "gpt": Workload("training", _ALL, n_steps=8),
@@ -122,6 +129,8 @@ WORKLOADS = {
     ),
     "smollm-bfloat16": _pretrained("bfloat16", is_repeated=False),
     "smollm-int8": _pretrained("int8", "llama_cpp"),
+    "minilm-short": _embedding(length=32),
+    "minilm-long": _embedding(length=256),
     "gemm": Workload("gemm", ("jax",)),
     "gpt2-small": Workload(
         "training", (*STACKWISE, "nnx", "torch_compile"), _GPT2_SMALL, 8, n_steps=8, **_ON_A_GPU

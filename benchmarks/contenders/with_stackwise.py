@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from benchmarks.architectures import GPT, LSTM, MLP, Architecture, Batch, ConvNet, Weights
-from benchmarks.workloads import ADAM_EPSILON, LEARNING_RATE, PRETRAINED, Workload
+from benchmarks.workloads import ADAM_EPSILON, EMBEDDER, LEARNING_RATE, PRETRAINED, Workload
 from stackwise import fastmath, interop, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.supervised import decoding, training
@@ -102,6 +102,14 @@ class Pretrained:
 
     def logits(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(tl.Accelerate(self._model, n_devices=1)(ids))
+
+
+class Embedder:
+    def __init__(self) -> None:
+        self._model = tl.Accelerate(interop.from_pretrained(EMBEDDER), n_devices=1)
+
+    def embed(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(self._model(ids))
 
 
 def lower(workload: Workload, model: tl.Layer | None = None) -> jax.stages.Lowered:

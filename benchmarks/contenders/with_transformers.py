@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.workloads import PRETRAINED, Workload
+from benchmarks.workloads import EMBEDDER, PRETRAINED, Workload
 
 
 class Pretrained:
@@ -21,3 +21,16 @@ class Pretrained:
     @torch.inference_mode()
     def logits(self, ids: np.ndarray) -> np.ndarray:
         return self._model(torch.from_numpy(ids).long()).logits.float().numpy()
+
+
+class Embedder:
+    def __init__(self) -> None:
+        self._model = transformers.AutoModel.from_pretrained(EMBEDDER, add_pooling_layer=False)
+
+    @torch.inference_mode()
+    def embed(self, ids: np.ndarray) -> np.ndarray:
+        tokens = torch.from_numpy(ids).long()
+        mask = tokens != 0
+        vectors = self._model(tokens, attention_mask=mask).last_hidden_state
+        mean = (vectors * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return torch.nn.functional.normalize(mean).numpy()
