@@ -50,21 +50,10 @@ class BertFamily(Family):
     heads = tuple(_ENDINGS)
     optional_prefix = "bert."
     harmless_settings = (
-        "_num_labels",
-        "classifier_dropout",
         "directionality",
-        "gradient_checkpointing",
-        "num_labels",
-        "output_past",
-        "pooler_fc_size",
-        "pooler_num_attention_heads",
-        "pooler_num_fc_layers",
-        "pooler_size_per_head",
-        "pooler_type",
-        "qa_dropout",
+        "pooler_*",
         "sbert_ce_default_activation_function",  # It comes after the logits.
         "sentence_transformers",
-        "seq_classif_dropout",
         "sinusoidal_pos_embds",  # The table is in the file either way.
         "tie_weights_",
     )
