@@ -50,24 +50,12 @@ class BertFamily(Family):
     heads = tuple(_ENDINGS)
     optional_prefix = "bert."
     harmless_settings = (
-        "_num_labels",
-        "classifier_dropout",
         "directionality",
-        "gradient_checkpointing",
-        "num_labels",
-        "output_past",
-        "pooler_fc_size",
-        "pooler_num_attention_heads",
-        "pooler_num_fc_layers",
-        "pooler_size_per_head",
-        "pooler_type",
-        "qa_dropout",
+        "pooler_*",
         "sbert_ce_default_activation_function",  # It comes after the logits.
         "sentence_transformers",
-        "seq_classif_dropout",
         "sinusoidal_pos_embds",  # The table is in the file either way.
         "tie_weights_",
-        "tie_word_embeddings",
     )
     # Buffers of constants, and the heads that were not asked for.
     ignored_tensors = (
@@ -165,6 +153,11 @@ class BertFamily(Family):
     def is_tied(self) -> bool:
         """Whether the head 'masked_lm' uses the table of words."""
         return bool(self.config.get("tie_word_embeddings", True))
+
+    def tied_tensors(self) -> tuple[str, str] | None:
+        """Returns the names of the head's matrix and of the table of words, if they are tied."""
+        names = f"{self.modules['lm']}.weight", "embeddings.word_embeddings.weight"
+        return names if self.head == "masked_lm" and self.is_tied else None
 
     def tensor_name(self, stored_name: str) -> str:
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", stored_name))
