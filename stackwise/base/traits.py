@@ -67,7 +67,8 @@ class Traits:
         is_transparent: Its weights, state and paths are those of its one sublayer.
         is_in_paths: False for a layer that only joins a model to its loss or its metrics.
         title: What paths, summaries and diagrams call it, where its `name` has to stay Trax's.
-        origin: For a pretrained model, JSON with its `folder` and its `config`.
+        origin: For a pretrained model, JSON with its `folder`, `config` and `head`; its settings
+            for `generation`, if it writes texts; and from the Hub, its `name` and `revision`.
     """
 
     is_pure: bool = False

@@ -19,7 +19,7 @@ from stackwise.decoding.checks import logits_after, why_predict_mode_differs
 from stackwise.decoding.generation import generate, generate_stream
 from stackwise.errors import LayerError, ModeWarning
 from stackwise.fastmath.sampling import draw_ids
-from stackwise.models.next_token import config_of
+from stackwise.models.next_token import sampling_of, start_id_of, stop_ids_of
 
 _N_BYTE_VALUES = 256
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These would upset a terminal.
@@ -35,17 +35,26 @@ def sample_text(
     model: Layer,
     prompt: str,
     n_tokens: int,
-    temperature: float,
+    temperature: float | None,
     seed: int | None,
     *,
     tokenizer: Tokenizer | None = None,
     top_k: int | None = None,
     top_p: float | None = None,
 ) -> Iterator[str]:
-    """Returns the pieces of text, as they come, with which an eval model continues `prompt`."""
+    """Returns the pieces of text, as they come, with which an eval model continues `prompt`.
+
+    For a `temperature`, `top_k` or `top_p` of None, it takes what a pretrained model's
+    `generation_config.json` recommends; or else 0.8, and no limits.
+    """
     if n_tokens < 0:
         raise ValueError(f"The number of tokens must be at least 0; got {n_tokens}.")
-    options = _Options(temperature=temperature, top_k=top_k, top_p=top_p)
+    own = sampling_of(model)
+    options = _Options(
+        temperature=own.get("temperature", 0.8) if temperature is None else temperature,
+        top_k=own.get("top_k") if top_k is None else top_k,
+        top_p=own.get("top_p") if top_p is None else top_p,
+    )
     if tokenizer is None:
         ids = list(prompt.encode(errors="surrogateescape"))
     else:
@@ -78,9 +87,7 @@ def _until_the_end(
     model: Layer, ids: list[int], n_tokens: int, seed: int | None, options: _Options
 ) -> Iterator[list[int]]:
     """Stops at the ids that end a pretrained model's texts."""
-    config = config_of(model)
-    ends = np.ravel(config.get("eos_token_id", [])).tolist()
-    prompt = [ids or [config.get("bos_token_id") or 0]]
+    ends, prompt = stop_ids_of(model), [ids or [start_id_of(model)]]
     stream = generate_stream(model, prompt, max_new_tokens=n_tokens, seed=seed, **options)
     return itertools.takewhile(lambda new: new[0] not in ends, (new.tolist() for new in stream))
 

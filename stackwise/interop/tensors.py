@@ -2,11 +2,14 @@
 
 import collections
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+import glob
+import math
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-import ml_dtypes  # noqa: F401  (Teaches NumPy the name "bfloat16", which safetensors looks up.)
+import ml_dtypes  # It also teaches NumPy the name "bfloat16", which safetensors looks up.
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -16,16 +19,18 @@ from stackwise.base.paths import matches
 from stackwise.checkpoints.files import naming_damage, replacing
 from stackwise.distributed import to_host
 from stackwise.errors import CheckpointError
+from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Array
 from stackwise.interop.families.family import Family
 from stackwise.interop.families.mapping import WHOLE, Part, Tensor
-from stackwise.interop.folders import read_json
+from stackwise.interop.folders import fetch_more, read_json
 from stackwise.interop.template import Address
 from stackwise.storage import is_file, local_copy
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"  # Lists the files of a model that has several.
-TENSOR_FILES = (_INDEX_FILE, "model*.safetensors")
+_PIECE_SIZE = 2**20  # The number of values that are converted or compared at a time.
+_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class _StoredTensor(NamedTuple):
@@ -34,36 +39,108 @@ class _StoredTensor(NamedTuple):
     file: safetensors.safe_open
     name: str
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.file.get_slice(self.name).get_shape())
 
-def read_arrays(
-    folder: Path,
-    family: Family,
-    tensors: Mapping[Address, Tensor],
-    signatures: Mapping[Address, shapes.ShapeDtype],
-) -> Iterator[tuple[Address, np.ndarray]]:
-    """Yields each array with its address, with floats as float32.
+    def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yields a few rows at a time, with their place."""
+        for rows in row_slices(self.shape):
+            yield rows, self.file.get_slice(self.name)[rows]
 
-    It reads one tensor at a time, so that the caller can move each array off the host.
 
-    Raises:
-        CheckpointError: If a tensor is missing, is unknown to the family, or does not fit.
-    """
-    prefix = family.optional_prefix
-    with _open_tensors(folder, family) as stored:
-        needed = {tensor.name.removeprefix(prefix) for tensor in tensors.values()}
-        _check_names(folder, set(stored), needed, family.ignored_tensors)
-        for address, tensor in tensors.items():
-            file, name = stored[tensor.name.removeprefix(prefix)]
-            array = tensor.transform.to_array(_take_part(file.get_tensor(name), tensor.part))
-            signature = signatures[address]
-            if array.shape != signature.shape or _is_float(array) != _is_float(signature):
-                numbers = "floats" if _is_float(signature) else "integers"
-                raise CheckpointError(
-                    f"{folder}: {name} gives {shapes.describe(array)}, but its config needs "
-                    f"{numbers} {list(signature.shape)}."
-                )
-            dtype = np.float32 if _is_float(signature) else signature.dtype
-            yield address, np.asarray(array, dtype, order="C")
+def row_slices(shape: tuple[int, ...]) -> list[slice]:
+    """Cuts the first axis into pieces that take little memory."""
+    step = max(1, _PIECE_SIZE // max(1, math.prod(shape[1:])))
+    return [slice(i, min(i + step, shape[0])) for i in range(0, shape[0], step)]
+
+
+def fetch_tensor_files(name_or_folder: str | os.PathLike[str], folder: Path) -> None:
+    """Adds to a folder from the Hub the files of weights that will be read, and no others."""
+    fetch_more(name_or_folder, folder, [_SINGLE_FILE, _INDEX_FILE])
+    if missing := [glob.escape(x.name) for x in _tensor_files(folder) if not is_file(x)]:
+        fetch_more(name_or_folder, folder, missing)
+
+
+class TensorFiles:
+    """The open safetensors files of a family's folder, for use in a `with` block."""
+
+    def __init__(self, family: Family) -> None:
+        self._folder, self._prefix = family.config.path.parent, family.optional_prefix
+        self._stored: dict[str, _StoredTensor] = {}  # By their names without the prefix.
+        with contextlib.ExitStack() as open_files:
+            for path in _tensor_files(self._folder):
+                copy = open_files.enter_context(local_copy(path))
+                with naming_damage(path):
+                    file = safetensors.safe_open(copy, "np", backend="pread")
+                names = open_files.enter_context(file).keys()
+                for name in names:
+                    self._stored[self._key(family.tensor_name(name))] = _StoredTensor(file, name)
+            self._open_files = open_files.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._open_files.close()
+
+    def _key(self, name: str) -> str:
+        return name.removeprefix(self._prefix)
+
+    def can_tie(self, head: str, table: str) -> bool:
+        """Tells whether two tensors are equal, or one is missing. `head` may then be the table."""
+        ours, theirs = self._stored.get(self._key(head)), self._stored.get(self._key(table))
+        if ours and not theirs:
+            self._stored[self._key(table)] = ours
+        if not (ours and theirs):
+            return True
+        pairs = zip(ours.pieces(), theirs.pieces(), strict=True)
+        return ours.shape == theirs.shape and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
+
+    def require(self, tensors: Iterable[Tensor], ignored: Collection[str]) -> None:
+        """Raises a `CheckpointError` if a tensor is missing, or another one is not `ignored`."""
+        needed = {self._key(tensor.name) for tensor in tensors}
+        problem = f"{self._folder} does not hold the model that its config describes"
+        if missing := needed - self._stored.keys():
+            raise CheckpointError(f"{problem}: it lacks {min(missing)}.")
+        for name in sorted(self._stored.keys() - needed):
+            if not any(matches(pattern, name) for pattern in ignored):
+                raise CheckpointError(f"{problem}: it has the unknown tensor {name}.")
+
+    def read(self, tensor: Tensor, signature: shapes.ShapeDtype, dtype: Precision) -> np.ndarray:
+        """Returns one array. A matrix of floats gets `dtype`, and other floats are float32.
+
+        Raises:
+            CheckpointError: If it does not have the signature's shape and kind of number.
+        """
+        stored = self._stored[self._key(tensor.name)]
+        is_narrow = dtype == "bfloat16" and len(signature.shape) > 1
+        floats = ml_dtypes.bfloat16 if is_narrow else np.float32
+        result = np.empty(signature.shape, floats if _is_float(signature) else signature.dtype)
+        if _filled_in_pieces(result, stored, tensor):
+            return result
+        whole = stored.file.get_tensor(stored.name)
+        array = tensor.transform.to_array(_take_part(whole, tensor.part))
+        if array.shape != signature.shape or _is_float(array) != _is_float(signature):
+            numbers = "floats" if _is_float(signature) else "integers"
+            raise CheckpointError(
+                f"{self._folder}: {stored.name} gives {shapes.describe(array)}, but its config "
+                f"needs {numbers} {list(signature.shape)}."
+            )
+        return np.asarray(array, result.dtype, order="C")
+
+
+def _filled_in_pieces(array: np.ndarray, stored: _StoredTensor, tensor: Tensor) -> bool:
+    """Fills a large array with no second copy, if its tensor is a view, such as its transpose."""
+    are_floats = _is_float(array) and stored.file.get_slice(stored.name).get_dtype() in _FLOATS
+    if array.size <= _PIECE_SIZE or tensor.part != WHOLE or not are_floats:
+        return False
+    view = tensor.transform.to_tensor(array)
+    if view.shape != stored.shape or not np.may_share_memory(view, array):
+        return False
+    for rows, piece in stored.pieces():
+        view[rows] = piece
+    return True
 
 
 def write_arrays(
@@ -82,22 +159,6 @@ def write_arrays(
         safetensors.numpy.save_file(content, partial, {"format": "pt"})
 
 
-@contextlib.contextmanager
-def _open_tensors(folder: Path, family: Family) -> Iterator[dict[str, _StoredTensor]]:
-    """Opens the folder's files, and yields their tensors by their names without the prefix."""
-    with contextlib.ExitStack() as open_files:
-        stored = {}
-        for path in _tensor_files(folder):
-            copy = open_files.enter_context(local_copy(path))
-            with naming_damage(path):
-                file = open_files.enter_context(safetensors.safe_open(copy, "np", backend="pread"))
-            names = file.keys()
-            for name in names:
-                key = family.tensor_name(name).removeprefix(family.optional_prefix)
-                stored[key] = _StoredTensor(file, name)
-        yield stored
-
-
 def _tensor_files(folder: Path) -> list[Path]:
     if is_file(folder / _SINGLE_FILE):
         return [folder / _SINGLE_FILE]
@@ -109,17 +170,6 @@ def _tensor_files(folder: Path) -> list[Path]:
     listed = read_json(folder / _INDEX_FILE)["weight_map"].values()
     # Only the last component of a path counts, so that an index cannot point outside its folder.
     return sorted({folder / Path(path).name for path in listed})
-
-
-def _check_names(
-    folder: Path, stored: set[str], needed: set[str], ignored: Collection[str]
-) -> None:
-    problem = f"{folder} does not hold the model that its config describes"
-    if missing := needed - stored:
-        raise CheckpointError(f"{problem}: it lacks {min(missing)}.")
-    for name in sorted(stored - needed):
-        if not any(matches(pattern, name) for pattern in ignored):
-            raise CheckpointError(f"{problem}: it has the unknown tensor {name}.")
 
 
 def _take_part(whole: np.ndarray, part: Part) -> np.ndarray:

@@ -79,6 +79,7 @@ def Llama(
     rotary_base: float = 10000.0,
     rotary_slowdowns: Sequence[float] = (1.0,),
     biases: Sequence[str] = (),
+    has_head_norms: bool = False,
     ff_activation: Callable[[], tl.Layer] = tl.Swish,
     tie_embeddings: bool = False,
     mode: Mode = "train",
@@ -87,6 +88,7 @@ def Llama(
 
     See `GroupedQueryAttention` and `RotaryPositions` for their arguments. Dropout is on the
     attention weights. `biases` names the projections that have a bias: 'qkv', 'output', 'ff'.
+    `has_head_norms` applies `RMSNorm` to each head's queries and keys, as Qwen3 does.
     """
     if not set(biases) <= {"qkv", "output", "ff"}:
         raise ValueError(f"biases must be a list of 'qkv', 'output' and 'ff'; got {biases!r}.")
@@ -100,6 +102,7 @@ def Llama(
             positions=functools.partial(
                 tl.RotaryPositions, rotary_base, max_len=max_len, slowdowns=rotary_slowdowns
             ),
+            head_norm=functools.partial(tl.RMSNorm, epsilon) if has_head_norms else None,
             use_bias="qkv" in biases,
             use_output_bias="output" in biases,
             dropout=dropout,
@@ -129,4 +132,33 @@ def _language_model(
 
 def config_of(model: tl.Layer) -> dict[str, Any]:
     """Returns the content of a pretrained model's `config.json`, or `{}` for any other model."""
-    return dict(json.loads(model.traits.origin)["config"]) if model.traits.origin else {}
+    return dict(_origin_of(model).get("config", {}))
+
+
+def stop_ids_of(model: tl.Layer) -> list[int]:
+    """Returns the ids that end a pretrained model's texts, or `[]` for any other model."""
+    ids = _special_ids(model, "eos_token_id")
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def start_id_of(model: tl.Layer) -> int:
+    """Returns the id from which a model continues an empty prompt."""
+    return int(_special_ids(model, "bos_token_id") or 0)
+
+
+def sampling_of(model: tl.Layer) -> dict[str, Any]:
+    """Returns those of `temperature`, `top_k` and `top_p` that a pretrained model recommends."""
+    settings = _origin_of(model).get("generation", {})
+    if not settings.get("do_sample"):
+        return {}
+    # To transformers, a `top_k` of 0 sets no limit.
+    return {key: settings[key] for key in ("temperature", "top_k", "top_p") if settings.get(key)}
+
+
+def _special_ids(model: tl.Layer, key: str) -> Any:
+    """Looks in `generation_config.json` first, and then in `config.json`."""
+    return _origin_of(model).get("generation", {}).get(key, config_of(model).get(key))
+
+
+def _origin_of(model: tl.Layer) -> dict[str, Any]:
+    return dict(json.loads(model.traits.origin or "{}"))

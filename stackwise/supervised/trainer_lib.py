@@ -1,5 +1,6 @@
 """`train`, which builds a whole run from a gin file."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from stackwise import config, fastmath
 from stackwise import layers as tl
+from stackwise.base.paths import walk
 from stackwise.checkpoints.formats import find_checkpoint
 from stackwise.data import FileInputs, Inputs, batcher
 from stackwise.data.run_files import LABELS, TOKENIZER, RunFiles
@@ -166,7 +168,7 @@ def train(
         )
     seed = use_seed(use_seed(random_seed))  # Seeds the data even if the seed had to be drawn.
 
-    data, files = _inputs_and_files(inputs, output_dir)
+    data, files = _inputs_and_files(inputs, model, output_dir)
     with files.in_use():
         steps = building.build_count("steps", steps)
         eval_frequency = building.build_count("eval_frequency", eval_frequency)
@@ -185,14 +187,15 @@ def train(
                 "adasum, callbacks, more tasks, inputs with labels or a tokenizer, and the options "
                 "from `precision` on need `use_loop=True`."
             )
-        trainer = trainer_class(
-            *(model, loss_fn, optimizer, schedule, data, output_dir, seed, num_devices()),
-            checkpoints_at=checkpoints_at,
-            metrics=metrics,
-            checkpoint_highest=checkpoint_highest,
-            checkpoint_lowest=checkpoint_lowest,
-            init_checkpoint=init_checkpoint,
-        )
+        with files.in_use():
+            trainer = trainer_class(
+                *(model, loss_fn, optimizer, schedule, data, output_dir, seed, num_devices()),
+                checkpoints_at=checkpoints_at,
+                metrics=metrics,
+                checkpoint_highest=checkpoint_highest,
+                checkpoint_lowest=checkpoint_lowest,
+                init_checkpoint=init_checkpoint,
+            )
         if output_dir is not None and trainer.step < steps:
             _save_files(files, RunFolder(output_dir, takes_the_lock=False))  # It is the trainer's.
         train_in_epochs(trainer, steps, eval_frequency, eval_steps)
@@ -308,12 +311,14 @@ def num_devices(value: int | None = None) -> int | None:
 
 
 def _inputs_and_files(
-    inputs: Inputs | Callable[[], Inputs], output_dir: str | os.PathLike[str] | None
+    inputs: Inputs | Callable[[], Inputs], model: object, output_dir: str | os.PathLike[str] | None
 ) -> tuple[Inputs, RunFiles]:
-    """Makes the inputs. A run that goes on keeps its tokenizer, its labels and its split."""
+    """Makes the inputs. A run that goes on keeps its tokenizer, labels, split and commits."""
     folder = as_path(output_dir or "")
     goes_on = output_dir is not None and find_checkpoint(folder)
     saved = RunFiles.saved_in(folder) if goes_on else RunFiles()
+    if isinstance(model, tl.Layer):
+        _pin_pretrained_layers(model, saved)
     with saved.in_use():
         data = building.build("inputs", inputs, Inputs)
     if not isinstance(data, FileInputs) or data.files is saved:
@@ -326,7 +331,23 @@ def _inputs_and_files(
             f"These inputs do not have the run's {folder / changed[0]}. Use another folder, or "
             "give `train` a function that makes them, so that they get it."
         )
+    own.commits |= saved.commits
     return data, own
+
+
+def _pin_pretrained_layers(model: tl.Layer, files: RunFiles) -> None:
+    """Notes the commits of a model that was loaded before the run's own were in use."""
+    for place in walk(model):
+        origin = json.loads(place.layer.traits.origin or "{}")
+        if "revision" not in origin:
+            continue
+        name, commit = origin["name"], origin["revision"]
+        if (own := files.commits.setdefault(name, commit)) != commit and files.folder is not None:
+            raise ValueError(
+                f"The run in {files.folder} began with commit {own} of {name}, but this model is "
+                f"from {commit}. Give `from_pretrained` revision={own!r}, or give `train` a "
+                "function that makes the model (in gin, `@name` without parentheses)."
+            )
 
 
 def _save_files(files: RunFiles, folder: RunFolder) -> None:

@@ -53,6 +53,7 @@ CONFIGS = {
     "linear": ("llama", LLAMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "mistral": ("mistral", LLAMA | {"sliding_window": 20}),
     "qwen2": ("qwen2", LLAMA),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 8, "attention_bias": True}),
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore:::(torch|transformers|huggingface_hub)")

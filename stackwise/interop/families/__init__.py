@@ -12,11 +12,18 @@ FAMILIES: dict[str, type[Family]] = {
     "llama": llama.LlamaFamily,
     "mistral": llama.MistralFamily,
     "qwen2": llama.Qwen2Family,
+    "qwen3": llama.Qwen3Family,
 }
 
 
 def family_of(config: Config, head: Head | None = None) -> Family:
     """Returns the family of the model that a config describes."""
+    return family_class(config)(config, head)
+
+
+def family_class(config: Config) -> type[Family]:
+    """Returns the class of that family."""
     model_type = config.one_of("model_type", FAMILIES, default=None)
-    config.one_of("quantization_config", [None], default=None)
-    return FAMILIES[model_type](config, head)
+    for key in ("per_layer_config", "quantization_config", "transformers_weights"):
+        config.one_of(key, [None], default=None)
+    return FAMILIES[model_type]

@@ -27,11 +27,27 @@ _ACTIVATIONS: dict[str, Callable[[], tl.Layer]] = {
 
 
 class Config(dict[str, Any]):
-    """The settings in a `config.json`. Looking up a missing one is an error that names the file."""
+    """The settings in a `config.json`. Looking up a missing one is an error that names the file.
+
+    It notes which have been looked up, so that the loader can warn of the others.
+    """
 
     def __init__(self, settings: Mapping[str, Any], path: Path) -> None:
         super().__init__(settings)
         self.path = path
+        self._read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self._read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        """Returns a setting, or `default` if the file lacks it."""
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def unread(self) -> dict[str, Any]:
+        """Returns the settings that have not been looked up."""
+        return {key: value for key, value in self.items() if key not in self._read}
 
     def __missing__(self, key: str) -> NoReturn:
         raise ValueError(f"{self.path} lacks {key!r}. Restore it.")
@@ -59,8 +75,8 @@ class Family(abc.ABC):
         head: The head to build: the one that was asked for, or else `own_head()`.
         heads: Those that the family has.
         takes: What its inputs stand for.
-        harmless_settings: The settings of the config that the family does not read, and that
-            change none of its numbers.
+        harmless_settings: Patterns for the settings of the config that the family does not read,
+            and that change none of its numbers. `interop/settings.py` has the usual ones.
         optional_prefix: The start of tensor names that a file may leave out, as transformers does
             when it saves a model without a head.
         ignored_tensors: Patterns for the tensors that a file may hold and the model does not need.
@@ -86,6 +102,13 @@ class Family(abc.ABC):
     def own_head(self) -> Head:
         """Returns the head that the folder was saved with."""
         return self.heads[0]
+
+    def tied_tensors(self) -> tuple[str, str] | None:
+        """Returns the names of the head's matrix and of the table that it is tied to, if it is.
+
+        A file may hold either or both. If they differ, `tie_word_embeddings` is set to false.
+        """
+        return None
 
     @functools.cached_property
     def pad_id(self) -> int:

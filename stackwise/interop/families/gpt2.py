@@ -2,54 +2,63 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from stackwise import layers as tl
-from stackwise import models, shapes
-from stackwise.interop.families.family import Family
+from stackwise import models
+from stackwise.interop.families.decoders import DecoderFamily
 from stackwise.interop.families.mapping import Entry, Part, Tensor, linear, weight_and_bias
 
+# The names that other families have for these sizes. If a config has both, they count.
+_SYNONYMS = {
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
+    "n_positions": "max_position_embeddings",
+}
 
-class GPT2Family(Family):
+
+class GPT2Family(DecoderFamily):
     """Loads a `models.GPT2`."""
 
+    name, ending = "GPT2", "LMHeadModel"
+    table = "transformer.wte.weight"
+    is_tied_by_default = True
     optional_prefix = "transformer."
-    # The causal mask and its fill value; and the head, where it is tied to the embedding.
+    # The causal mask and its fill value; and the head, where it is not needed.
     ignored_tensors = ("*.attn.bias", "*.attn.masked_bias", "lm_head.weight")
+    harmless_settings = (
+        *("is_decoder", "n_ctx", "n_special", "predict_special_tokens", "summary_*"),
+        "reorder_and_upcast_attn",  # All sums are float32 here.
+    )
 
-    @property
-    def is_tied(self) -> bool:
-        """Whether the head uses the embedding's table."""
-        return bool(self.config.get("tie_word_embeddings", True))
-
-    def build(self, dropout: float) -> tl.Layer:
+    def language_model(self, dropout: float) -> tl.Layer:
         config = self.config
         config.one_of("scale_attn_weights", [True], default=True)
         config.one_of("scale_attn_by_inverse_layer_idx", [False], default=False)
+        config.one_of("add_cross_attention", [False], default=False)
         return models.GPT2(
             config["vocab_size"],
-            d_model=config["n_embd"],
-            d_ff=config.get("n_inner") or 4 * config["n_embd"],
-            n_layers=config["n_layer"],
-            n_heads=config["n_head"],
-            max_len=config["n_positions"],
+            d_model=self._size("n_embd"),
+            d_ff=config.get("n_inner") or 4 * self._size("n_embd"),
+            n_layers=self._size("n_layer"),
+            n_heads=self._size("n_head"),
+            max_len=self._size("n_positions"),
             dropout=dropout,
             epsilon=config.get("layer_norm_epsilon", 1e-5),
             ff_activation=config.activation("activation_function", default="gelu_new"),
             tie_embeddings=self.is_tied,
         )
 
-    def input_signature(self) -> shapes.Signature:
-        return shapes.ShapeDtype((1, 1), np.int32)
+    def _size(self, key: str) -> int:
+        return int(self.config.get(_SYNONYMS[key], self.config.get(key)) or self.config[key])
 
     def mapping(self) -> Iterator[Entry]:
-        n_blocks = self.config["n_layer"]
-        yield Entry("GPT2/0.Embedding_*", Tensor("transformer.wte.weight"))
+        n_blocks = self._size("n_layer")
+        yield Entry("GPT2/0.Embedding_*", Tensor(self.table))
         yield Entry("GPT2/1.PositionalEncoding", Tensor("transformer.wpe.weight"))
         for i in range(n_blocks):
             yield from _block(f"GPT2/{3 + i}.Block", f"transformer.h.{i}")
         yield Entry(f"GPT2/{3 + n_blocks}.LayerNorm", weight_and_bias("transformer.ln_f"))
-        if not self.is_tied:
+        if self.has_own_head:
             yield Entry("GPT2/*.Head", linear("lm_head", has_bias=False))
 
 

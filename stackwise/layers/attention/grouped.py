@@ -91,6 +91,7 @@ def GroupedQueryAttention(
     *,
     d_head: int | None = None,
     positions: Callable[..., Layer] | None = None,
+    head_norm: Callable[[], Layer] | None = None,
     use_bias: bool = False,
     use_output_bias: bool | None = None,
     dropout: float = 0.0,
@@ -108,6 +109,8 @@ def GroupedQueryAttention(
         d_head: The depth of a head; by default `d_feature / n_heads`.
         positions: Called with `mode=`, makes a layer that adds positions to each head's queries and
             keys, such as `RotaryPositions`.
+        head_norm: Makes a layer that normalises each head's queries and keys before that, as
+            `RMSNorm` does in Qwen3.
         use_bias: Whether the projections have biases.
         use_output_bias: Whether the output projection has a bias; by default `use_bias`.
         dropout: The rate of dropout on the attention weights.
@@ -123,19 +126,20 @@ def GroupedQueryAttention(
     if use_output_bias is None:
         use_output_bias = use_bias
 
-    def heads(name: str, n: int, positions: Callable[..., Layer] | None = None) -> Layer:
+    def heads(name: str, n: int, *, are_compared: bool) -> Layer:
         return Serial(
             Dense(n * depth, use_bias=use_bias),
             SplitIntoHeads(n, merged_batch_and_head=True),
-            positions(mode=mode) if positions else None,
+            head_norm() if head_norm and are_compared else None,
+            positions(mode=mode) if positions and are_compared else None,
             name=name,
         )
 
     return Serial(
         Branch(
-            heads("Queries", n_heads, positions),
-            heads("Keys", n_kv_heads, positions),
-            heads("Values", n_kv_heads),
+            heads("Queries", n_heads, are_compared=True),
+            heads("Keys", n_kv_heads, are_compared=True),
+            heads("Values", n_kv_heads, are_compared=False),
         ),
         MultiHeadDotProduct(n_heads, n_heads // n_kv_heads, dropout, max_inference_length, mode),
         Serial(
