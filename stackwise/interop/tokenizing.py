@@ -126,17 +126,19 @@ def _lines(path: Path) -> list[str]:
 
 def _tokenizer_with_only_a_vocabulary(content: Json, model: Json) -> Any:
     """Keeps also the post-processor, and SentencePiece's table of normal forms."""
+    vocabulary = {key: x for key, x in content["model"].items() if key in ("vocab", "merges")}
+    kept = {"post_processor": content.get("post_processor")}
+    if model["type"] != "Unigram":
+        return tokenizer_from(kept | {"model": model | vocabulary})
     normalizer = content.get("normalizer") or {}
     steps = normalizer.get("normalizers", [normalizer])
     table = next((step for step in steps if step.get("type") == "Precompiled"), None)
-    vocabulary = {key: x for key, x in content["model"].items() if key in ("vocab", "merges")}
-    return tokenizer_from(
-        {
-            "model": model | vocabulary,
-            "normalizer": table if model["type"] == "Unigram" else None,
-            "post_processor": content.get("post_processor"),
-        }
-    )
+    empty = {"type": "BPE", "vocab": {}, "merges": []}
+    tokenizer: Any = tokenizer_from(kept | {"model": empty, "normalizer": table})
+    # The library's reader of JSON may change a score's last bit, and so break ties otherwise.
+    scores = [(text, score) for text, score in vocabulary["vocab"]]
+    tokenizer.model = _library().models.Unigram(scores, model["unk_id"])
+    return tokenizer
 
 
 # Added and special tokens. The settings give one as its text, or as a dict with that and its flags.

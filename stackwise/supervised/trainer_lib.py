@@ -337,12 +337,11 @@ def _inputs_and_files(
 
 def _pin_pretrained_layers(model: tl.Layer, files: RunFiles) -> None:
     """Notes the commits of a model that was loaded before the run's own were in use."""
-    for place in walk(model):
-        origin = json.loads(place.layer.traits.origin or "{}")
-        if "revision" not in origin:
-            continue
-        name, commit = origin["name"], origin["revision"]
-        if (own := files.commits.setdefault(name, commit)) != commit and files.folder is not None:
+    origins = [json.loads(place.layer.traits.origin or "{}") for place in walk(model)]
+    used = [(origin["name"], origin["revision"]) for origin in origins if "revision" in origin]
+    for name, commit in used:
+        own = files.commits.setdefault(name, commit)
+        if (name, own) not in used:
             raise ValueError(
                 f"The run in {files.folder} began with commit {own} of {name}, but this model is "
                 f"from {commit}. Give `from_pretrained` revision={own!r}, or give `train` a "

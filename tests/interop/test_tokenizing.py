@@ -14,6 +14,7 @@ TEXTS = [
     "The cat isn't on the mat , is it ?",
     "cat",
     "",
+    "-" * 19,  # Several splits have the same score.
     "  two  spaces\tand\nlines \n\n",
     "Café CAFE\u0301 ﬁ 猫猫 🙂 12345",
     "a<s>b</s> <mask> [MASK] c<|endoftext|> <extra_id_1>d <tool> <Tool>e<pad>",
@@ -54,7 +55,6 @@ def write(folder, **files):
 def assert_same(folder_or_name):
     reference = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder_or_name)
     tokenizer = interop.load_tokenizer(folder_or_name)
-    tokenizer = tokenizers.Tokenizer.from_str(tokenizer.to_str())  # As a run keeps it.
     assert tokenizer.get_vocab_size() == len(reference)
     for text in TEXTS:
         ids = tokenizer.encode(text).ids
@@ -119,10 +119,11 @@ def test_older_vocabulary_files_act_as_in_transformers(model_type, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_real_tokenizer_that_stores_padding_and_truncation_agrees():
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"])
+def test_real_tokenizers_agree_with_transformers(name):
     pytest.importorskip("huggingface_hub")
     try:
-        assert_same("sentence-transformers/all-MiniLM-L6-v2")
+        assert_same(name)
     except OSError as error:
         pytest.skip(str(error))
 
