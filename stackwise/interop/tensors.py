@@ -34,9 +34,10 @@ _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class _StoredTensor(NamedTuple):
-    """An open file, and the name that a tensor has in it."""
+    """An open file, its local path, and the name that a tensor has in it."""
 
     file: safetensors.safe_open
+    path: Path
     name: str
 
     @property
@@ -46,7 +47,10 @@ class _StoredTensor(NamedTuple):
     def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
         """Yields a few rows at a time, with their place."""
         for rows in row_slices(self.shape):
-            yield rows, self.file.get_slice(self.name)[rows]
+            # `pread` would read the whole tensor each time, and a lasting map keeps its pages.
+            with safetensors.safe_open(self.path, "np", backend="mmap") as mapped:
+                piece = mapped.get_slice(self.name)[rows]
+            yield rows, piece
 
 
 def row_slices(shape: tuple[int, ...]) -> list[slice]:
@@ -75,7 +79,8 @@ class TensorFiles:
                     file = safetensors.safe_open(copy, "np", backend="pread")
                 names = open_files.enter_context(file).keys()
                 for name in names:
-                    self._stored[self._key(family.tensor_name(name))] = _StoredTensor(file, name)
+                    key = self._key(family.tensor_name(name))
+                    self._stored[key] = _StoredTensor(file, copy, name)
             self._open_files = open_files.pop_all()
 
     def __enter__(self) -> Self:
