@@ -129,7 +129,7 @@ def BERT(
                 return without_mask
             case "embedding":
                 pools = tl.Branch(*map(tl.TokenPooling, pooling))
-                joined = tl.Concatenate(len(pooling)) if len(pooling) > 1 else []
+                joined: Layers = tl.Concatenate(len(pooling)) if len(pooling) > 1 else []
                 return [pools, joined, tl.L2Normalize() if normalize else []]
             case "classifier":
                 hidden = [tl.Dense(d_model), (head_activation or tl.Tanh)()]
