@@ -18,7 +18,7 @@ from stackwise.config import configurable
 from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Array
-from stackwise.interop import folders
+from stackwise.interop import adapters, folders
 from stackwise.interop.families import family_of
 from stackwise.interop.families.family import Config, Family, Head
 from stackwise.interop.families.mapping import tensors_by_address
@@ -55,6 +55,7 @@ def from_pretrained(
     """
     if dtype not in get_args(Precision):
         raise ValueError(f"dtype must be 'float32' or 'bfloat16'; got {dtype!r}.")
+    name_or_folder, revision, adapter = adapters.base_and_adapter(name_or_folder, revision)
     family = family_in(name_or_folder, head=head, revision=revision)
     folder, config = family.config.path.parent, family.config
     template = Template(family.build(dropout), family.input_signature())
@@ -76,7 +77,8 @@ def from_pretrained(
     origin = {"folder": str(folder.absolute()), "config": config, "head": family.head}
     if not as_path(name_or_folder).is_dir():  # The Hub's cache names a folder after its commit.
         origin |= {"name": str(name_or_folder), "revision": folder.name}
-    return declare(model, origin=json.dumps(origin))
+    declare(model, origin=json.dumps(origin))
+    return model if adapter is None else adapters.load_adapter(model, adapter)
 
 
 def family_in(
@@ -132,6 +134,8 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
         )
     if is_file(target / "config.gin"):
         raise FileExistsError(f"{target} is a run, whose checkpoint would be lost. Use another.")
+    if is_file(target / adapters.ADAPTER_FILE):
+        raise FileExistsError(f"{target} has an adapter, which loading would add. Use another.")
     write_arrays(target, tensors, arrays_of(model))
     dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     folders.write_json(target / CONFIG_FILE, family.config_to_save() | dtypes)

@@ -26,6 +26,7 @@ from stackwise.models.layerdrop_transformer import (
 from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
 from stackwise.models.next_token import GPT2, Llama
+from stackwise.models.pretrained.t5 import T5, T5Encoder
 from stackwise.models.reformer import Reformer, ReformerLM
 from stackwise.models.resnet import Resnet50, WideResnet
 from stackwise.models.rezero import (
@@ -49,6 +50,7 @@ __all__ = [
     "GRULM",
     "MLP",
     "RNNLM",
+    "T5",
     "BagOfTokens",
     "ConfigurableTransformer",
     "ConfigurableTransformerEncoder",
@@ -68,6 +70,7 @@ __all__ = [
     "ReformerLM",
     "Resnet50",
     "SkippingTransformerLM",
+    "T5Encoder",
     "TableModel",
     "Transformer",
     "TransformerDecoder",

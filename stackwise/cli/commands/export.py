@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_quantize(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="PATH", help="where to (default: RUN/model[.int8].stablehlo)")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--transformers", action="store_true", help="write a fine-tuned model for transformers")
+    add("--adapter", action="store_true", help="write only its LoRA adapter, for PEFT")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -27,6 +29,11 @@ def main(arguments: argparse.Namespace) -> None:
         path = arguments.output or folder / "transformers"
         interop.save_pretrained(run.model, path)
         show(f"Wrote {path}, which transformers' `from_pretrained` loads.")
+        return
+    if arguments.adapter:
+        path = arguments.output or folder / "adapter"
+        interop.save_adapter(run.model, path)
+        show(f"Wrote {path}, which PEFT and `interop.from_pretrained` load.")
         return
     name = f"model.{arguments.quantize}" if arguments.quantize else "model"
     path = arguments.output or folder / f"{name}.stablehlo"

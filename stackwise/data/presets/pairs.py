@@ -7,6 +7,7 @@ import gin
 from stackwise.config import configurable
 from stackwise.data import run_files
 from stackwise.data.batchers import GroupBatcher, PairBatcher, SequenceBatcher
+from stackwise.data.bpe import Tokenizer
 from stackwise.data.fields import (
     GroupField,
     MatchField,
@@ -32,21 +33,26 @@ def seq2seq_inputs(
     batch_size: int = 32,
     length: int = 128,
     vocab_size: int = 4000,
+    tokenizer: Tokenizer | None = None,
     header: bool = True,
     encoding: str | None = None,
     seed: int | None = None,
 ) -> FileInputs:
     """Returns batches `(source ids, target ids, weights)`, bucketed by length, for `Transformer`.
 
-    Each side has its own tokenizer, whose tokens are bytes if the texts are short. A text ends with
-    the id 1, and 0 pads it. The arguments are those of `text_classification_inputs`; the label
-    column has the texts to write.
+    Each side trains its own tokenizer, whose tokens are bytes if the texts are short; or both use
+    `tokenizer`, such as T5's. A text ends with the id 1, and 0 pads it. The other arguments are
+    those of `text_classification_inputs`; the label column has the texts to write.
     """
-    files = run_files.files_for(seq2seq_inputs, locals())
+    files = run_files.files_for(
+        seq2seq_inputs, locals() | {"tokenizer": None}
+    )  # Its files have it.
     require_positive(length=length)
     task = Task(
-        [SequenceField(input_columns, length=length, vocab_size=vocab_size)],
-        TargetSequenceField(label_column, length=length, vocab_size=vocab_size),
+        [SequenceField(input_columns, length=length, vocab_size=vocab_size, tokenizer=tokenizer)],
+        TargetSequenceField(
+            label_column, length=length, vocab_size=vocab_size, tokenizer=tokenizer
+        ),
         reading=Reading(encoding, header),
         batcher=SequenceBatcher,
     )

@@ -4,7 +4,7 @@ To add one, write a subclass of `Family` in a new file of this package, and list
 `gpt2.py` is a short example.
 """
 
-from stackwise.interop.families import gpt2, llama
+from stackwise.interop.families import gpt2, llama, t5
 from stackwise.interop.families.family import Config, Family, Head
 
 FAMILIES: dict[str, type[Family]] = {
@@ -12,6 +12,7 @@ FAMILIES: dict[str, type[Family]] = {
     "llama": llama.LlamaFamily,
     "mistral": llama.MistralFamily,
     "qwen2": llama.Qwen2Family,
+    "t5": t5.T5Family,
 }
 
 

@@ -1,6 +1,8 @@
 """Low-rank adapters (LoRA): the layer, and functions that add it to a model and merge it back."""
 
 import copy
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, cast
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, find_layers
@@ -15,6 +17,14 @@ from stackwise.layers.adapters.quantization import Int8Dense
 from stackwise.layers.adapters.surgery import freeze, unfreeze, with_replacements
 from stackwise.layers.core import Dense
 from stackwise.layers.validation import require_size
+
+
+class Factors(NamedTuple):
+    """An adapter's change to a matrix, which is `down @ up * scale`."""
+
+    down: Array
+    up: Array
+    scale: float
 
 
 @configurable("trax.layers")
@@ -44,6 +54,12 @@ class LoRA(Layer):
         for layer in self.sublayers:
             init_sublayer(layer, input_signature)
 
+    @property
+    def factors(self) -> Factors:
+        """The adapter's weights, and `alpha / rank`."""
+        down, up = self.sublayers[1].weights
+        return Factors(down, up, self._scale)
+
 
 @portable
 def _zeros(shape: Shape, rng: Key) -> Array:
@@ -55,24 +71,47 @@ def with_lora(
     model: Layer, selector: Selector = "*", *, rank: int = 8, alpha: float = 16.0
 ) -> Layer:
     """Returns a copy with `LoRA` around each `Dense` in the picked layers, and all else frozen."""
-    if find_layers(model, LoRA):
-        raise ValueError("The model has adapters already. Call `with_lora_merged` first.")
     picked = {id(layer) for layer in layers_within(model, selector) if isinstance(layer, Dense)}
     if not picked:
         raise ValueError(f"There is no `Dense` in the layers that {selector!r} picks.")
+    return _adapted(model, lambda old: _around(old, rank, alpha) if id(old) in picked else None)
 
-    def adapted(old: Layer) -> Layer | None:
-        if id(old) not in picked or not isinstance(old, Dense):
+
+def with_factors(model: Layer, factors: Mapping[int, Factors]) -> Layer:
+    """Like `with_lora`, with given adapters, by the `id` of the `Dense` that each belongs to."""
+
+    def adapter(old: Layer) -> Layer | None:
+        if id(old) not in factors:
             return None
-        new = LoRA(copy.copy(old), rank, alpha=alpha)
-        if weights := fastmath.tree_leaves(old.weights):
-            init_missing(new, shapes.ShapeDtype((1, weights[0].shape[0])))
+        down, up, scale = factors[id(old)]
+        new = _around(old, len(up), scale * len(up))
+        new.sublayers[1].weights = np.asarray(down), np.asarray(up)
         return new
 
-    result = freeze(with_replacements(model, adapted), "*")
+    return _adapted(model, adapter)
+
+
+def _around(dense: Layer, rank: int, alpha: float) -> LoRA:
+    new = LoRA(cast(Dense, copy.copy(dense)), rank, alpha=alpha)
+    if weights := fastmath.tree_leaves(dense.weights):
+        init_missing(new, shapes.ShapeDtype((1, weights[0].shape[0])))
+    return new
+
+
+def _adapted(model: Layer, adapter: Callable[[Layer], Layer | None]) -> Layer:
+    if find_layers(model, LoRA):
+        raise ValueError("The model has adapters already. Call `with_lora_merged` first.")
+    result = freeze(with_replacements(model, adapter), "*")
     for lora in find_layers(result, LoRA).values():
         unfreeze(lora.sublayers[1], "*")
     return result
+
+
+def without_lora(model: Layer) -> Layer:
+    """Returns a copy in which each `LoRA` is only its `Dense`."""
+    return with_replacements(
+        model, lambda old: copy.copy(old.sublayers[0]) if isinstance(old, LoRA) else None
+    )
 
 
 def with_lora_merged(model: Layer) -> Layer:

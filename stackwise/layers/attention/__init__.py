@@ -31,6 +31,7 @@ from stackwise.layers.attention.multi_head import (
     ConfigurableAttention,
 )
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
+from stackwise.layers.attention.relative import DistanceBiases, RelativeAttention
 from stackwise.layers.attention.self_attention import SelfAttention
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "AxialPositionalEncoding",
     "CausalAttention",
     "ConfigurableAttention",
+    "DistanceBiases",
     "DotProductAttention",
     "DotProductCausalAttention",
     "EncDecAttention",
@@ -49,6 +51,7 @@ __all__ = [
     "PaddingMask",
     "PositionalEncoding",
     "PureAttention",
+    "RelativeAttention",
     "RotaryPositions",
     "Rotate",
     "SelfAttention",

@@ -113,7 +113,8 @@ class DotProductCausalAttention(_DotProduct):
     def forward(self, inputs: Tree) -> Array:
         queries, keys, values = inputs
         if self.mode == "predict":
-            return self._continue_sequence(queries, keys, values)
+            queries, keys, values, start = self._with_cache(queries, keys, values)
+            return self._attend_rows(queries, keys, values, self._n_sharing, start)
         n_heads = max(self._n_heads, self._n_sharing)
         return self._attend_rows(queries, keys, values, n_heads, start=0)
 
@@ -138,8 +139,8 @@ class DotProductCausalAttention(_DotProduct):
         """Returns the state after `position` positions. No query sees the later keys."""
         return *state[:2], position
 
-    def _continue_sequence(self, queries: Array, new_keys: Array, new_values: Array) -> Array:
-        """Appends the new keys and values to the cache, and attends to all that it holds."""
+    def _with_cache(self, queries: Array, new_keys: Array, new_values: Array) -> Tree:
+        """Appends to the cache; returns the queries, its keys and values, and its former length."""
         cache = self._empty_cache(new_keys, new_values) if is_empty(self.state) else self.state
         keys, values, start = cache
         if keys.shape[0] != new_keys.shape[0]:  # An unused cache can serve any batch size.
@@ -157,7 +158,7 @@ class DotProductCausalAttention(_DotProduct):
             values, new_values.astype(values.dtype), start, 1
         )
         self.state = (keys, values, start + length)
-        return self._attend_rows(queries, keys, values, self._n_sharing, start)
+        return queries, keys, values, start
 
     def _empty_cache(self, keys: Array, values: Array) -> Tree:
         caches = [
