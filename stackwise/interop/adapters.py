@@ -30,7 +30,7 @@ from stackwise.interop.families import family_of
 from stackwise.interop.families.family import Config
 from stackwise.interop.families.mapping import TRANSPOSED, UNCHANGED, WHOLE, tensors_by_address
 from stackwise.interop.template import Template, arrays_of
-from stackwise.interop.tensors import read_arrays
+from stackwise.interop.tensors import TensorFiles
 from stackwise.layers.adapters.lora import Factors, with_factors, without_lora
 from stackwise.storage import as_path, is_file, local_copy
 
@@ -201,18 +201,20 @@ class _Base:
     def require_unchanged(self) -> None:
         """Refuses a model that differs from its files by more than its adapters."""
         arrays = arrays_of(without_lora(self._model))
-        unchecked = arrays.keys() & self._tensors.keys()  # Quantized arrays cannot be trained.
-        signatures = self._template.signatures
-        for address, stored in read_arrays(self.folder, self.family, self._tensors, signatures):
-            if address in unchecked:
+        with TensorFiles(self.family) as files:
+            if tied := self.family.tied_tensors():
+                files.can_tie(*tied)  # Finds the table, if it is stored under the head's name.
+            files.require(self._tensors.values(), ignored=["*"])
+            for address, tensor in self._tensors.items():
+                if address not in arrays:  # It is quantized, and so cannot have been trained.
+                    continue
                 array = to_host(arrays[address])
-                if np.array_equal(array, stored.astype(array.dtype)):
-                    unchecked.remove(address)
-        if unchecked:
-            raise ValueError(
-                f"{min(self._tensors[address].name for address in unchecked)} is not as in "
-                f"{self.folder}, and an adapter would lose that. Use `save_pretrained`."
-            )
+                stored = files.read(tensor, self._template.signatures[address], "float32")
+                if not np.array_equal(array, stored.astype(array.dtype), equal_nan=True):
+                    raise ValueError(
+                        f"{tensor.name} is not as in {self.folder}, and an adapter would lose "
+                        "that. Use `save_pretrained`."
+                    )
 
 
 def _read_config(folder: Path) -> Config:

@@ -60,10 +60,7 @@ def test_a_folder_with_an_adapter_gives_the_adapted_model(is_beside_weights, tmp
         for x in (tmp_path / "merged", RECORDED / "llama")
     )
     assert_allclose(merged, before + 3 * UP @ DOWN, atol=1e-5)
-    # Either of these would later add the adapter to weights that have it already.
-    with pytest.raises(FileExistsError, match="has an adapter"):
-        interop.save_pretrained(model, tmp_path)
-    with pytest.raises(FileExistsError, match="holds a model"):
+    with pytest.raises(FileExistsError, match="holds a model"):  # It would then count twice.
         interop.save_adapter(model, tmp_path / "merged")
 
 

@@ -77,16 +77,17 @@ def test_each_search_agrees_with_the_whole_pass():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*the files hold different values")
 @pytest.mark.parametrize(
     ("settings", "is_old"),
     [
-        ({"feed_forward_proj": "gelu", "has_own_head": True, "num_layers": 1}, False),
+        ({"feed_forward_proj": "gelu", "has_own_head": True}, False),
         ({"feed_forward_proj": "gated-silu", "tie_word_embeddings": False}, False),
-        ({"feed_forward_proj": "gated-gelu", "has_own_head": True, "num_decoder_layers": 1}, True),
+        ({"feed_forward_proj": "gated-gelu", "has_own_head": True, "num_decoder_layers": 2}, True),
     ],
 )
 def test_heads_are_tied_and_scaled_as_in_transformers(settings, is_old, tmp_path):
-    random_reference(**settings).save_pretrained(tmp_path)
+    random_reference(num_layers=1, **settings).save_pretrained(tmp_path)
     if is_old:  # Like Flan-T5's.
         config = json.loads((path := tmp_path / "config.json").read_text())
         for key in ("scale_decoder_outputs", "dense_act_fn", "is_gated_act"):

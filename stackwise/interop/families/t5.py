@@ -19,16 +19,7 @@ class T5Family(Family):
     """Loads a `models.T5`, or for the heads 'none' and 'embedding' a `models.T5Encoder`."""
 
     heads = ("seq2seq", "embedding", "none")
-    harmless_settings = (
-        "classifier_dropout",
-        "eos_token_id",
-        "initializer_factor",
-        "is_decoder",
-        "is_encoder_decoder",
-        "n_positions",
-        "output_past",
-        "task_specific_params",
-    )
+    harmless_settings = ("n_positions",)
 
     def __init__(self, config: Config, head: Head | None = None) -> None:
         super().__init__(config, head)
