@@ -47,6 +47,18 @@ _KNOWN_SETTINGS = {
     *("revision", "runtime_config", "task_type"),
 }
 _TASK_TYPES = {"language_model": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
+# In transformers 5 some modules have new names, which adapters use, but the models' files do not.
+_PROJECTIONS = {
+    "attention.attention.query": "attention.q_proj",
+    "attention.attention.key": "attention.k_proj",
+    "attention.attention.value": "attention.v_proj",
+    "attention.output.dense": "attention.o_proj",
+}
+_RENAMED = {
+    "dinov2": _PROJECTIONS,
+    "vit": _PROJECTIONS
+    | {"encoder.layer.": "layers.", "intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"},
+}
 
 
 @configurable("trax.interop")
@@ -185,18 +197,21 @@ class _Base:
                 tensor.part == WHOLE or tensor.part.axis in output_axes
             )
             if is_linear and len(shape) == 2 and type(self._template.layer_at(address)) is tl.Dense:
-                name = tensor.name.removeprefix(prefix).removesuffix(".weight")
+                name = self._module_of(tensor.name.removeprefix(prefix))
                 new = _Module([], shape[0], shape[1], tensor.transform == UNCHANGED)
                 modules.setdefault(name, new).layers.append(layers[self._indices[address.path]])
         return modules
 
     def module_named(self, name: str) -> _Module | None:
-        """Finds a module by its name in a model with or without a head."""
+        """Finds a module by its old or its new name, in a model with or without a head."""
         prefix = self.family.optional_prefix
-        bare = (
-            self.family.tensor_name(f"{name}.weight").removeprefix(prefix).removesuffix(".weight")
-        )
+        bare = self._module_of(self.family.tensor_name(f"{name}.weight").removeprefix(prefix))
         return self.modules.get(bare) or self.modules.get(prefix + bare)
+
+    def _module_of(self, tensor_name: str) -> str:
+        for old, new in _RENAMED.get(self.family.config["model_type"], {}).items():
+            tensor_name = tensor_name.replace(old, new)
+        return tensor_name.removesuffix(".weight")
 
     def require_unchanged(self) -> None:
         """Refuses a model that differs from its files by more than its adapters."""

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 from stackwise import interop
 from stackwise import layers as tl
 from stackwise.checkpoints import CheckpointError
+from stackwise.interop.families import FAMILIES
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "transformers"
 IDS = np.random.default_rng(0).integers(1, 16, (2, 9), np.int32)
@@ -145,3 +146,15 @@ def test_adapters_pass_from_and_to_peft(name, settings, selector, tmp_path):
         interop.save_adapter(model, tmp_path / "ours")
         reference = peft.PeftModel.from_pretrained(reference_for(name), tmp_path / "ours")
         assert_allclose(their_logits(reference), logits, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted({"dinov2", "vit"} & FAMILIES.keys()))
+def test_modules_have_their_present_names_in_transformers(name, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    base = interop.from_pretrained(RECORDED / name, head="none")
+    interop.save_adapter(tl.with_lora(base, "*.Block"), tmp_path)
+    targets = json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"]
+    reference = transformers.AutoModel.from_pretrained(RECORDED / name)
+    assert set(targets) <= dict(reference.named_modules()).keys()
+    assert len(tl.find_layers(interop.load_adapter(base, tmp_path), tl.LoRA)) == len(targets)
