@@ -21,7 +21,7 @@ from stackwise.distributed.layout import Layout, Sharding
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.types import Array
-from stackwise.interop import folders
+from stackwise.interop import adapters, folders
 from stackwise.interop.families import family_class, family_of
 from stackwise.interop.families.family import Config, Family, Head
 from stackwise.interop.families.mapping import tensors_by_address
@@ -63,6 +63,7 @@ def from_pretrained(
     """
     if dtype not in get_args(Precision):
         raise ValueError(f"dtype must be 'float32' or 'bfloat16'; got {dtype!r}.")
+    name_or_folder, revision, adapter = adapters.base_and_adapter(name_or_folder, revision)
     family = family_in(name_or_folder, head=head, revision=revision)
     loader = _Loader(family, dropout, quantize, mesh, sharding)
     warn_of_unknown_settings(family)
@@ -74,7 +75,8 @@ def from_pretrained(
             family = _untied(family, *tied)
             loader = _Loader(family, dropout, quantize, mesh, sharding)
         model = loader.load(files, dtype)
-    return declare(model, origin=json.dumps(_origin(name_or_folder, family)))
+    declare(model, origin=json.dumps(_origin(name_or_folder, family)))
+    return model if adapter is None else adapters.load_adapter(model, adapter)
 
 
 def family_in(

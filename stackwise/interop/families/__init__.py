@@ -4,7 +4,7 @@ To add one, write a subclass of `Family` in a new file of this package, and list
 `gpt2.py` is a short example.
 """
 
-from stackwise.interop.families import bert, gpt2, llama
+from stackwise.interop.families import bert, gpt2, llama, t5
 from stackwise.interop.families.family import Config, Family, Head
 
 FAMILIES: dict[str, type[Family]] = {
@@ -17,6 +17,7 @@ FAMILIES: dict[str, type[Family]] = {
     "roberta": bert.RobertaFamily,
     "xlm-roberta": bert.XLMRobertaFamily,
     "qwen3": llama.Qwen3Family,
+    "t5": t5.T5Family,
 }
 
 

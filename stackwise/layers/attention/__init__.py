@@ -31,6 +31,7 @@ from stackwise.layers.attention.multi_head import (
     ConfigurableAttention,
 )
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
+from stackwise.layers.attention.relative import DistanceBiases, RelativeAttention
 from stackwise.layers.attention.self_attention import SelfAttention
 from stackwise.layers.attention.token_pooling import TokenPooling
 
@@ -40,6 +41,7 @@ __all__ = [
     "AxialPositionalEncoding",
     "CausalAttention",
     "ConfigurableAttention",
+    "DistanceBiases",
     "DotProductAttention",
     "DotProductCausalAttention",
     "EncDecAttention",
@@ -50,6 +52,7 @@ __all__ = [
     "PaddingMask",
     "PositionalEncoding",
     "PureAttention",
+    "RelativeAttention",
     "RotaryPositions",
     "Rotate",
     "SelfAttention",

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from data.helpers import take
@@ -36,6 +38,38 @@ def test_sequences_come_whole_in_buckets():
     assert lengths == {16, 32}
     assert len(seen) == len(inputs.examples.training)
     assert seen.items() <= {(row["source"], row["target"]) for row in SEQUENCES}
+
+
+def tokenizer_of_words(template):
+    """Returns a tokenizer that, like T5's, adds ids to each text."""
+    library = pytest.importorskip("tokenizers")
+    ids = {word: i for i, word in enumerate(["<pad>", "</s>", "<unk>", "a", "b"])}
+    tokenizer = library.Tokenizer(library.models.WordLevel(ids, "<unk>"))
+    tokenizer.add_special_tokens(["<pad>", "</s>", "<unk>"])
+    tokenizer.pre_tokenizer = library.pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = library.processors.TemplateProcessing(
+        template, special_tokens=[("</s>", 1)]
+    )
+    return tokenizer
+
+
+def test_both_sides_use_a_given_tokenizer_and_end_once():
+    tokenizer = tokenizer_of_words("$A </s>")
+    rows = [{"source": x, "target": "b a"} for x in ("a b a", "a </s>", "b a b a b")]
+    inputs = data.seq2seq_inputs(rows, eval_source=rows, tokenizer=tokenizer, length=4)
+    with pytest.warns(UserWarning, match="such as 'b a b a b'"):
+        ((sources, targets, _),) = inputs.eval_stream(1)
+    assert sources.tolist() == [[3, 4, 3, 1], [3, 1, 0, 0], [4, 3, 4, 1]]
+    assert targets.tolist() == [[4, 3, 1, 0]] * 3
+    for name in ("tokenizer.json", "target_tokenizer.json"):
+        assert inputs.files.value(name) == json.loads(tokenizer.to_str())
+
+
+def test_a_given_tokenizer_must_suit_the_texts():
+    with pytest.raises(ValueError, match="add no other id"):
+        data.seq2seq_inputs(SEQUENCES, tokenizer=tokenizer_of_words("</s> $A </s>"))
+    with pytest.warns(UserWarning, match="cannot write it exactly"):
+        data.seq2seq_inputs(SEQUENCES, tokenizer=tokenizer_of_words("$A </s>"))
 
 
 def test_a_cut_sequence_is_named():
