@@ -89,6 +89,7 @@ from stackwise.layers.activation_fns import (
 )
 from stackwise.layers.adapters import (
     freeze,
+    freeze_all_but_last,
     unfreeze,
     with_lora,
     with_lora_merged,
@@ -110,6 +111,7 @@ from stackwise.layers.attention import (
     LSHSelfAttention,
     MergeHeads,
     PaddingMask,
+    PatchSequence,
     PositionalEncoding,
     PureAttention,
     RotaryPositions,
@@ -213,7 +215,13 @@ from stackwise.layers.metrics import (
     WeightedFScore,
     WeightedSum,
 )
-from stackwise.layers.normalization import BatchNorm, FilterResponseNorm, LayerNorm, RMSNorm
+from stackwise.layers.normalization import (
+    BatchNorm,
+    FilterResponseNorm,
+    LayerNorm,
+    LayerScale,
+    RMSNorm,
+)
 from stackwise.layers.pooling import AvgPool, MaxPool, SumPool
 from stackwise.layers.reversible import (
     ReversibleConcatenatePair,
@@ -326,6 +334,7 @@ __all__ = [
     "Layer",
     "LayerError",
     "LayerNorm",
+    "LayerScale",
     "LeCunNormalInitializer",
     "LeCunUniformInitializer",
     "LeakyRelu",
@@ -352,6 +361,7 @@ __all__ = [
     "PaddingMask",
     "Parallel",
     "ParametricRelu",
+    "PatchSequence",
     "PerMember",
     "PositionalEncoding",
     "PrintShape",
@@ -435,6 +445,7 @@ __all__ = [
     "flatten_weights_and_state",
     "for_n_devices",
     "freeze",
+    "freeze_all_but_last",
     "hash_vecs",
     "initializers",
     "inputs_from_stack",

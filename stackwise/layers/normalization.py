@@ -13,7 +13,7 @@ from stackwise.fastmath.collectives import BATCH, pmean, summed_over_devices
 from stackwise.fastmath.types import Array
 from stackwise.layers.validation import require_size
 
-__all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm", "LayerScale", "RMSNorm"]
 
 
 @configurable("trax.layers")
@@ -189,3 +189,16 @@ class FilterResponseNorm(Layer):
         depth = input_signature.shape[-1]
         learnt = tuple(np.asarray(value, np.float32) for value in self._initial_learnt)
         self.weights = (np.ones(depth, np.float32), np.zeros(depth, np.float32), learnt)
+
+
+@configurable("trax.layers")
+class LayerScale(Layer):
+    """Computes `x * scale`, and learns `scale`: one number per feature, which starts as 1."""
+
+    traits = STOCK
+
+    def forward(self, x: Array) -> Array:
+        return x * self.weights
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        self.weights = np.ones(input_signature.shape[-1], np.float32)

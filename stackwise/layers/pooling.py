@@ -1,6 +1,6 @@
 """Pooling over windows of `[batch, ..., channels]`, with one `pool_size` entry per spatial axis.
 
-As in Trax, the default stride is 1, not the pool size. `padding` is 'VALID' or 'SAME'.
+As in Trax, the default stride is 1, not the pool size. `padding` is as for `Conv`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from stackwise.layers.validation import require_sizes
 
 __all__ = ["AvgPool", "MaxPool", "SumPool"]
 
-PoolPadding: TypeAlias = Literal["VALID", "SAME"]
+PoolPadding: TypeAlias = Literal["VALID", "SAME"] | Sequence[Sequence[int]]
 
 
 @configurable("trax.layers")

@@ -26,6 +26,8 @@ from stackwise.models.layerdrop_transformer import (
 from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
 from stackwise.models.next_token import GPT2, Llama
+from stackwise.models.pretrained.resnet import ResNet
+from stackwise.models.pretrained.vit import DINOv2, ViT
 from stackwise.models.reformer import Reformer, ReformerLM
 from stackwise.models.resnet import Resnet50, WideResnet
 from stackwise.models.rezero import (
@@ -53,6 +55,7 @@ __all__ = [
     "ConfigurableTransformer",
     "ConfigurableTransformerEncoder",
     "ConfigurableTransformerLM",
+    "DINOv2",
     "EveryOtherLayerDropTransformerLM",
     "ImageClassifier",
     "ImageFeatures",
@@ -66,6 +69,7 @@ __all__ = [
     "ReZeroTransformerLM",
     "Reformer",
     "ReformerLM",
+    "ResNet",
     "Resnet50",
     "SkippingTransformerLM",
     "TableModel",
@@ -73,6 +77,7 @@ __all__ = [
     "TransformerDecoder",
     "TransformerEncoder",
     "TransformerLM",
+    "ViT",
     "WideResnet",
     "configurable_transformer",
     "layerdrop_transformer",

@@ -136,3 +136,14 @@ def test_ids_out_of_range_get_a_warning(i):
     found = [str(warning.message) for warning in caught if "Embedding" in str(warning.message)]
     assert len(found) == 1
     assert f"Embedding_{7 + i}_4 got ids outside 0 to {6 + i}" in found[0]
+
+
+@pytest.mark.parametrize(("n", "n_frozen"), [(0, 7), (1, 5), (3, 1)])
+def test_all_before_the_last_blocks_is_frozen(n, n_frozen):
+    blocks = [tl.Serial(tl.Dense(4), tl.BatchNorm(0), name="Block") for _ in range(3)]
+    model = tl.freeze_all_but_last(tl.Serial(tl.Dense(4), blocks, tl.Dense(2)), n)
+    leaves = [layer for layer in tl.find_layers(model).values() if not layer.sublayers]
+    assert [x.own_weights.is_frozen for x in leaves] == [i < n_frozen for i in range(8)]
+    assert [x.own_state.is_frozen for x in leaves[2::2]] == [i < n_frozen for i in (2, 4, 6)]
+    with pytest.raises(ValueError, match="from 0 to the 3 layers picked; got 4"):
+        tl.freeze_all_but_last(model, 4)

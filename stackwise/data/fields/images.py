@@ -13,6 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stackwise.data.fields.base import Field
+from stackwise.data.fields.preprocessing import (
+    Preprocessing,
+    checked,
+    normalised,
+    resized_and_cropped,
+)
 from stackwise.data.fields.registry import register_field
 from stackwise.data.readers.cells import is_instance
 from stackwise.data.readers.images import IMAGE_SUFFIXES, has_image_suffix
@@ -42,13 +48,26 @@ class ImageField(Field[np.ndarray]):
     Args:
         column: The column of the images.
         shape: `(height, width, channels)`, with 1 channel for grey or 3 for RGB.
+        preprocessing: In place of `shape`, that of a pretrained model, as from
+            `interop.load_preprocessing`. It then decides the size, the crop and the values' range.
     """
 
     kind = "image"
 
-    def __init__(self, column: str, *, shape: tuple[int, int, int]) -> None:
+    def __init__(
+        self,
+        column: str,
+        *,
+        shape: Sequence[int] | None = None,
+        preprocessing: Preprocessing | None = None,
+    ) -> None:
         super().__init__(column)
-        if np.shape(shape) != (3,) or shape[2] not in (1, 3):
+        self.preprocessing = preprocessing
+        if preprocessing is not None:
+            if shape is not None:
+                raise ValueError("A preprocessing has its own shape. Give only one of the two.")
+            shape = checked(preprocessing)["shape"]
+        if shape is None or np.shape(shape) != (3,) or shape[2] not in (1, 3):
             raise ValueError(f"shape must be (height, width, 1 or 3 channels); got {shape!r}.")
         height, width, channels = shape
         _require_pixels(height=height, width=width)
@@ -58,9 +77,12 @@ class ImageField(Field[np.ndarray]):
         """Returns the pixels, as uint8 in `shape`."""
         height, width, channels = self.shape
         with _opened(row, self.columns[0]) as image:
-            if image is not row.cells[self.columns[0]]:  # The caller's own must stay as it is.
+            is_the_callers = image is row.cells[self.columns[0]]
+            if not (is_the_callers or self.preprocessing):  # Those must keep their exact pixels.
                 image.draft(None, (4 * max(height, width),) * 2)  # Decodes a large JPEG sooner.
             plain = _upright_rgb(image).convert("L" if channels == 1 else "RGB")
+        if self.preprocessing:
+            plain = resized_and_cropped(plain, self.preprocessing)
         return np.asarray(plain.resize((width, height))).reshape(self.shape)
 
     def describe(self) -> str:
@@ -69,7 +91,9 @@ class ImageField(Field[np.ndarray]):
         return f"{height} high, {width} wide, {'grey' if channels == 1 else 'RGB'}"
 
     def encode(self, values: Sequence[np.ndarray]) -> np.ndarray:
-        """Stacks the images, and divides them by 255."""
+        """Stacks the images, and divides them by 255 or normalises them by `preprocessing`."""
+        if self.preprocessing:
+            return normalised(np.stack(values), self.preprocessing)
         return np.stack(values).astype(np.float32) / np.float32(255)
 
 

@@ -4,19 +4,27 @@ To add one, write a subclass of `Family` in a new file of this package, and list
 `gpt2.py` is a short example.
 """
 
-from stackwise.interop.families import gpt2, llama
+from stackwise.interop.families import gpt2, llama, resnet, vit
 from stackwise.interop.families.family import Config, Family, Head
 
 FAMILIES: dict[str, type[Family]] = {
+    "dinov2": vit.DINOv2Family,
     "gpt2": gpt2.GPT2Family,
     "llama": llama.LlamaFamily,
     "mistral": llama.MistralFamily,
     "qwen2": llama.Qwen2Family,
+    "resnet": resnet.ResNetFamily,
+    "vit": vit.ViTFamily,
 }
 
 
 def family_of(config: Config, head: Head | None = None) -> Family:
     """Returns the family of the model that a config describes."""
+    if "pretrained_cfg" in config or config.get("model_type") == "timm_wrapper":
+        raise NotImplementedError(
+            f"{config.path} describes a model of timm, whose layouts cannot be loaded. Use one "
+            "that is saved for transformers, such as microsoft/resnet-50 or facebook/dinov2-small."
+        )
     model_type = config.one_of("model_type", FAMILIES, default=None)
     config.one_of("quantization_config", [None], default=None)
     return FAMILIES[model_type](config, head)

@@ -12,7 +12,7 @@ from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.base.copying import Copier, copy_tree
 from stackwise.base.initialising import init_missing
-from stackwise.base.paths import Selector, layers_within, require_layers
+from stackwise.base.paths import Selector, layers_within, require_layers, walk
 from stackwise.base.variables import Variable
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.config import configurable
@@ -30,6 +30,25 @@ def freeze(model: Layer, selector: Selector = "*", *, statistics: bool = False) 
         layer.own_weights.set_frozen(True)
         if statistics and layer.traits.has_running_statistics:
             layer.own_state.set_frozen(True)
+    return model
+
+
+@configurable("trax.layers")
+def freeze_all_but_last(model: Layer, n: int, *, selector: Selector = "*.Block") -> Layer:
+    """Freezes all that comes before the last `n` of the picked layers; returns `model`.
+
+    Running statistics there are frozen too. Gradients then need not go back any further. With
+    `n=0` only what follows the last picked layer trains.
+    """
+    picked = list(require_layers(model, selector).values())
+    if not isinstance(n, int) or not 0 <= n <= len(picked):
+        raise ValueError(f"n must be from 0 to the {len(picked)} layers picked; got {n!r}.")
+    layers = [place.layer for place in walk(model)]
+    ids = [id(layer) for layer in layers]
+    end = ids.index(id(picked[-n or -1])) + (0 if n else len(list(walk(picked[-1]))))
+    for layer in layers[:end]:
+        if not layer.sublayers:
+            freeze(layer, "*", statistics=True)
     return model
 
 

@@ -30,6 +30,7 @@ from stackwise.layers.attention.multi_head import (
     CausalAttention,
     ConfigurableAttention,
 )
+from stackwise.layers.attention.patches import PatchSequence
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
 from stackwise.layers.attention.self_attention import SelfAttention
 
@@ -47,6 +48,7 @@ __all__ = [
     "LSHSelfAttention",
     "MergeHeads",
     "PaddingMask",
+    "PatchSequence",
     "PositionalEncoding",
     "PureAttention",
     "RotaryPositions",

@@ -1,0 +1,1 @@
+"""The architectures of pretrained models that `interop` loads."""
