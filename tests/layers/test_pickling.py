@@ -10,7 +10,7 @@ from stackwise import layers as tl
 def test_every_built_in_layer_pickles():
     examples = {"name": "x", "spec": "a", "specification": "a->a", "indices": [0], "path": "x.npy"}
     examples |= {"candidate_transform": tl.Relu, "mode": "train", "shape1": [1], "shape2": [1]}
-    examples |= {"initializer": tl.OrthogonalInitializer(), "grid": (1, 1)}
+    examples |= {"initializer": tl.OrthogonalInitializer(), "grid": (1, 1), "size": (1, 1)}
 
     def argument(name):
         is_layer = name.endswith("layer") or name in ("cond", "true")

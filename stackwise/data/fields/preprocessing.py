@@ -67,7 +67,7 @@ def for_size(steps: Preprocessing, size: int) -> Preprocessing:
     if height != width or resize is None:
         raise ValueError("size needs a preprocessing that resizes to a square. Leave it out.")
     scaled = np.round(np.multiply(resize, size / height)).astype(int).tolist()
-    return steps | {"resize": scaled, "shape": [size, size, channels]}
+    return {**steps, "resize": scaled, "shape": [size, size, channels]}
 
 
 def resized_and_cropped(image: "Image", steps: Preprocessing) -> "Image":

@@ -1,6 +1,6 @@
 """ViT, and its variant DINOv2."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ class ViTFamily(ImageFamily):
 
     name, image_processor, optional_prefix = "ViT", "ViTImageProcessor", "vit."
     # Of transformers' heads, none uses the pooler, and only masked images need the decoder.
-    harmless_settings = ("encoder_stride", "pooler_act", "pooler_output_size")
+    harmless_settings: Sequence[str] = ("encoder_stride", "pooler_act", "pooler_output_size")
     ignored_tensors = ("classifier.*", "decoder.*", "embeddings.mask_token", "pooler.*")
 
     @property

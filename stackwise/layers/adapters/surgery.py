@@ -40,14 +40,13 @@ def freeze_all_but_last(model: Layer, n: int, *, selector: Selector = "*.Block")
     Running statistics there are frozen too. Gradients then need not go back any further. With
     `n=0` only what follows the last picked layer trains.
     """
-    picked = list(require_layers(model, selector).values())
-    if not isinstance(n, int) or not 0 <= n <= len(picked):
-        raise ValueError(f"n must be from 0 to the {len(picked)} layers picked; got {n!r}.")
-    layers = [place.layer for place in walk(model)]
-    ids = [id(layer) for layer in layers]
-    end = ids.index(id(picked[-n or -1])) + (0 if n else len(list(walk(picked[-1]))))
-    for layer in layers[:end]:
-        if not layer.sublayers:
+    paths = require_layers(model, selector)
+    if not isinstance(n, int) or not 0 <= n <= len(paths):
+        raise ValueError(f"n must be from 0 to the {len(paths)} layers picked; got {n!r}.")
+    picked = [place.indices for place in walk(model) if place.path in paths]
+    end = picked[-n] if n else (*picked[-1][:-1], picked[-1][-1] + 1)
+    for layer, indices, _ in walk(model):
+        if indices < end[: len(indices)]:  # It comes earlier, and does not contain that place.
             freeze(layer, "*", statistics=True)
     return model
 
