@@ -14,3 +14,7 @@ __all__ = [
     "save_adapter",
     "save_pretrained",
 ]
+from stackwise.interop.preprocessing import load_preprocessing
+from stackwise.interop.pretrained import load_tokenizer
+
+__all__ = ["export", "from_pretrained", "load_preprocessing", "load_tokenizer", "save_pretrained"]

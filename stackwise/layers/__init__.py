@@ -89,6 +89,7 @@ from stackwise.layers.activation_fns import (
 )
 from stackwise.layers.adapters import (
     freeze,
+    freeze_all_but_last,
     unfreeze,
     with_lora,
     with_lora_merged,
@@ -111,6 +112,7 @@ from stackwise.layers.attention import (
     LSHSelfAttention,
     MergeHeads,
     PaddingMask,
+    PatchSequence,
     PositionalEncoding,
     PureAttention,
     RelativeAttention,
@@ -216,7 +218,13 @@ from stackwise.layers.metrics import (
     WeightedFScore,
     WeightedSum,
 )
-from stackwise.layers.normalization import BatchNorm, FilterResponseNorm, LayerNorm, RMSNorm
+from stackwise.layers.normalization import (
+    BatchNorm,
+    FilterResponseNorm,
+    LayerNorm,
+    LayerScale,
+    RMSNorm,
+)
 from stackwise.layers.pooling import AvgPool, MaxPool, SumPool
 from stackwise.layers.reversible import (
     ReversibleConcatenatePair,
@@ -330,6 +338,7 @@ __all__ = [
     "Layer",
     "LayerError",
     "LayerNorm",
+    "LayerScale",
     "LeCunNormalInitializer",
     "LeCunUniformInitializer",
     "LeakyRelu",
@@ -356,6 +365,7 @@ __all__ = [
     "PaddingMask",
     "Parallel",
     "ParametricRelu",
+    "PatchSequence",
     "PerMember",
     "PositionalEncoding",
     "PrintShape",
@@ -441,6 +451,7 @@ __all__ = [
     "flatten_weights_and_state",
     "for_n_devices",
     "freeze",
+    "freeze_all_but_last",
     "hash_vecs",
     "initializers",
     "inputs_from_stack",

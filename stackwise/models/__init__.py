@@ -27,7 +27,9 @@ from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
 from stackwise.models.next_token import GPT2, Llama
 from stackwise.models.pretrained.bert import BERT
+from stackwise.models.pretrained.resnet import ResNet
 from stackwise.models.pretrained.t5 import T5, T5Encoder
+from stackwise.models.pretrained.vit import DINOv2, ViT
 from stackwise.models.reformer import Reformer, ReformerLM
 from stackwise.models.resnet import Resnet50, WideResnet
 from stackwise.models.rezero import (
@@ -57,6 +59,7 @@ __all__ = [
     "ConfigurableTransformer",
     "ConfigurableTransformerEncoder",
     "ConfigurableTransformerLM",
+    "DINOv2",
     "EmbeddingClassifier",
     "EveryOtherLayerDropTransformerLM",
     "ImageClassifier",
@@ -71,6 +74,7 @@ __all__ = [
     "ReZeroTransformerLM",
     "Reformer",
     "ReformerLM",
+    "ResNet",
     "Resnet50",
     "SkippingTransformerLM",
     "T5Encoder",
@@ -79,6 +83,7 @@ __all__ = [
     "TransformerDecoder",
     "TransformerEncoder",
     "TransformerLM",
+    "ViT",
     "WideResnet",
     "configurable_transformer",
     "layerdrop_transformer",

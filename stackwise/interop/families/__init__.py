@@ -10,6 +10,11 @@ from stackwise.interop.families.family import Config, Family, Head
 FAMILIES: dict[str, type[Family]] = {
     "bert": bert.BertFamily,
     "distilbert": bert.DistilBertFamily,
+from stackwise.interop.families import gpt2, llama, resnet, vit
+from stackwise.interop.families.family import Config, Family, Head
+
+FAMILIES: dict[str, type[Family]] = {
+    "dinov2": vit.DINOv2Family,
     "gpt2": gpt2.GPT2Family,
     "llama": llama.LlamaFamily,
     "mistral": llama.MistralFamily,
@@ -18,6 +23,8 @@ FAMILIES: dict[str, type[Family]] = {
     "xlm-roberta": bert.XLMRobertaFamily,
     "qwen3": llama.Qwen3Family,
     "t5": t5.T5Family,
+    "resnet": resnet.ResNetFamily,
+    "vit": vit.ViTFamily,
 }
 
 
@@ -28,6 +35,11 @@ def family_of(config: Config, head: Head | None = None) -> Family:
 
 def family_class(config: Config) -> type[Family]:
     """Returns the class of that family."""
+    if "pretrained_cfg" in config or config.get("model_type") == "timm_wrapper":
+        raise NotImplementedError(
+            f"{config.path} describes a model of timm, whose layouts cannot be loaded. Use one "
+            "that is saved for transformers, such as microsoft/resnet-50 or facebook/dinov2-small."
+        )
     model_type = config.one_of("model_type", FAMILIES, default=None)
     for key in ("per_layer_config", "quantization_config", "transformers_weights"):
         config.one_of(key, [None], default=None)

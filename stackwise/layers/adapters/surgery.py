@@ -12,7 +12,7 @@ from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.base.copying import Copier, copy_tree
 from stackwise.base.initialising import init_missing
-from stackwise.base.paths import Selector, layers_within, require_layers
+from stackwise.base.paths import Selector, layers_within, require_layers, walk
 from stackwise.base.variables import Variable
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.config import configurable
@@ -30,6 +30,24 @@ def freeze(model: Layer, selector: Selector = "*", *, statistics: bool = False) 
         layer.own_weights.set_frozen(True)
         if statistics and layer.traits.has_running_statistics:
             layer.own_state.set_frozen(True)
+    return model
+
+
+@configurable("trax.layers")
+def freeze_all_but_last(model: Layer, n: int, *, selector: Selector = "*.Block") -> Layer:
+    """Freezes all that comes before the last `n` of the picked layers; returns `model`.
+
+    Running statistics there are frozen too. Gradients then need not go back any further. With
+    `n=0` only what follows the last picked layer trains.
+    """
+    paths = require_layers(model, selector)
+    if not isinstance(n, int) or not 0 <= n <= len(paths):
+        raise ValueError(f"n must be from 0 to the {len(paths)} layers picked; got {n!r}.")
+    picked = [place.indices for place in walk(model) if place.path in paths]
+    end = picked[-n] if n else (*picked[-1][:-1], picked[-1][-1] + 1)
+    for layer, indices, _ in walk(model):
+        if indices < end[: len(indices)]:  # It comes earlier, and does not contain that place.
+            freeze(layer, "*", statistics=True)
     return model
 
 

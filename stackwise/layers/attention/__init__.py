@@ -30,6 +30,7 @@ from stackwise.layers.attention.multi_head import (
     CausalAttention,
     ConfigurableAttention,
 )
+from stackwise.layers.attention.patches import PatchSequence
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
 from stackwise.layers.attention.relative import DistanceBiases, RelativeAttention
 from stackwise.layers.attention.self_attention import SelfAttention
@@ -50,6 +51,7 @@ __all__ = [
     "LSHSelfAttention",
     "MergeHeads",
     "PaddingMask",
+    "PatchSequence",
     "PositionalEncoding",
     "PureAttention",
     "RelativeAttention",
