@@ -16,6 +16,7 @@ from stackwise.checkpoints.averages import with_averaged_weights
 from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.fitting import leaf_shapes, misfit, nested_like
 from stackwise.checkpoints.formats import checkpoint_meant_by, read_checkpoint, write_checkpoint
+from stackwise.checkpoints.pinned import Base
 from stackwise.checkpoints.record import Record, signature_to_json
 from stackwise.errors import CheckpointError
 from stackwise.fastmath import numpy as np
@@ -53,6 +54,14 @@ def model_record(model: Layer, weights_only: bool = False, prefix: str = "") -> 
             if not trees.is_empty(value := read(variable)):
                 record.trees[name], record.labels[name] = value, place.path
     return record
+
+
+def frozen_base(model: Layer) -> Base:
+    """Returns the frozen weights that are still the arrays of a pinned pretrained model."""
+    variables = named_variables(model, "weights").items()
+    return Base.among(
+        {name: read(variable) for name, (_, variable) in variables if variable.is_frozen}
+    )
 
 
 def _assumptions(model: Layer) -> dict[str, tuple[str, str]]:
@@ -104,6 +113,8 @@ def load(
     saved = read_checkpoint(path)
     with naming_damage(path):
         saved_signature = saved.input_signature
+        if isinstance(saved, Record) and saved.base.digests:  # Before they are drawn anew, below.
+            saved = saved.completed_from(model_record(model, weights_only=True), path)
 
     if signature is None and not model.own_weights.is_initialised:
         signature = _inputs_for(model, saved_signature, path)

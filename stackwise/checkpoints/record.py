@@ -19,11 +19,12 @@ import safetensors.numpy
 
 from stackwise import fastmath, shapes
 from stackwise.checkpoints.files import UNFINISHED_SHARDS, damaged, naming_damage, replacing
+from stackwise.checkpoints.pinned import Base
 from stackwise.errors import CheckpointError
 from stackwise.fastmath.types import Array, Tree
 from stackwise.storage import is_url
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # A file that leaves nothing out is in format 1, which more releases read.
 # safetensors writes these from NumPy's arrays, but does not read them as such.
 _FLOAT8 = {
     "F8_E4M3": "float8_e4m3fn",
@@ -38,12 +39,14 @@ _FLOAT8 = {
 class Record:
     """What a checkpoint holds: trees of arrays by name, and a header of JSON data.
 
-    `labels` says what error messages call some of the trees. It is not saved.
+    `labels` says what error messages call some of the trees. It is not saved. `base` has the
+    trees that `write_record` leaves out while they are unchanged, and so those that a file lacks.
     """
 
     trees: dict[str, Tree]
     header: dict[str, Any]
     labels: dict[str, str] = dataclasses.field(default_factory=dict)
+    base: Base = dataclasses.field(default_factory=Base)
 
     @property
     def input_signature(self) -> shapes.Signature:
@@ -59,6 +62,11 @@ class Record:
         """Returns this record, which has its names already; compare `FlatCheckpoint.named_like`."""
         return self
 
+    def completed_from(self, model: "Record", path: Path) -> "Record":
+        """Adds the trees that the file at `path` left out, which a model's record must have."""
+        self.trees |= self.base.taken_from(model.trees, model.labels, path)
+        return self
+
 
 def slots_name(
     task: int, owner: Literal["model", "loss"], weights_name: str, position: tuple[Any, ...]
@@ -70,7 +78,11 @@ def slots_name(
 
 def write_record(path: Path, record: Record) -> None:
     """Writes `record` atomically. If it `is_scattered`, every process must call this."""
-    arrays, metadata = encode(record)
+    base = record.base.unchanged_in(record.trees)
+    own_trees = {name: tree for name, tree in record.trees.items() if name not in base.digests}
+    arrays, metadata = encode(Record(own_trees, record.header))
+    if base.digests:
+        metadata |= {"stackwise_format": "2", "base": json.dumps(dataclasses.asdict(base))}
     index = None
     scattered = {name: array for name, array in arrays.items() if _spans_processes(array)}
     if scattered:
@@ -82,8 +94,8 @@ def write_record(path: Path, record: Record) -> None:
         else:
             index = write_shards(path, scattered)
             metadata["shards"] = json.dumps(index)
-        if fastmath.process_index() != 0:
-            return
+    if is_scattered(record) and fastmath.process_index() != 0:
+        return
     metadata["checksum"] = checksum(metadata, arrays)
     with replacing(path) as partial:
         try:
@@ -149,7 +161,7 @@ def encode(record: Record) -> tuple[dict[str, Array], dict[str, str]]:
                 "arrays, numbers and None, in tuples, lists and dicts."
             )
     return arrays, {
-        "stackwise_format": str(FORMAT_VERSION),
+        "stackwise_format": "1",
         "nesting": json.dumps(nesting),
         "header": json.dumps(record.header),
     }
@@ -180,7 +192,8 @@ def decode(
         arrays |= read_shards(path, json.loads(metadata["shards"]), like_arrays)
     nesting = json.loads(metadata["nesting"])
     trees = {name: from_json(node, arrays.__getitem__) for name, node in nesting.items()}
-    return Record(trees, dict(json.loads(metadata["header"])))
+    base = Base(**json.loads(metadata.get("base", "{}")))
+    return Record(trees, dict(json.loads(metadata["header"])), base=base)
 
 
 def checksum(metadata: dict[str, str], arrays: dict[str, np.ndarray]) -> str:

@@ -3,6 +3,7 @@
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
 from stackwise.data.bpe import train_tokenizer
+from stackwise.data.chat_templates import ChatTemplate
 from stackwise.data.debug_data_pipeline import Log, debug_pipeline
 from stackwise.data.file_inputs import FileInputs
 from stackwise.data.inputs import Inputs, make_additional_stream, make_inputs, make_parallel_stream
@@ -28,6 +29,7 @@ from stackwise.data.legacy.synthetic import (
 )
 from stackwise.data.presets import (
     array_inputs,
+    chat_inputs,
     image_inputs,
     matching_inputs,
     seq2seq_inputs,
@@ -92,6 +94,7 @@ __all__ = [
     "Batch",
     "BucketByLength",
     "CastTo",
+    "ChatTemplate",
     "ConcatenateToLMInput",
     "ConvertToUnicode",
     "CountAndSkip",
@@ -124,6 +127,7 @@ __all__ = [
     "batch",
     "batcher",
     "bucket_by_length",
+    "chat_inputs",
     "build_subword_vocab",
     "concat_preprocess",
     "consume_noise_mask",

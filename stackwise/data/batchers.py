@@ -104,6 +104,30 @@ class SequenceBatcher(LengthBatcher):
         return sources, targets, (targets != 0).astype(np.float32)
 
 
+class ChatBatcher(LengthBatcher):
+    """Makes batches `(ids, next ids, weights)` of an `AnswerField`.
+
+    It leaves out the conversations that are cut before their first answer.
+    """
+
+    def train_stream(self, rows: Rows, seed: int) -> Stream:
+        """Returns endless batches."""
+        return super().train_stream(_answered(rows, "to train on"), seed)
+
+    def eval_batches(self, rows: Rows, training: Rows) -> Sequence[Batch]:
+        """Returns the shortest conversations first."""
+        return super().eval_batches(_answered(rows, "to evaluate on"), training)
+
+    def epoch(self, rows: Rows) -> tuple[int, int]:
+        """Counts only the conversations that are trained on."""
+        return super().epoch(_answered(rows, "to train on"))
+
+    def encode(self, rows: Rows) -> Batch:
+        """Returns the rows as one batch."""
+        ids, next_ids, weights = self.target.encode([values[-1] for values, _ in rows])
+        return ids, next_ids, weights.astype(np.float32)
+
+
 class PairBatcher(Batcher):
     """Makes batches `(ids, matching ids)` of the rows whose two texts match.
 
@@ -216,7 +240,20 @@ def _in_order(rows: Rows, size: int, encode: Callable[[Rows], Batch]) -> Sequenc
 
 
 def _matching(rows: Rows) -> Rows:
-    found = (i.to_bytes(8, "little") for i, (values, _) in enumerate(rows) if values[-1])
+    return _where(rows, bool)
+
+
+def _answered(rows: Rows, purpose: str) -> Rows:
+    if not (answered := _where(rows, lambda turns: turns[-1].any())):
+        raise ValueError(
+            f"All the conversations {purpose} are cut before their first answer. Raise "
+            "chat_inputs.length."
+        )
+    return answered
+
+
+def _where(rows: Rows, takes_target: Callable[[Any], bool]) -> Rows:
+    found = (i.to_bytes(8, "little") for i, (x, _) in enumerate(rows) if takes_target(x[-1]))
     indices = spooled_bytes(found).view("<u8")
     return LazySequence(len(indices), lambda i: rows[int(indices[i])])
 

@@ -58,11 +58,13 @@ def sample_text(
     if tokenizer is None:
         pieces: Iterator[str] = codecs.iterdecode(map(bytes, new_ids), "utf-8", errors="replace")
     else:
-        pieces = _decoded(tokenizer, ids, new_ids)
+        pieces = decoded_pieces(tokenizer, ids, new_ids)
     return (_CONTROL_CHARACTER.sub("\ufffd", piece) for piece in pieces)
 
 
-def _decoded(tokenizer: Tokenizer, ids: list[int], new_ids: Iterator[list[int]]) -> Iterator[str]:
+def decoded_pieces(
+    tokenizer: Tokenizer, ids: list[int], new_ids: Iterator[list[int]]
+) -> Iterator[str]:
     """Decodes all the ids each time, since a token's text may depend on its neighbours."""
     text = tokenizer.decode(ids)
     n_shown = len(text)

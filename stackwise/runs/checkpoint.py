@@ -40,7 +40,7 @@ def resume_run(run: Resumable, path: Path) -> str | None:
     if saved.step is None:
         raise cannot_resume(path, "it holds a model, but no training run")
     with naming_damage(path):
-        record = saved.named_like(template)
+        record = saved.named_like(template).completed_from(template, path)
         config: str | None = record.header["config"]
     run.restore(record, path)
     return config

@@ -13,7 +13,7 @@ from stackwise import fastmath
 from stackwise.base import Layer, saving
 from stackwise.base.stack import as_stack
 from stackwise.data import FileInputs, Inputs, run_files
-from stackwise.data.batchers import PairBatcher, SequenceBatcher
+from stackwise.data.batchers import ChatBatcher, PairBatcher, SequenceBatcher
 from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.data.examples import Examples
 from stackwise.data.fields import Prediction, TargetSequenceField
@@ -135,8 +135,7 @@ class TrainedRun:
         with self._labelled(source, reading) as inputs:
             with fastmath.use_precision(from_gin.configured("precision")):
                 results = self._metrics(inputs) if self._run.has_gin_inputs else {}
-                has_rows = isinstance(inputs, FileInputs) and inputs.examples is not None
-                scores = self._predictor(inputs).scores() if has_rows else {}
+                scores = self._predictor(inputs).scores() if _has_predictions(inputs) else {}
             if not (results or scores):
                 raise ValueError("The model's outputs are no predictions, so they have no scores.")
         return results | {f"eval/{k}": x for k, x in scores.items() if f"eval/{k}" not in results}
@@ -299,6 +298,11 @@ class TrainedRun:
             with self._run.reading("prediction", among, reading) as others:
                 candidates = Matcher(self.model, _examples_of(others))
                 yield predictor.examples, predictor.predictions(candidates)
+
+
+def _has_predictions(inputs: Inputs) -> bool:
+    examples = inputs.examples if isinstance(inputs, FileInputs) else None
+    return examples is not None and not isinstance(examples.batcher, ChatBatcher)
 
 
 def _examples_of(inputs: Inputs) -> Examples:

@@ -137,7 +137,7 @@ def test_a_truncated_file_is_named(path, n_kept):
 
 @pytest.mark.parametrize(
     ("metadata", "reason"),
-    [(None, "not one that Stackwise"), ({"stackwise_format": "2"}, "Upgrade")],
+    [(None, "not one that Stackwise"), ({"stackwise_format": "3"}, "Upgrade")],
 )
 def test_foreign_and_newer_files_are_refused(path, metadata, reason):
     safetensors.numpy.save_file({"x": X}, path, metadata)

@@ -4,6 +4,7 @@ import argparse
 from typing import Protocol
 
 from stackwise.cli.commands import (
+    chat,
     compare,
     configs,
     embed,
@@ -34,6 +35,7 @@ COMMANDS: dict[str, Command] = {
     "predict": predict,
     "embed": embed,
     "generate": generate,
+    "chat": chat,
     "summary": summary,
     "plot": plot,
     "compare": compare,

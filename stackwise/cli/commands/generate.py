@@ -2,27 +2,47 @@
 
 import argparse
 import itertools
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TypedDict
 
 from stackwise.cli import options
-from stackwise.cli.output import show
+from stackwise.cli.output import complain, show
+
+if TYPE_CHECKING:
+    from stackwise.base import Layer
 
 SUMMARY = "continue a text"
 COMPUTES = True
+
+
+class Sampling(TypedDict):
+    """How tokens are drawn."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     pretrained = "a pretrained model's folder or name, such as distilbert/distilgpt2"
     options.add_run(parser, f"{options.A_RUN}, or {pretrained}")
     options.add_quantize(parser)
+    parser.add_argument("--prompt", metavar="TEXT", default="", help="the text to continue")
+    add_sampling(parser, "the most tokens, or bytes, to add")
+
+
+def add_sampling(parser: argparse.ArgumentParser, meaning_of_max_tokens: str) -> None:
+    """Adds `max_tokens`, and the options that `sampling` returns."""
     add = parser.add_argument
-    add("--prompt", metavar="TEXT", default="", help="the text to continue")
     add(
         "--max-tokens",
         metavar="N",
         type=options.at_least(0, int),
         default=300,
-        help="the most tokens, or bytes, to add (default: 300)",
+        help=f"{meaning_of_max_tokens} (default: 300)",
     )
     add(
         "--temperature",
@@ -41,8 +61,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", metavar="N", type=options.at_least(0, int), help="makes the sample repeatable")
 
 
+def sampling(arguments: argparse.Namespace) -> Sampling:
+    """Returns what the options of `add_sampling` say about how to draw."""
+    return {
+        "temperature": arguments.temperature,
+        "top_k": arguments.top_k,
+        "top_p": arguments.top_p,
+        "seed": arguments.seed,
+    }
+
+
 def main(arguments: argparse.Namespace) -> None:
-    pieces = _pieces(arguments)
+    show_pieces(_pieces(arguments))
+
+
+def show_pieces(pieces: Iterable[str]) -> None:
+    """Prints a text as it comes, and ends its line however it stops."""
     try:
         for piece in pieces:
             show(piece, end="")
@@ -55,13 +89,24 @@ def _pieces(arguments: argparse.Namespace) -> Iterator[str]:
     from stackwise.decoding.text import sample_text
 
     name, prompt, n_tokens = arguments.run_dir, arguments.prompt, arguments.max_tokens
-    drawing = {key: vars(arguments)[key] for key in ("temperature", "top_k", "top_p", "seed")}
     if options.is_a_run(name):
         run = options.load_run(arguments)
-        pieces = run.generate_stream(prompt, max_tokens=n_tokens, **drawing)
+        pieces = run.generate_stream(prompt, max_tokens=n_tokens, **sampling(arguments))
+        _mention_chat(name, run.model, run.folder)
         return pieces if run.writes_answers else itertools.chain([prompt], pieces)
     options.refuse_a_checkpoint(arguments)
     tokenizer = interop.load_tokenizer(name)
     model = interop.from_pretrained(name, quantize=arguments.quantize)
-    pieces = sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **drawing)
+    _mention_chat(name, model, None)
+    pieces = sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **sampling(arguments))
     return itertools.chain([prompt], pieces)
+
+
+def _mention_chat(name: str, model: "Layer", run_folder: Path | None) -> None:
+    from stackwise.interop.chat_templates import chat_template_folder
+
+    if chat_template_folder(model, run_folder):
+        complain(
+            "note: This is a chat model, and `generate` only continues a text. For answers, use "
+            f"`stackwise chat {shlex.quote(name)}`."
+        )

@@ -7,6 +7,7 @@ import it here.
 from stackwise.data.fields.arrays import ArrayField
 from stackwise.data.fields.base import Field, Prediction
 from stackwise.data.fields.categories import CategoryField
+from stackwise.data.fields.chats import AnswerField, PromptField
 from stackwise.data.fields.features.table import TableField
 from stackwise.data.fields.images import ImageField
 from stackwise.data.fields.numbers import NumberField, StandardizedField
@@ -17,6 +18,7 @@ from stackwise.data.fields.sets import SetField
 from stackwise.data.fields.text import TextField
 
 __all__ = [
+    "AnswerField",
     "ArrayField",
     "CategoryField",
     "Field",
@@ -25,6 +27,7 @@ __all__ = [
     "MatchField",
     "NumberField",
     "Prediction",
+    "PromptField",
     "SequenceField",
     "SetField",
     "StandardizedField",

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, TypeAlias, get_args
 
 from stackwise import fastmath
-from stackwise.base import Layer
+from stackwise.base import Layer, saving
 from stackwise.base.initialising import undoing_init_on_error
 from stackwise.checkpoints import formats
+from stackwise.checkpoints.pinned import Base
 from stackwise.config.keywords import old_keywords
 from stackwise.distributed import processes
 from stackwise.distributed.layout import Sharding
@@ -136,6 +137,7 @@ class Loop:
         will_resume = self._folder is not None and self._folder.has_only_own_checkpoint()
         layers = [model, *(task.loss_layer for task in self._tasks)]
         with undoing_init_on_error(layers if will_resume else []):
+            base = saving.frozen_base(model) if self._folder else Base()  # Placing copies them.
             seed = use_seed(random_seed)
             keys = [_key(seed, _INIT, i) for i in range(len(self._tasks))]
             devices = n_devices, mesh, sharding, parallelism
@@ -144,6 +146,7 @@ class Loop:
             )
             self._make_parts(eval_model, seed)
             if self._folder is not None:
+                self._run_state.base = base
                 self._open(self._folder, must_resume=will_resume)
 
         # What happens between steps.

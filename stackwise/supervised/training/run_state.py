@@ -14,6 +14,7 @@ from stackwise.base.variables import Variable
 from stackwise.checkpoints.averages import with_missing_offsets
 from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.fitting import cannot_resume, leaf_shapes, nested_like
+from stackwise.checkpoints.pinned import Base
 from stackwise.checkpoints.record import Record, slots_name
 from stackwise.data.legacy import counting
 from stackwise.errors import Diverged
@@ -31,6 +32,7 @@ class RunState:
     """A `Resumable` run of a model on tasks, each of which has a trainer and its metrics.
 
     Attributes:
+        base: The pretrained weights that its checkpoints leave out while they are unchanged.
         step: The number of the current or last step.
         seed: What all the run's random keys come from.
         history: The metrics of every evaluation so far.
@@ -57,6 +59,7 @@ class RunState:
         self._were_frozen = self._frozen()
         self.step, self.seed, self.history = 0, seed, History()
         self.lost_positions: list[str] = []
+        self.base = Base()
 
     def template(self) -> Record:
         """Returns the arrays of the model, the losses and the optimizers, with the header."""
@@ -82,6 +85,7 @@ class RunState:
         """Adds the data's positions to that. Every process must call it."""
         record = self.template()
         self._refuse_broken_weights()
+        record.base = self.base
         record.trees.update(data_positions.position_trees(self._tasks, self._eval_tasks))
         return record
 
@@ -135,6 +139,7 @@ class RunState:
         self.lost_positions = data_positions.seek(positions, self._tasks, self._eval_tasks)
         write(values)
         self.step, self.seed, self.history = progress
+        self.base = record.base if record.base.digests else self.base
         for trainer, slots in zip(self._trainers, all_slots, strict=True):
             trainer.slots = slots
         for metrics, tally in zip(self._metrics, tallies, strict=True):
