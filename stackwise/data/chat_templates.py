@@ -137,7 +137,7 @@ def _compiled(source: str) -> "jinja2.Template":
         return environment.from_string(source, {"raise_exception": _refuse})
     except jinja2.TemplateSyntaxError as error:
         raise ValueError(
-            f"Line {error.lineno} of the chat template is not valid Jinja ({error.message}). Mend it."
+            f"Line {error.lineno} of the chat template is not Jinja ({error.message}). Mend it."
         ) from error
 
 

@@ -50,7 +50,7 @@ def load_chat_template(
 
 
 def chat_template_folder(model: Layer, run_folder: Path | None = None) -> Path | None:
-    """Returns the folder with a model's template, if any: its run's, or the one that it came from."""
+    """Returns the folder with a model's template, if any: its run's, or the one it came from."""
     if run_folder is not None and is_file(run_folder / FILE_NAME):
         return run_folder
     origin = model.traits.origin and as_path(json.loads(model.traits.origin)["folder"])

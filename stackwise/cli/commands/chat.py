@@ -59,7 +59,7 @@ def _chat(arguments: argparse.Namespace) -> "Chat":
 
 
 def _converse(chat: "Chat") -> None:
-    """At a terminal, neither Ctrl-C during an answer nor a refused message ends the conversation."""
+    """At a terminal, neither Ctrl-C during an answer nor a refused message ends the chat."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (Lets `input` edit its line.)
     complain("Type a message. Ctrl-C takes it back during its answer, and Ctrl-D ends the chat.")

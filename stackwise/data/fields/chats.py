@@ -98,9 +98,9 @@ class AnswerField(Field[Turns]):
             n_tokens, place = self._longest
             lost = f", and {self._n_unanswered:,} of those are left out, as no answer is left"
             warnings.warn(
-                f"{self._n_cut:,} of {self._n_rows:,} conversations are cut at length={self.length} "
-                f"tokens{lost if self._n_unanswered else ''}. The longest, {place}, has "
-                f"{n_tokens:,}. To keep them whole, raise chat_inputs.length.",
+                f"{self._n_cut:,} of {self._n_rows:,} conversations are cut at "
+                f"length={self.length} tokens{lost if self._n_unanswered else ''}. The longest, "
+                f"{place}, has {n_tokens:,}. To keep them whole, raise chat_inputs.length.",
                 stacklevel=2,
             )
 
