@@ -2,6 +2,14 @@
 
 from stackwise.interop.chat_templates import load_chat_template
 from stackwise.interop.exporting import export
-from stackwise.interop.pretrained import from_pretrained, load_tokenizer, save_pretrained
+from stackwise.interop.pretrained import from_pretrained, pad_id, save_pretrained
+from stackwise.interop.tokenizing import load_tokenizer
 
-__all__ = ["export", "from_pretrained", "load_chat_template", "load_tokenizer", "save_pretrained"]
+__all__ = [
+    "export",
+    "from_pretrained",
+    "load_chat_template",
+    "load_tokenizer",
+    "pad_id",
+    "save_pretrained",
+]
