@@ -17,6 +17,9 @@ class Encoding(Protocol):
 
     @property
     def ids(self) -> list[int]: ...
+    @property
+    def offsets(self) -> list[tuple[int, int]]:
+        """Where each token starts and ends in the text."""
 
 
 class Tokenizer(Protocol):

@@ -11,7 +11,7 @@ from stackwise.data.bpe import Tokenizer
 from stackwise.data.chat_templates import ChatTemplate, Message
 from stackwise.decoding.generation import generate_stream
 from stackwise.decoding.prompt_cache import PromptCache
-from stackwise.decoding.text import decoded_pieces
+from stackwise.decoding.text import decoded_pieces, sampling_for
 from stackwise.models.next_token import stop_ids_of
 
 
@@ -28,9 +28,9 @@ class Chat:
         template: Its template, as from `interop.load_chat_template`.
         system: Instructions that come first. Without them, a template may add its own.
         max_tokens: The most tokens in one answer.
-        temperature: As for `generate`.
-        top_k: As for `generate`.
-        top_p: As for `generate`.
+        temperature: As for `generate`. By default what the model recommends, or else 0.8.
+        top_k: As for `generate`. By default what the model recommends, if anything.
+        top_p: Likewise.
         seed: Makes the whole conversation repeatable.
 
     Attributes:
@@ -47,7 +47,7 @@ class Chat:
         *,
         system: str | None = None,
         max_tokens: int = 300,
-        temperature: float = 0.8,
+        temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
@@ -55,8 +55,8 @@ class Chat:
         if not predicts_next_token(model):
             raise ValueError(f"A chat needs a language model such as `Llama`; got {model.name}.")
         self._model, self._tokenizer, self._template = model, tokenizer, template
-        self._max_tokens, self._temperature = max_tokens, temperature
-        self._top_k, self._top_p = top_k, top_p
+        self._max_tokens = max_tokens
+        self._sampling = sampling_for(model, temperature, top_k, top_p)
         self._seeds = None if seed is None else np.random.default_rng(seed)
         end = template.end_of_turn(tokenizer)
         self._stop_ids = {*stop_ids_of(model), *([end.id] if end else [])}
@@ -77,11 +77,9 @@ class Chat:
             self._model,
             [prompt],
             max_new_tokens=min(self._max_tokens, self._context - len(prompt)),
-            temperature=self._temperature,
-            top_k=self._top_k,
-            top_p=self._top_p,
             seed=None if self._seeds is None else int(self._seeds.integers(2**31)),
             cache=self.cache,
+            **self._sampling,
         )
 
         def pieces() -> Iterator[str]:

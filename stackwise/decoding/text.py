@@ -25,10 +25,24 @@ _N_BYTE_VALUES = 256
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These would upset a terminal.
 
 
-class _Options(TypedDict):
+class Sampling(TypedDict):
+    """How tokens are drawn; see `generate`."""
+
     temperature: float
     top_k: int | None
     top_p: float | None
+
+
+def sampling_for(
+    model: Layer, temperature: float | None, top_k: int | None, top_p: float | None
+) -> Sampling:
+    """Returns the options, with the model's own recommendation for each that is None."""
+    own = sampling_of(model)
+    return Sampling(
+        temperature=own.get("temperature", 0.8) if temperature is None else temperature,
+        top_k=own.get("top_k") if top_k is None else top_k,
+        top_p=own.get("top_p") if top_p is None else top_p,
+    )
 
 
 def sample_text(
@@ -49,12 +63,7 @@ def sample_text(
     """
     if n_tokens < 0:
         raise ValueError(f"The number of tokens must be at least 0; got {n_tokens}.")
-    own = sampling_of(model)
-    options = _Options(
-        temperature=own.get("temperature", 0.8) if temperature is None else temperature,
-        top_k=own.get("top_k") if top_k is None else top_k,
-        top_p=own.get("top_p") if top_p is None else top_p,
-    )
+    options = sampling_for(model, temperature, top_k, top_p)
     if tokenizer is None:
         ids = list(prompt.encode(errors="surrogateescape"))
     else:
@@ -86,7 +95,7 @@ def decoded_pieces(
 
 
 def _until_the_end(
-    model: Layer, ids: list[int], n_tokens: int, seed: int | None, options: _Options
+    model: Layer, ids: list[int], n_tokens: int, seed: int | None, options: Sampling
 ) -> Iterator[list[int]]:
     """Stops at the ids that end a pretrained model's texts."""
     ends, prompt = stop_ids_of(model), [ids or [start_id_of(model)]]
@@ -100,7 +109,7 @@ def _in_windows(
     n_tokens: int,
     length: int,
     seed: int | None,
-    options: _Options,
+    options: Sampling,
 ) -> Iterator[list[int]]:
     """The model never sees more positions than it was trained on, so the text can be any length."""
     generator, end = np.random.default_rng(seed), len(ids) + n_tokens

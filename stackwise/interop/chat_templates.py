@@ -4,17 +4,16 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from stackwise.base import Layer
 from stackwise.config import configurable
 from stackwise.data.chat_templates import FILE_NAME, ChatTemplate
 from stackwise.interop import folders
+from stackwise.interop.tokenizing import tokenizer_settings
 from stackwise.storage import as_path, is_file, local_copy
 
 _TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS_FILE = "tokenizer_config.json"
-_TOKENS_FILE = "special_tokens_map.json"
 
 
 @configurable("trax.interop")
@@ -29,7 +28,7 @@ def load_chat_template(
     Raises:
         ValueError: If it has none.
     """
-    files = [_TEMPLATE_FILE, _SETTINGS_FILE, _TOKENS_FILE]
+    files = [_TEMPLATE_FILE, _SETTINGS_FILE, "special_tokens_map.json"]
     folder = folders.fetch_folder(name_or_folder, files, revision)
     if is_file(folder / FILE_NAME):
         return ChatTemplate(**folders.read_json(folder / FILE_NAME))
@@ -61,7 +60,7 @@ def _source_in(folder: Path) -> str | None:
     if is_file(folder / _TEMPLATE_FILE):
         with local_copy(folder / _TEMPLATE_FILE) as file:
             return file.read_text(encoding="utf-8")
-    source = _json_in(folder, _SETTINGS_FILE).get("chat_template")
+    source = tokenizer_settings(folder).get("chat_template")
     if isinstance(source, list):
         source = {each["name"]: each["template"] for each in source}
     return (source.get("default") if isinstance(source, dict) else source) or None
@@ -69,9 +68,7 @@ def _source_in(folder: Path) -> str | None:
 
 def _special_tokens(folder: Path) -> dict[str, str | None]:
     """Returns the texts of tokens such as `bos_token`."""
-    settings = _json_in(folder, _SETTINGS_FILE)
-    if "added_tokens_decoder" not in settings:  # Only older folders depend on the other file.
-        settings |= _json_in(folder, _TOKENS_FILE)
+    settings = tokenizer_settings(folder)
     if isinstance(extra := settings.get("extra_special_tokens"), dict):
         settings |= extra
     return {
@@ -79,7 +76,3 @@ def _special_tokens(folder: Path) -> dict[str, str | None]:
         for name, token in settings.items()
         if name.endswith("_token") and not isinstance(token, bool)
     }
-
-
-def _json_in(folder: Path, name: str) -> dict[str, Any]:
-    return dict(folders.read_json(folder / name)) if is_file(folder / name) else {}

@@ -15,6 +15,7 @@ from stackwise import fastmath
 from stackwise import layers as tl
 from stackwise.base.traits import declare
 from stackwise.base.variables import Variable
+from stackwise.checkpoints.pinned import pin
 from stackwise.config import configurable
 from stackwise.distributed import FullyShard, meshes
 from stackwise.distributed.layout import Layout, Sharding
@@ -74,7 +75,10 @@ def from_pretrained(
             family = _untied(family, *tied)
             loader = _Loader(family, dropout, quantize, mesh, sharding)
         model = loader.load(files, dtype)
-    return declare(model, origin=json.dumps(_origin(name_or_folder, family)))
+    origin = _origin(name_or_folder, family)
+    if "revision" in origin:  # A run's checkpoints then leave out those that stay frozen.
+        pin(arrays_of(model).values(), origin["name"], origin["revision"])
+    return declare(model, origin=json.dumps(origin))
 
 
 def family_in(

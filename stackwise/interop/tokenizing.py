@@ -46,7 +46,7 @@ def load_tokenizer(
 
 
 def _tokenizer_in(folder: Path) -> Any:
-    settings, has_file = _settings_in(folder), is_file(folder / TOKENIZER_FILE)
+    settings, has_file = tokenizer_settings(folder), is_file(folder / TOKENIZER_FILE)
     kind = _class_of(read_settings(folder / CONFIG_FILE), settings)
     content = read_json(folder / TOKENIZER_FILE) if has_file else _from_vocabulary(folder, kind)
     if not isinstance(content, dict) or "vocab" not in content.get("model", ()):
@@ -79,7 +79,8 @@ def _tokenizer_in(folder: Path) -> Any:
     return tokenizer
 
 
-def _settings_in(folder: Path) -> Json:
+def tokenizer_settings(folder: Path) -> Json:
+    """Returns the content of `tokenizer_config.json`, with all the special tokens."""
     settings = read_settings(folder / _SETTINGS_FILE)
     if "added_tokens_decoder" not in settings:  # Older folders have a file for the special tokens.
         settings |= read_settings(folder / "special_tokens_map.json")

@@ -71,7 +71,7 @@ def test_other_weights_or_none_are_refused_and_the_run_stays(trained, tmp_path):
             before = (model := with_head(make())).weights
             with pytest.raises(CheckpointError, match=REFUSAL):
                 load(model)
-            assert_equal(model.weights, before)
+            assert_trees_equal(model.weights, before)
     with pytest.raises(CheckpointError, match=r"Dense_4 has other weights"):
         with_head(body(-1.0)).init_from_file(tmp_path)
     assert (tmp_path / "model.safetensors").read_bytes() == content

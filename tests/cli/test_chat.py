@@ -6,13 +6,15 @@ from chats import conversation, publish, write_model
 
 from stackwise.checkpoints.record import read_record
 
+CONFIG = str(Path(__file__).parents[2] / "configs" / "finetune_chat.gin")
+
 
 def test_a_model_is_tuned_evaluated_and_talked_with(stackwise, monkeypatch):
     publish(monkeypatch, folder := write_model(Path("hub", "a" * 40).absolute()))
     rows = [{"messages": conversation(x, "Fine.")} for x in "abcdefghijklmnopqrst"]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
     quicker = "--gin", "warmup_cosine.max_value=0.03", "--steps", "60", "--output-dir", "run"
-    assert stackwise("train", "finetune_chat", "--data", "chats.jsonl", *quicker)[::2] == (0, "")
+    assert stackwise("train", CONFIG, "--data", "chats.jsonl", *quicker)[::2] == (0, "")
     assert read_record(Path("run/model.safetensors")).base.models[0]["revision"] == "a" * 40
     status, output, _ = stackwise("eval", "run")
     assert (status, output.split()[-2:]) == (0, ["eval/accuracy", "1"])

@@ -17,10 +17,10 @@ SUMMARY = "continue a text"
 COMPUTES = True
 
 
-class Sampling(TypedDict):
-    """How tokens are drawn."""
+class SamplingOptions(TypedDict):
+    """How tokens are drawn. None leaves it to the model."""
 
-    temperature: float
+    temperature: float | None
     top_k: int | None
     top_p: float | None
     seed: int | None
@@ -48,8 +48,7 @@ def add_sampling(parser: argparse.ArgumentParser, meaning_of_max_tokens: str) ->
         "--temperature",
         metavar="T",
         type=options.at_least(0, float),
-        default=0.8,
-        help="0 takes the likeliest token; higher values vary more (default: 0.8)",
+        help="0 takes the likeliest token; higher values vary more (default: the model's, or 0.8)",
     )
     add("--top-k", metavar="K", type=options.at_least(1, int), help="draw among the K likeliest")
     add(
@@ -61,7 +60,7 @@ def add_sampling(parser: argparse.ArgumentParser, meaning_of_max_tokens: str) ->
     add("--seed", metavar="N", type=options.at_least(0, int), help="makes the sample repeatable")
 
 
-def sampling(arguments: argparse.Namespace) -> Sampling:
+def sampling(arguments: argparse.Namespace) -> SamplingOptions:
     """Returns what the options of `add_sampling` say about how to draw."""
     return {
         "temperature": arguments.temperature,

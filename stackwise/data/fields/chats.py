@@ -1,8 +1,10 @@
 """Conversations, of which a language model learns the assistant's part."""
 
+import bisect
 import contextlib
 import datetime
 import json
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -113,13 +115,12 @@ class AnswerField(Field[Turns]):
         if not answers or answers[0] == 0:
             raise ValueError("It needs a message from 'assistant', after one to answer.")
         text = self._text(messages)
-        ids = self._ids(text)
+        encoding = self.tokenizer.encode(text, add_special_tokens=False)
+        ids, ends = encoding.ids, [end for _, end in encoding.offsets]
         weights = np.zeros(len(ids), np.int32)
         for i in answers:
             # A token that lies across a border counts for what follows it.
-            first, last = (
-                _n_common(ids, self._ids(text[:x])) for x in self._span(messages, i, text)
-            )
+            first, last = (bisect.bisect(ends, x) for x in self._span(messages, i, text))
             weights[first : ids.index(self._end.id, last) + 1] = 1
         return np.array(ids, np.int32), weights
 
@@ -136,16 +137,13 @@ class AnswerField(Field[Turns]):
             )
         prompt = self._text(messages[:i], add_generation_prompt=True)
         # Some templates write earlier turns otherwise once more follow.
-        start = len(prompt) if text.startswith(prompt) else _n_common(text, before)
-        return start, len(text) - len(after)
+        start = prompt if text.startswith(prompt) else os.path.commonprefix([text, before])
+        return len(start), len(text) - len(after)
 
     def _text(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         return self.template.text(
             messages, add_generation_prompt=add_generation_prompt, now=_TRAINING_DAY
         )
-
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
 
 
 def _messages_in(cell: object) -> list[dict[str, Any]]:
@@ -167,9 +165,3 @@ def _naming(row: Row) -> Iterator[None]:
     except ValueError as error:
         problem = str(error).rstrip(".")
         raise ValueError(f"{row.place}: {problem}. Mend or remove the row.") from error
-
-
-def _n_common(one: Sequence[object], other: Sequence[object]) -> int:
-    """Returns the length of the start that two sequences share."""
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((i for i, (x, y) in pairs if x != y), min(len(one), len(other)))
