@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Message: TypeAlias = Mapping[str, Any]  # It has a `role` and a `content`.
 
-FILE_NAME = "chat.json"  # Where a run keeps its template.
+FILE_NAME = "chat_template.json"  # Where a run keeps its template.
 MARKER = "\ue000answer\ue001"  # Stands in for a message's content, to show where that goes.
 _FORM = 'Write each message as {"role": "user", "content": "Hello"}.'
 

@@ -30,7 +30,7 @@ def load_chat_template(
     """
     files = [_TEMPLATE_FILE, _SETTINGS_FILE, "special_tokens_map.json"]
     folder = folders.fetch_folder(name_or_folder, files, revision)
-    if is_file(folder / FILE_NAME):
+    if is_file(folder / FILE_NAME) and not is_file(folder / folders.CONFIG_FILE):  # It is a run.
         return ChatTemplate(**folders.read_json(folder / FILE_NAME))
     if (source := _source_in(folder)) is None:
         raise ValueError(

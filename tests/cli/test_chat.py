@@ -2,6 +2,7 @@ import io
 import json
 from pathlib import Path
 
+import pytest
 from chats import conversation, publish, write_model
 
 from stackwise.checkpoints.record import read_record
@@ -9,15 +10,17 @@ from stackwise.checkpoints.record import read_record
 CONFIG = str(Path(__file__).parents[2] / "configs" / "finetune_chat.gin")
 
 
+@pytest.mark.slow
 def test_a_model_is_tuned_evaluated_and_talked_with(stackwise, monkeypatch):
     publish(monkeypatch, folder := write_model(Path("hub", "a" * 40).absolute()))
     rows = [{"messages": conversation(x, "Fine.")} for x in "abcdefghijklmnopqrst"]
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    quicker = "--gin", "warmup_cosine.max_value=0.03", "--steps", "60", "--output-dir", "run"
+    quicker = "--gin", "warmup_cosine.max_value=0.03", "--gin", "with_lora.selector='*'"
+    quicker += "--gin", "n_steps.at_least=60", "--output-dir", "run"
     assert stackwise("train", CONFIG, "--data", "chats.jsonl", *quicker)[::2] == (0, "")
     assert read_record(Path("run/model.safetensors")).base.models[0]["revision"] == "a" * 40
     status, output, _ = stackwise("eval", "run")
-    assert (status, output.split()[-2:]) == (0, ["eval/accuracy", "1"])
+    assert (status, output.split()[-2:]) == (0, ["eval/accuracy", "1.0000"])
     assert "use `stackwise chat`" in stackwise("predict", "run", "--data", "chats.jsonl")[2]
 
     (folder / "chat_template.jinja").write_text("Not the run's.")

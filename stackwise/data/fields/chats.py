@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import datetime
 import json
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -81,6 +80,8 @@ class AnswerField(Field[Turns]):
     def parse(self, row: Row) -> Turns:
         """Returns the conversation up to the end of its last answer, or to `length`."""
         with _naming(row):
+            if np.any(row.cells.get("tools")):
+                raise ValueError("Its 'tools' would not reach the model. Put them in a message.")
             ids, weights = self._weighted_ids(_messages_in(row.cells[self.columns[0]]))
         needed = int(np.flatnonzero(weights)[-1])
         n = min(needed, self.length)
@@ -137,8 +138,8 @@ class AnswerField(Field[Turns]):
             )
         prompt = self._text(messages[:i], add_generation_prompt=True)
         # Some templates write earlier turns otherwise once more follow.
-        start = prompt if text.startswith(prompt) else os.path.commonprefix([text, before])
-        return len(start), len(text) - len(after)
+        start = len(prompt) if text.startswith(prompt) else _n_common(text, before)
+        return start, len(text) - len(after)
 
     def _text(self, messages: Sequence[Message], add_generation_prompt: bool = False) -> str:
         return self.template.text(
@@ -165,3 +166,9 @@ def _naming(row: Row) -> Iterator[None]:
     except ValueError as error:
         problem = str(error).rstrip(".")
         raise ValueError(f"{row.place}: {problem}. Mend or remove the row.") from error
+
+
+def _n_common(one: str, other: str) -> int:
+    """Returns the length of the start that two texts share."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((i for i, (x, y) in pairs if x != y), min(len(one), len(other)))

@@ -106,6 +106,12 @@ def test_a_bad_row_is_named(messages, problem, tokenizer, tmp_path):
         inputs_of(path, tokenizer, MISTRAL)
 
 
+def test_tools_are_refused_unless_there_are_none(tokenizer):
+    rows = [{"messages": TALK, "tools": x} for x in (None, [], [{"name": "add"}])]
+    with pytest.raises(ValueError, match="example 2: Its 'tools' would not reach the model"):
+        inputs_of(rows, tokenizer)
+
+
 def test_other_sources_give_the_same_batches(tokenizer, tmp_path):
     pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
     rows = [{"messages": conversation(str(i), "Fine.")} for i in range(20)]
