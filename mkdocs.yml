@@ -29,6 +29,7 @@ nav:
       - files.md
       - data.md
       - pretrained.md
+      - chat.md
       - inspecting.md
       - methods.md
       - checkpoints.md
