@@ -18,9 +18,9 @@ COMPUTES = True
 
 
 class SamplingOptions(TypedDict):
-    """How tokens are drawn. None leaves it to the model."""
+    """How tokens are drawn."""
 
-    temperature: float | None
+    temperature: float
     top_k: int | None
     top_p: float | None
     seed: int | None
@@ -48,7 +48,8 @@ def add_sampling(parser: argparse.ArgumentParser, meaning_of_max_tokens: str) ->
         "--temperature",
         metavar="T",
         type=options.at_least(0, float),
-        help="0 takes the likeliest token; higher values vary more (default: the model's, or 0.8)",
+        default=0.8,
+        help="0 takes the likeliest token; higher values vary more (default: 0.8)",
     )
     add("--top-k", metavar="K", type=options.at_least(1, int), help="draw among the K likeliest")
     add(
