@@ -4,27 +4,23 @@ To add one, write a subclass of `Family` in a new file of this package, and list
 `gpt2.py` is a short example.
 """
 
-from stackwise.interop.families import bert, gpt2, llama, t5
+from stackwise.interop.families import bert, gpt2, llama, resnet, t5, vit
 from stackwise.interop.families.family import Config, Family, Head
 
 FAMILIES: dict[str, type[Family]] = {
     "bert": bert.BertFamily,
-    "distilbert": bert.DistilBertFamily,
-from stackwise.interop.families import gpt2, llama, resnet, vit
-from stackwise.interop.families.family import Config, Family, Head
-
-FAMILIES: dict[str, type[Family]] = {
     "dinov2": vit.DINOv2Family,
+    "distilbert": bert.DistilBertFamily,
     "gpt2": gpt2.GPT2Family,
     "llama": llama.LlamaFamily,
     "mistral": llama.MistralFamily,
     "qwen2": llama.Qwen2Family,
-    "roberta": bert.RobertaFamily,
-    "xlm-roberta": bert.XLMRobertaFamily,
     "qwen3": llama.Qwen3Family,
-    "t5": t5.T5Family,
     "resnet": resnet.ResNetFamily,
+    "roberta": bert.RobertaFamily,
+    "t5": t5.T5Family,
     "vit": vit.ViTFamily,
+    "xlm-roberta": bert.XLMRobertaFamily,
 }
 
 
