@@ -60,12 +60,6 @@ def load_run(arguments: argparse.Namespace, folder: str | None = None) -> "stack
     )
 
 
-def refuse_a_checkpoint(arguments: argparse.Namespace) -> None:
-    """For a config or a pretrained model, which have no checkpoints to choose from."""
-    if arguments.checkpoint is not None:
-        raise ValueError(f"--checkpoint is for {A_RUN}. Leave it out.")
-
-
 def add_data(parser: argparse.ArgumentParser, meaning: str, takes_texts: bool = False) -> None:
     """Adds `data`, and the options that `reading` returns. With `takes_texts`, `text` too."""
     source = parser.add_mutually_exclusive_group(required=True) if takes_texts else parser
@@ -176,13 +170,6 @@ def load_configs(files: list[str], arguments: argparse.Namespace) -> None:
     names = ("encoding", "header", "decimal", "thousands", "task")
     kinds = dict(arguments.kind) if arguments.kind else None
     bind_reading(source, {name: vars(arguments)[name] for name in names} | {"kinds": kinds})
-
-
-def is_a_run(name: str) -> bool:
-    """Tells a run, even one that is missing or incomplete, from a pretrained model."""
-    from stackwise.trained.pretrained_run import is_pretrained
-
-    return not is_pretrained(name)
 
 
 def output_path(name: str | Path, *sources: str | None) -> Path:

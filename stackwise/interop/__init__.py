@@ -3,6 +3,7 @@
 from stackwise.interop.adapters import load_adapter, save_adapter
 from stackwise.interop.chat_templates import load_chat_template
 from stackwise.interop.exporting import export
+from stackwise.interop.preprocessing import load_preprocessing
 from stackwise.interop.pretrained import from_pretrained, pad_id, save_pretrained
 from stackwise.interop.tokenizing import load_tokenizer
 
@@ -10,17 +11,10 @@ __all__ = [
     "export",
     "from_pretrained",
     "load_adapter",
+    "load_chat_template",
+    "load_preprocessing",
     "load_tokenizer",
     "pad_id",
     "save_adapter",
-    "save_pretrained",
-]
-from stackwise.interop.preprocessing import load_preprocessing
-from stackwise.interop.pretrained import load_tokenizer
-
-__all__ = ["export", "from_pretrained", "load_preprocessing", "load_tokenizer", "save_pretrained"]
-    "load_chat_template",
-    "load_tokenizer",
-    "pad_id",
     "save_pretrained",
 ]

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from stackwise.base import Layer
-from stackwise.base.compiled.cache import compiled, compiled_call
+from stackwise.base.compiled.cache import compiled_call
+from stackwise.combinators import Parallel
 from stackwise.data.fields import Prediction
 from stackwise.data.scores import Scores, area_under_roc
 from stackwise.data.streams.digests import digest
 from stackwise.data.streams.spooling import in_chunks
-from stackwise.fastmath.types import Tree
 from stackwise.trained.predictors import Predictor, joined
 
 _QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE = 512, 8192
@@ -26,13 +26,14 @@ class Matcher(Predictor):
 
     def vectors(self) -> Iterator[np.ndarray]:
         """Yields the model's vectors `[batch, depth]`; for two columns `[batch, 2, depth]`."""
+        tower = one_tower(self.model)
+        arrays = tower.weights, tower.state, tower.rng
         for batch in self.examples.input_batches:
-            if self.model.n_in == 1:
+            if tower.n_in == 1:
                 sides = batch if self.has_pairs else batch[:1]
-                vectors = [compiled_call(self.model, x, *self._arrays)[0] for x in sides]
-            else:  # If the second tower's output is not taken, it is not computed.
-                towers = compiled(_first_outputs, self.model, n=1 + self.has_pairs)
-                vectors = towers(batch, *self._arrays)
+                vectors = [compiled_call(tower, ids, *arrays)[0] for ids in sides]
+            else:
+                vectors, _ = compiled_call(tower, batch, *arrays)
             yield np.stack(vectors, axis=1) if self.has_pairs else np.asarray(vectors[0])
 
     def predictions(self, among: "Matcher | None" = None) -> Iterator[Prediction]:
@@ -80,8 +81,12 @@ class Matcher(Predictor):
         return joined(map(_unit, self.vectors()))
 
 
-def _first_outputs(model: Layer, *arguments: Tree, n: int) -> Tree:
-    return model.pure_fn(*arguments)[0][:n]
+def one_tower(model: Layer) -> Layer:
+    """Returns the tower that a Siamese model uses twice, and any other model as it is."""
+    is_siamese = (
+        isinstance(model, Parallel) and len({id(x.own_weights) for x in model.sublayers}) == 1
+    )
+    return model.sublayers[0] if is_siamese else model
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

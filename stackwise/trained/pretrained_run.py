@@ -14,7 +14,9 @@ from stackwise.data import Inputs, run_files
 from stackwise.data.fields import SetField, StandardizedField, TargetSequenceField
 from stackwise.data.fields.base import Json
 from stackwise.data.fields.pretrained_text import with_padding
+from stackwise.data.presets.images import PREPROCESSING
 from stackwise.data.readers.sources import Source
+from stackwise.interop.adapters import base_and_adapter
 from stackwise.interop.families.family import Family, Head
 from stackwise.interop.pretrained import family_in
 from stackwise.layers.adapters.quantization import Quantization
@@ -46,7 +48,8 @@ class PretrainedRun:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name, self.bindings = name, SeparateBindings()
-        self.family = family_in(name)
+        base, revision, _ = base_and_adapter(name, None)
+        self.family = family_in(base, revision=revision)
         self.folder = self.checkpoint = self.family.config.path.parent
         with self.bindings.in_use():
             texts = {name: json.dumps(x) for name, x in self._learned().items()}
@@ -60,6 +63,7 @@ class PretrainedRun:
     def model(self, quantize: Quantization | None, head: Head | None = None) -> Layer:
         """Loads the model in eval mode, by default with its own head."""
         model = interop.from_pretrained(self.name, head=head or self.head, quantize=quantize)
+        model.init_signature = self.family.input_signature()  # For summaries and exports.
         return model.with_mode("eval")
 
     @contextlib.contextmanager
@@ -78,7 +82,7 @@ class PretrainedRun:
             raise ValueError(f"{self.name} is a language model. Use `stackwise generate`.")
         if self.family.takes == "images":
             return data.image_inputs(source, batch_size=16, **options)
-        options["length"] = getattr(self.family, "max_length", None) or _LONGEST_TEXT
+        options["length"] = getattr(self.family, "max_length", _LONGEST_TEXT)
         if self.head == "seq2seq":
             return data.seq2seq_inputs(source, batch_size=8, **options)
         if self.head == "embedding":
@@ -93,15 +97,15 @@ class PretrainedRun:
     def _learned(self) -> dict[str, Json]:
         """Returns the content of each file that the fields will ask for."""
         if self.family.takes == "images":
-            inputs = {"preprocessing.json": interop.load_preprocessing(self.name)}
+            inputs = {PREPROCESSING: interop.load_preprocessing(self.folder)}
         elif self.head in ("seq2seq", "language_model"):
-            content = json.loads(interop.load_tokenizer(self.name).to_str())
+            content = json.loads(interop.load_tokenizer(self.folder).to_str())
             if self.head == "language_model":
                 return {run_files.TOKENIZER: content}
             return dict.fromkeys([run_files.TOKENIZER, TargetSequenceField.file_name], content)
         else:
-            tokenizer = interop.load_tokenizer(self.name)
-            inputs = {run_files.TOKENIZER: with_padding(tokenizer, interop.pad_id(self.name))}
+            tokenizer = interop.load_tokenizer(self.folder)
+            inputs = {run_files.TOKENIZER: with_padding(tokenizer, interop.pad_id(self.folder))}
         return inputs | _target_file(self.family)
 
 

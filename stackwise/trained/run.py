@@ -232,6 +232,8 @@ class TrainedRun:
         """Yields the text of `generate` in pieces, as they come."""
         if self.writes_answers:
             return iter([self.predict([prompt])[0]["prediction"]])
+        if self._run.head not in (None, "language_model"):
+            raise ValueError("The model writes no text. Use `stackwise predict` or `embed`.")
         arguments = self.model, prompt, max_tokens, temperature, seed
         with self._run.bindings.in_use():
             pieces = sample_text(*arguments, tokenizer=self.tokenizer, top_k=top_k, top_p=top_p)

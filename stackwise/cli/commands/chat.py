@@ -42,16 +42,10 @@ def _chat(arguments: argparse.Namespace) -> "Chat":
     from stackwise.decoding.chat import Chat
     from stackwise.interop.chat_templates import chat_template_folder
 
-    name = arguments.run_dir
-    if options.is_a_run(name):
-        run = options.load_run(arguments)
-        model = run.model
-        template = interop.load_chat_template(chat_template_folder(model, run.folder) or name)
-        tokenizer = run.tokenizer or interop.load_tokenizer(name)
-    else:
-        options.refuse_a_checkpoint(arguments)
-        template, tokenizer = interop.load_chat_template(name), interop.load_tokenizer(name)
-        model = interop.from_pretrained(name, quantize=arguments.quantize)
+    run = options.load_run(arguments)
+    model = run.model
+    template = interop.load_chat_template(chat_template_folder(model, run.folder) or run.folder)
+    tokenizer = run.tokenizer or interop.load_tokenizer(run.folder)
     system, max_tokens = arguments.system, arguments.max_tokens
     return Chat(
         model, tokenizer, template, system=system, max_tokens=max_tokens, **sampling(arguments)

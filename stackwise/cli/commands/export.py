@@ -22,12 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     from stackwise import interop
+    from stackwise.trained.matching import one_tower
+    from stackwise.trained.pretrained_run import is_pretrained
 
     run = options.load_run(arguments)
     folder = as_path(arguments.run_dir)
+    if arguments.output is None and is_pretrained(folder):
+        raise ValueError(f"{folder} is no run, so say with -o where to write.")
     if arguments.transformers:
         path = arguments.output or folder / "transformers"
-        interop.save_pretrained(run.model, path)
+        interop.save_pretrained(one_tower(run.model), path)
         show(f"Wrote {path}, which transformers' `from_pretrained` loads.")
         return
     if arguments.adapter:

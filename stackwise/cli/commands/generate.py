@@ -4,14 +4,10 @@ import argparse
 import itertools
 import shlex
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 from stackwise.cli import options
 from stackwise.cli.output import complain, show
-
-if TYPE_CHECKING:
-    from stackwise.base import Layer
 
 SUMMARY = "continue a text"
 COMPUTES = True
@@ -85,28 +81,13 @@ def show_pieces(pieces: Iterable[str]) -> None:
 
 
 def _pieces(arguments: argparse.Namespace) -> Iterator[str]:
-    from stackwise import interop
-    from stackwise.decoding.text import sample_text
-
-    name, prompt, n_tokens = arguments.run_dir, arguments.prompt, arguments.max_tokens
-    if options.is_a_run(name):
-        run = options.load_run(arguments)
-        pieces = run.generate_stream(prompt, max_tokens=n_tokens, **sampling(arguments))
-        _mention_chat(name, run.model, run.folder)
-        return pieces if run.writes_answers else itertools.chain([prompt], pieces)
-    options.refuse_a_checkpoint(arguments)
-    tokenizer = interop.load_tokenizer(name)
-    model = interop.from_pretrained(name, quantize=arguments.quantize)
-    _mention_chat(name, model, None)
-    pieces = sample_text(model, prompt, n_tokens, tokenizer=tokenizer, **sampling(arguments))
-    return itertools.chain([prompt], pieces)
-
-
-def _mention_chat(name: str, model: "Layer", run_folder: Path | None) -> None:
     from stackwise.interop.chat_templates import chat_template_folder
 
-    if chat_template_folder(model, run_folder):
+    run, prompt = options.load_run(arguments), arguments.prompt
+    pieces = run.generate_stream(prompt, max_tokens=arguments.max_tokens, **sampling(arguments))
+    if chat_template_folder(run.model, run.folder):
         complain(
             "note: This is a chat model, and `generate` only continues a text. For answers, use "
-            f"`stackwise chat {shlex.quote(name)}`."
+            f"`stackwise chat {shlex.quote(arguments.run_dir)}`."
         )
+    return pieces if run.writes_answers else itertools.chain([prompt], pieces)

@@ -12,33 +12,32 @@ COMPUTES = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run(parser, f"a config, or {options.A_RUN}")
+    options.add_run(parser, f"a config, a pretrained model, or {options.A_RUN}")
     options.add_data(parser, "the data, which gives a config its shapes")
     options.add_bindings(parser)
     parser.add_argument("--diagram", metavar="FILE", help="also draw the data flow, as SVG")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    from stackwise import inspection, interop, shapes
+    from stackwise import inspection
     from stackwise.checkpoints.files import replacing
     from stackwise.supervised.from_gin import untrained_model
+    from stackwise.trained.pretrained_run import is_pretrained
 
     name = arguments.run_dir
-    if not as_path(name).is_dir() or name in shipped_configs():
-        options.refuse_a_checkpoint(arguments)
+    is_a_config = name in shipped_configs() or name.endswith(".gin") or as_path(name).is_file()
+    if is_a_config or not (as_path(name).is_dir() or is_pretrained(name)):
+        if arguments.checkpoint is not None:
+            raise ValueError(f"--checkpoint is for {options.A_RUN}. Leave it out.")
         options.load_configs([name], arguments)
         model, batch = untrained_model()
         show(model.summary(batch))
     elif arguments.gin:
         raise ValueError("--gin changes a config, and not a trained model. Leave it out.")
-    elif options.is_a_run(name):
+    else:
         run = options.load_run(arguments)
         model = run.model
         show(run.summary())
-    else:
-        options.refuse_a_checkpoint(arguments)
-        model = interop.from_pretrained(name)
-        show(model.summary(shapes.ShapeDtype((1, 8), "int32")))
     if arguments.diagram:
         with replacing(options.output_path(arguments.diagram, arguments.data)) as partial:
             partial.write_text(inspection.diagram(model), encoding="utf-8")
