@@ -170,7 +170,8 @@ def test_adapted_quantized_and_exported_models_keep_their_logits(kind, tmp_path)
     assert_allclose(run(quantized), expected, atol=0.02 * abs(expected).max())
 
 
-@pytest.mark.parametrize("kind", ["dinov2", pytest.param("resnet", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dinov2", "resnet"])
 def test_finetune_images_learns_and_its_run_keeps_the_preprocessing(kind, tmp_path):
     image = pytest.importorskip("PIL.Image")
     rng, colours = np.random.default_rng(0), ["red", "blue"]
