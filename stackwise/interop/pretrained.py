@@ -50,7 +50,7 @@ def from_pretrained(
 
     The weights must be safetensors, and no code from the folder is run. They go to their devices
     one array at a time. A setting that cannot be reproduced is refused, and an unknown one gets a
-    warning. The model is in train mode.
+    warning. The model is in train mode, which without `dropout` gives the numbers of eval mode.
 
     Args:
         name_or_folder: A folder, or a name on the Hugging Face Hub, which needs the extra `hf`.
@@ -152,7 +152,8 @@ class _Loader:
         layer = self._template.layer_at(address)
         variable = layer.own_weights if address.kind == "weights" else layer.own_state
         if address in self._template.signatures:
-            return {address: self._placed(variable, files.read(tensor, signature, dtype))}
+            kept = dtype if address.kind == "weights" else "float32"
+            return {address: self._placed(variable, files.read(tensor, signature, kept))}
         assert isinstance(layer, (Int8Dense, Int8Embedding))
         pair = _as_int8_in_pieces(files.read(tensor, signature, "float32"), layer.shared_axis)
         return {

@@ -140,5 +140,14 @@ def test_an_eval_view_of_a_predicting_model_remembers_no_source(name):
 def test_every_model_that_can_predict_is_covered():
     names = {name for name in models.__all__ if name[0].isupper() and "Encoder" not in name}
     for_images = {"DINOv2", "ImageClassifier", "ImageFeatures", "ResNet", "ViT"}
-    others = {"BagOfTokens", "MLP", "NeuralGPU", "Resnet50", "TableModel", "WideResnet"}
+    others = {
+        "BERT",
+        "BagOfTokens",
+        "EmbeddingClassifier",
+        "MLP",
+        "NeuralGPU",
+        "Resnet50",
+        "TableModel",
+        "WideResnet",
+    }
     assert names - set(MODELS) == for_images | others

@@ -129,6 +129,7 @@ def test_images_are_classified_from_folders_tables_and_memory(run_of, capsys):
         [image.new("RGB", (50, 30), "blue")],
     )
     assert [run.predict(source)[0]["prediction"] for source in sources] == ["blue"] * 4
+    Path("new/paths.csv").unlink()
     Path("new/red/0.png").write_bytes(b"\x89PNG")
     with pytest.raises(ValueError, match=r"0\.png cannot be read as an image"):
         run.evaluate("new")
