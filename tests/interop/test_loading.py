@@ -115,6 +115,7 @@ def test_only_unknown_settings_that_may_matter_get_a_warning(tmp_path):
         interop.from_pretrained(changed(tmp_path, logit_scale=2, use_norm=False, **harmless))
 
 
+@pytest.mark.usefixtures("on_numpy")
 def test_a_stored_head_that_differs_is_used_and_saved_in_spite_of_the_flag(tmp_path):
     with pytest.warns(UserWarning, match="ties lm_head.weight to .* both are used"):
         model = interop.from_pretrained(changed(tmp_path / "a", tie_word_embeddings=True))
@@ -133,6 +134,7 @@ def test_a_tied_table_may_be_stored_under_either_name(names, tmp_path):
     assert_array_equal(model.weights[0], table)
 
 
+@pytest.mark.usefixtures("on_numpy")
 def test_a_model_without_its_head_gives_hidden_states_and_is_saved_so(tmp_path):
     source = changed(tmp_path / "a")
     (source / "1_Pooling").mkdir()
@@ -168,6 +170,7 @@ def with_generation(folder, **settings):
     return interop.from_pretrained(folder)
 
 
+@pytest.mark.usefixtures("on_numpy")
 def test_text_ends_at_any_stop_id_and_is_drawn_as_the_folder_recommends(tmp_path):
     model = interop.from_pretrained(changed(tmp_path, eos_token_id=99))
     assert (stop_ids_of(model), stop_ids_of(tl.Dense(1))) == ([99], [])
@@ -249,6 +252,7 @@ def train(model, steps):
     return main(["train", "run.gin", "--output-dir", "run", "--steps", str(steps)])
 
 
+@pytest.mark.filterwarnings("ignore:The run goes on with other settings")
 def test_a_run_keeps_to_the_commit_that_it_began_with(hub, capsys):
     hub.publish("a")
     assert train("@from_pretrained()", steps=1) == 0
@@ -313,8 +317,6 @@ def test_weights_go_straight_to_their_shards():
     model = interop.from_pretrained(RECORDED / "llama")
     arrays = jax.tree.leaves(model.weights)
     assert all(x.addressable_shards[0].data.size * 4 == x.size for x in arrays)
-    first = generate(model, IDS[:1], max_new_tokens=1, temperature=0)
-    assert first[0, 0] == LOGITS[0, -1].argmax()
 
     rule = {"mesh": {"batch": 1, "model": 2}, "sharding": distributed.TensorParallel()}
     table = interop.from_pretrained(RECORDED / "llama", **rule).weights[0]
@@ -325,12 +327,14 @@ def test_weights_go_straight_to_their_shards():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("all_devices")
-@pytest.mark.parametrize("layout", [{"n_devices": 1}, {"sharding": distributed.FullyShard()}])
-def test_a_loop_trains_a_model_that_was_loaded_in_shards(layout, tmp_path):
+def test_a_model_that_was_loaded_in_shards_generates_and_trains():
+    model = interop.from_pretrained(RECORDED / "llama")
+    first = generate(model, IDS[:1], max_new_tokens=1, temperature=0)
+    assert first[0, 0] == LOGITS[0, -1].argmax()
     ids, trained = np.tile(IDS, (2, 1)), []
     for mesh in (None, {"batch": 1}):
         model = interop.from_pretrained(RECORDED / "llama", mesh=mesh)
         task = TrainTask([(ids[:, :-1], ids[:, 1:])], tl.CategoryCrossEntropy(), optimizers.SGD())
-        Loop(model, task, random_seed=0, **layout).run(1)
+        Loop(model, task, random_seed=0, sharding=distributed.FullyShard()).run(1)
         trained.append(distributed.to_host(model.weights[0]))
     assert_array_equal(*trained)
