@@ -107,6 +107,7 @@ NAMES: dict[str, dict[str, str]] = {
         for name in ("Filter", "Map", "Prefetch", "Serial", "Shuffle", "UniformlySeek", "shuffle")
     },
     "fastmath.transforms": {"disable_jit": "fastmath.disable_jit"},
+    "interop.pretrained": {"load_tokenizer": "interop.load_tokenizer"},
     "layers.attention.grouped": {
         "_GroupedDotProduct": "layers.attention.dot_product.MultiHeadDotProduct"
     },
