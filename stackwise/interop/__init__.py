@@ -1,5 +1,6 @@
 """Models from and for other tools: Hugging Face's folders, and StableHLO."""
 
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.interop.adapters import load_adapter, save_adapter
 from stackwise.interop.chat_templates import load_chat_template
 from stackwise.interop.exporting import export
@@ -18,3 +19,5 @@ __all__ = [
     "save_adapter",
     "save_pretrained",
 ]
+
+_serve_old_names(__name__)
