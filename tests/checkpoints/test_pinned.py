@@ -112,7 +112,14 @@ def test_a_models_own_file_and_traxs_format_have_everything(trained, tmp_path, m
         assert_trees_equal(model.weights, trained.model.weights)
 
 
-@pytest.mark.parametrize("narrow", [{}, {"dtype": "bfloat16"}, {"quantize": "int8"}])
+@pytest.mark.parametrize(
+    "narrow",
+    [
+        {},
+        pytest.param({"quantize": "int8"}, marks=pytest.mark.slow),
+        pytest.param({"dtype": "bfloat16"}, marks=pytest.mark.slow),
+    ],
+)
 def test_only_a_model_from_the_hub_is_left_out(narrow, tmp_path, monkeypatch):
     publish(monkeypatch, folder := shutil.copytree(RECORDED, tmp_path / ("a" * 40)))
     ids = np.arange(8, dtype=np.int32).reshape(2, 4)

@@ -44,6 +44,7 @@ def test_an_answer_stops_at_the_end_of_the_turn_or_of_the_text(parts, stop, monk
     assert (chat.answer("Hello"), chat.was_cut) == ("Fine é.", False)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_and_an_unfinished_answer_is_forgotten(parts):
     one, other = (Chat(*parts, max_tokens=4, temperature=1.0, seed=1) for _ in range(2))
     assert one.answer("Hello") == other.answer("Hello")
