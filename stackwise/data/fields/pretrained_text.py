@@ -4,7 +4,7 @@ import json
 import reprlib
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class PretrainedTextField(Field[list[str]]):
         """Makes the tokenizer."""
         self._pad_id = learned["padding"]["pad_id"]
         self.tokenizer = tokenizer_from(learned)
-        self._cutter: Any = tokenizer_from(learned)
+        self._cutter = cast(Any, tokenizer_from(learned))
         self._cutter.enable_truncation(self.length)
 
     def describe(self) -> str:
