@@ -185,7 +185,8 @@ def _as_int8_in_pieces(matrix: np.ndarray, axis: int) -> tuple[np.ndarray, np.nd
 @configurable("trax.interop")
 def pad_id(name_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> int:
     """Returns the id to pad a pretrained model's inputs with, which an encoder masks."""
-    config = _config_in(name_or_folder, revision)
+    base, revision, _ = adapters.base_and_adapter(name_or_folder, revision)
+    config = _config_in(base, revision)
     family = family_class(config)
     return family(config, family.heads[0]).pad_id  # The folder's own head may be unsupported.
 
@@ -212,6 +213,10 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
         )
     if is_file(target / "config.gin"):
         raise FileExistsError(f"{target} is a run, whose checkpoint would be lost. Use another.")
+    if is_file(target / adapters.ADAPTER_FILE):
+        raise FileExistsError(
+            f"{target} holds an adapter, which would be applied to these weights too. Use another."
+        )
     write_arrays(target, tensors, arrays_of(model))
     dtypes = {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     folders.write_json(target / CONFIG_FILE, family.config_to_save() | dtypes)

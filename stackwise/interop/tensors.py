@@ -52,6 +52,11 @@ class _StoredTensor(NamedTuple):
                 piece = mapped.get_slice(self.name)[rows]
             yield rows, piece
 
+    def equals(self, other: "_StoredTensor") -> bool:
+        """Compares the values, a few rows at a time."""
+        pairs = zip(self.pieces(), other.pieces(), strict=True)
+        return self.shape == other.shape and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
+
 
 def row_slices(shape: tuple[int, ...]) -> list[slice]:
     """Cuts the first axis into pieces that take little memory."""
@@ -79,8 +84,7 @@ class TensorFiles:
                     file = safetensors.safe_open(copy, "np", backend="pread")
                 names = open_files.enter_context(file).keys()
                 for name in names:
-                    key = self._key(family.tensor_name(name))
-                    self._stored[key] = _StoredTensor(file, copy, name)
+                    self._add(family.tensor_name(name), _StoredTensor(file, copy, name))
             self._open_files = open_files.pop_all()
 
     def __enter__(self) -> Self:
@@ -88,6 +92,14 @@ class TensorFiles:
 
     def __exit__(self, *error: object) -> None:
         self._open_files.close()
+
+    def _add(self, name: str, tensor: _StoredTensor) -> None:
+        first = self._stored.setdefault(self._key(name), tensor)
+        if first is not tensor and not first.equals(tensor):
+            raise CheckpointError(
+                f"{self._folder} has different values for {first.name} and {tensor.name}, which "
+                "are one array in this model. Remove the one that is not meant."
+            )
 
     def _key(self, name: str) -> str:
         return name.removeprefix(self._prefix)
@@ -97,10 +109,7 @@ class TensorFiles:
         ours, theirs = self._stored.get(self._key(head)), self._stored.get(self._key(table))
         if ours and not theirs:
             self._stored[self._key(table)] = ours
-        if not (ours and theirs):
-            return True
-        pairs = zip(ours.pieces(), theirs.pieces(), strict=True)
-        return ours.shape == theirs.shape and all(np.array_equal(a, b) for (_, a), (_, b) in pairs)
+        return not (ours and theirs) or ours.equals(theirs)
 
     def require(self, tensors: Iterable[Tensor], ignored: Collection[str]) -> None:
         """Raises a `CheckpointError` if a tensor is missing, or another one is not `ignored`."""

@@ -63,6 +63,8 @@ def test_a_folder_with_an_adapter_gives_the_adapted_model(is_beside_weights, tmp
     assert_allclose(merged, before + 3 * UP @ DOWN, atol=1e-5)
     with pytest.raises(FileExistsError, match="holds a model"):  # It would then count twice.
         interop.save_adapter(model, tmp_path / "merged")
+    with pytest.raises(FileExistsError, match="holds an adapter"):
+        interop.save_pretrained(model, tmp_path)
 
 
 @pytest.mark.parametrize("options", [{"quantize": "int8"}, {"dtype": "bfloat16"}])

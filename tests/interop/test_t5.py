@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from stackwise import interop
 from stackwise import layers as tl
 from stackwise.decoding.best_sequences import best_sequences
+from stackwise.errors import CheckpointError
 from stackwise.supervised import decoding
 
 RECORDED = Path(__file__).parents[1] / "fixtures" / "transformers" / "t5"
@@ -64,6 +65,15 @@ def test_the_recorded_model_gives_its_logits_and_is_saved_as_it_came(tmp_path):
 
 
 @pytest.mark.slow
+def test_copies_of_the_table_must_be_equal(tmp_path):
+    path = shutil.copytree(RECORDED, tmp_path / "t5") / "model.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    other = {"decoder.embed_tokens.weight": tensors["shared.weight"] + 1}
+    safetensors.numpy.save_file(tensors | other, path)
+    with pytest.raises(CheckpointError, match=r"different values for .*embed_tokens"):
+        interop.from_pretrained(path.parent)
+
+
 def test_each_search_agrees_with_the_whole_pass():
     model = interop.from_pretrained(RECORDED)
     whole = tl.Accelerate(model)
