@@ -144,6 +144,8 @@ def base_and_adapter(
     """Returns the name and the revision of a model's weights, and its adapter's folder, if any."""
     files = [folders.CONFIG_FILE, ADAPTER_FILE, _TENSOR_FILE]
     folder = folders.fetch_folder(name_or_folder, files, revision)
+    if not as_path(name_or_folder).is_dir():  # Its other files must come from the same commit.
+        revision = folder.name
     if not is_file(folder / ADAPTER_FILE):
         return name_or_folder, revision, None
     config = _read_config(folder)

@@ -26,7 +26,7 @@ from stackwise.models.layerdrop_transformer import (
 from stackwise.models.mlp import MLP
 from stackwise.models.neural_gpu import NeuralGPU
 from stackwise.models.next_token import GPT2, Llama
-from stackwise.models.pretrained.bert import BERT
+from stackwise.models.pretrained.bert import BERTEncoder
 from stackwise.models.pretrained.resnet import ResNet
 from stackwise.models.pretrained.t5 import T5, T5Encoder
 from stackwise.models.pretrained.vit import DINOv2, ViT
@@ -49,12 +49,12 @@ from stackwise.models.transformer import (
 )
 
 __all__ = [
-    "BERT",
     "GPT2",
     "GRULM",
     "MLP",
     "RNNLM",
     "T5",
+    "BERTEncoder",
     "BagOfTokens",
     "ConfigurableTransformer",
     "ConfigurableTransformerEncoder",

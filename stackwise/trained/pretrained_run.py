@@ -49,6 +49,7 @@ class PretrainedRun:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name, self.bindings = name, SeparateBindings()
         base, revision, _ = base_and_adapter(name, None)
+        self._revision = revision if base == name else None
         self.family = family_in(base, revision=revision)
         self.folder = self.checkpoint = self.family.config.path.parent
         with self.bindings.in_use():
@@ -62,7 +63,9 @@ class PretrainedRun:
 
     def model(self, quantize: Quantization | None, head: Head | None = None) -> Layer:
         """Loads the model in eval mode, by default with its own head."""
-        model = interop.from_pretrained(self.name, head=head or self.head, quantize=quantize)
+        model = interop.from_pretrained(
+            self.name, head=head or self.head, revision=self._revision, quantize=quantize
+        )
         model.init_signature = self.family.input_signature()  # For summaries and exports.
         return model.with_mode("eval")
 

@@ -60,4 +60,4 @@ def test_only_a_chat_model_chats_and_is_said_to(stackwise):
     assert stackwise("generate", "base", "--max-tokens", "0")[::2] == (0, "")
     status, _, errors = stackwise("chat", "base")
     assert (status, errors.partition(",")[0]) == (1, "error: base has no chat template")
-    assert "--checkpoint is for a run" in stackwise("chat", "model", "--checkpoint", "last")[2]
+    assert "Leave out the checkpoint" in stackwise("chat", "model", "--checkpoint", "last")[2]

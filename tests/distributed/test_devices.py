@@ -321,10 +321,11 @@ def test_mistakes_are_named(options, message):
         make_loop(tl.Serial(tl.Dense(2), centred_by_collective()), [BATCH], **options)
 
 
-def test_shipped_configs_divide_by_four():
+def test_shipped_configs_divide_by_four(tmp_path):
+    (table := tmp_path / "a.csv").write_text("x,label\n" + "1,a\n2,b\n" * 10)
     for name in config.shipped_configs():
         gin.clear_config()
-        config.load_config(name)
+        config.load_config(name, bindings=[f"DATA = '{table}'"] if name == "table" else [])
         sizes = re.findall(r"(?m)^\w+\.batch_size = (\d+)", gin.config_str())
         (size,) = sizes or [len(next(from_gin.configured("inputs")().train_stream(4))[0])]
         assert int(size) % 4 == 0

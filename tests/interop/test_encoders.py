@@ -244,7 +244,7 @@ def test_other_modules_are_refused_by_name(tmp_path):
 
 
 def initialised(**options):
-    model = models.BERT(16, **TINY | options)
+    model = models.BERTEncoder(16, **TINY | options)
     model.init(shapes.signature(IDS), rng=jax.random.PRNGKey(0))
     return model
 

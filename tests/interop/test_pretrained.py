@@ -165,7 +165,7 @@ def test_real_models_agree_with_transformers(name, capsys):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"model_type": "bert"}, NotImplementedError, "model_type is 'bert'"),
+        ({"model_type": "bart"}, NotImplementedError, "model_type is 'bart'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, NotImplementedError, "rope_type is 'yarn'"),
         ({"num_hidden_layers": 3}, CheckpointError, "lacks layers.2"),
         ({"num_hidden_layers": 1}, CheckpointError, "unknown tensor layers.1"),

@@ -141,7 +141,7 @@ def test_every_model_that_can_predict_is_covered():
     names = {name for name in models.__all__ if name[0].isupper() and "Encoder" not in name}
     for_images = {"DINOv2", "ImageClassifier", "ImageFeatures", "ResNet", "ViT"}
     others = {
-        "BERT",
+        "T5",  # tests/interop/test_t5.py compares its steps with the whole pass.
         "BagOfTokens",
         "EmbeddingClassifier",
         "MLP",

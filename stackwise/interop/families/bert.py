@@ -37,7 +37,7 @@ _NORMS = ("1.LayerNorm", "3.LayerNorm")
 
 
 class BertFamily(Family):
-    """Loads a `models.BERT`.
+    """Loads a `models.BERTEncoder`.
 
     Attributes:
         stem: How the names of its classes in transformers start.
@@ -171,7 +171,7 @@ class BertFamily(Family):
         config.one_of("is_decoder", [False], default=False)
         config.one_of("add_cross_attention", [False], default=False)
         config.one_of("is_causal", [False, None], default=None)
-        return models.BERT(
+        return models.BERTEncoder(
             config["vocab_size"],
             head=cast(EncoderHead, self.head),
             n_classes=len(config.get("id2label") or ()) or config.get("num_labels", 2),
@@ -185,7 +185,7 @@ class BertFamily(Family):
         )
 
     def _options(self) -> dict[str, Any]:
-        """Returns the arguments of `models.BERT` in which the families differ."""
+        """Returns the arguments of `models.BERTEncoder` in which the families differ."""
         config = self.config
         return {
             "d_model": config["hidden_size"],
@@ -234,7 +234,7 @@ class BertFamily(Family):
 
 
 class RobertaFamily(BertFamily):
-    """Loads a `models.BERT` whose positions start after the id of padding."""
+    """Loads a `models.BERTEncoder` whose positions start after the id of padding."""
 
     optional_prefix = "roberta."
     stem = "Roberta"
@@ -270,7 +270,7 @@ class XLMRobertaFamily(RobertaFamily):
 
 
 class DistilBertFamily(BertFamily):
-    """Loads a `models.BERT` without token types."""
+    """Loads a `models.BERTEncoder` without token types."""
 
     optional_prefix = "distilbert."
     stem = "DistilBert"

@@ -32,7 +32,7 @@ from stackwise.layers.attention.multi_head import (
 )
 from stackwise.layers.attention.patches import PatchSequence
 from stackwise.layers.attention.positions import PositionalEncoding, ShiftRight
-from stackwise.layers.attention.relative import DistanceBiases, RelativeAttention
+from stackwise.layers.attention.relative import DistanceAttention, DistanceBiases
 from stackwise.layers.attention.self_attention import SelfAttention
 from stackwise.layers.attention.token_pooling import TokenPooling
 
@@ -42,6 +42,7 @@ __all__ = [
     "AxialPositionalEncoding",
     "CausalAttention",
     "ConfigurableAttention",
+    "DistanceAttention",
     "DistanceBiases",
     "DotProductAttention",
     "DotProductCausalAttention",
@@ -54,7 +55,6 @@ __all__ = [
     "PatchSequence",
     "PositionalEncoding",
     "PureAttention",
-    "RelativeAttention",
     "RotaryPositions",
     "Rotate",
     "SelfAttention",

@@ -29,7 +29,7 @@ from stackwise.layers.validation import require_size
 
 @configurable("trax.layers")
 class DistanceBiases(Layer):
-    """Takes no input, and gives `RelativeAttention` its biases: `[n_heads, 2 * max_distance + 1]`.
+    """Takes no input, and gives `DistanceAttention` its biases: `[n_heads, 2 * max_distance + 1]`.
 
     Column `max_distance + d` is for a key that comes `d` positions after its query. The weights are
     `[n_buckets, n_heads]`, with half of the buckets for each direction, or if `is_causal` all for
@@ -72,7 +72,7 @@ class DistanceBiases(Layer):
 
 
 @configurable("trax.layers", denylist=["mode"])
-def RelativeAttention(
+def DistanceAttention(
     d_feature: int,
     n_heads: int,
     *,
@@ -104,12 +104,12 @@ def RelativeAttention(
             Dense(d_feature, use_bias=False),
             name="Output",
         ),
-        name="RelativeAttention",
+        name="DistanceAttention",
     )
 
 
 class BiasedDotProduct(DotProductCausalAttention):
-    """The core of `RelativeAttention`: it takes `(queries, keys, values, biases)`, and the mask.
+    """The core of `DistanceAttention`: it takes `(queries, keys, values, biases)`, and the mask.
 
     The first three, and the result, are `[batch * n_heads, length, depth]`.
     """

@@ -13,13 +13,13 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.attention.token_pooling import Pooling
 
-__all__ = ["BERT"]
+__all__ = ["BERTEncoder"]
 
 EncoderHead: TypeAlias = Literal["none", "embedding", "classifier", "token_classifier", "masked_lm"]
 
 
 @configurable("trax.models")
-def BERT(
+def BERTEncoder(
     vocab_size: int,
     *,
     head: EncoderHead = "none",

@@ -158,7 +158,7 @@ class _Parts:
         )
 
     def self_attention(self, is_causal: bool = False, max_inference_length: int = 0) -> tl.Layer:
-        return tl.RelativeAttention(
+        return tl.DistanceAttention(
             self.d_model,
             self.n_heads,
             d_head=self.d_head,
