@@ -46,7 +46,7 @@ class SentenceFiles:
         return int(limit) if limit else None
 
     def head_options(self) -> dict[str, Any]:
-        """Returns `pooling` and `normalize` for `models.BERTEncoder`. Without modules, it is the mean."""
+        """Returns `pooling` and `normalize` for the model. Without modules, it is the mean."""
         if not self.embeds:
             return {"pooling": ["mean"], "normalize": False}
         kinds = [_kind_of(module) for module in self._modules]
