@@ -142,7 +142,7 @@ def test_a_date_has_the_same_waves_a_week_later():
 
 def test_rare_and_unseen_categories_set_no_feature():
     field = CategoryFeatures("x")
-    got = fitted_and_encoded(field, ["A", "a ", "a", *"bbbb", *"cdefghijkl"])
+    got = fitted_and_encoded(field, ["A", "a ", "\uff41", *"bbbb", *"cdefghijkl"])
     assert_equal(got[[0, 1, 3, 7]], [[0, 1], [0, 1], [1, 0], [0, 0]])
     assert_equal(fitted_and_encoded(SetFeatures("x"), ["a|b", ["B"], ""]), [[1, 1], [1, 0], [0, 0]])
 

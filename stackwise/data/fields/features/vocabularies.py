@@ -62,12 +62,12 @@ class CategoryFeatures(_Vocabulary):
     _has_warned = False
 
     def parse(self, row: Row) -> list[str]:
-        """Returns the category's key, for which case and spacing do not count."""
+        """Returns the category's key, for which case, spacing and full width do not count."""
         cell = row.cells.get(self.columns[0])
         if is_missing(cell):
             return [""]
         require_whole_characters(row, self.columns[0])
-        return [label_name(cell, row.place).casefold()]
+        return [unicodedata.normalize("NFKC", label_name(cell, row.place)).casefold()]
 
     def check(self, values: Sequence[list[str]]) -> None:
         """Warns of an unseen value, unless the model has met rare ones in training."""
