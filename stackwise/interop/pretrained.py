@@ -197,7 +197,10 @@ def save_pretrained(model: tl.Layer, folder: str | os.PathLike[str]) -> None:
     The model comes from `from_pretrained`, and may have been trained. `LoRA` is merged in.
     """
     if not model.traits.origin:
-        raise ValueError("Only a model from `from_pretrained` has a form in transformers.")
+        raise ValueError(
+            "Only a model from `from_pretrained` has a form in transformers, and only without a "
+            "new head. Export this one as StableHLO."
+        )
     origin = json.loads(model.traits.origin)
     source, target = as_path(origin["folder"]), as_path(folder)
     config = Config(origin["config"], source / CONFIG_FILE)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,6 +81,24 @@ class PretrainedRun:
         with self.bindings.in_use(), dataclasses.replace(self.files, purpose=purpose).in_use():
             yield self._inputs(source, given)
 
+    def files_to_export(self) -> run_files.RunFiles:
+        """Returns those that go with an exported model, and warns if that could be misused."""
+        if self.head == "classifier" and self._has_token_types:
+            warnings.warn(
+                "The exported model takes single texts. For pairs, as a reranker reads, it would "
+                "lack their token types: give `interop.export` a signature [batch, 2, length].",
+                stacklevel=3,
+            )
+        if self.head in ("classifier", "token_classifier"):
+            return self.files
+        return run_files.RunFiles(
+            {k: x for k, x in self.files.texts.items() if k != run_files.LABELS}
+        )
+
+    @property
+    def _has_token_types(self) -> bool:
+        return bool(self.family.config.get("type_vocab_size", 1) > 1)
+
     def _inputs(self, source: Source, options: dict[str, Any]) -> Inputs:
         if self.head == "language_model":
             raise ValueError(f"{self.name} is a language model. Use `stackwise generate`.")
@@ -92,7 +111,7 @@ class PretrainedRun:
             return data.matching_inputs(source, batch_size=32, **options)
         columns = options.get("input_columns", "text")
         is_a_pair = not isinstance(columns, str) and len(columns) > 1
-        has_types = is_a_pair and self.family.config.get("type_vocab_size", 1) > 1
+        has_types = is_a_pair and self._has_token_types
         return data.text_classification_inputs(
             source, task="auto", token_types=has_types, **options
         )

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO, TypeAlias, Unpack
@@ -231,6 +232,12 @@ class TrainedRun:
     ) -> Iterator[str]:
         """Yields the text of `generate` in pieces, as they come."""
         if self.writes_answers:
+            if (max_tokens, temperature, top_k, top_p, seed) != (300, 0.8, None, None, None):
+                warnings.warn(
+                    "An encoder-decoder writes the likeliest text that a beam search finds, so the "
+                    "number of tokens and the options for sampling make no difference.",
+                    stacklevel=2,
+                )
             return iter([self.predict([prompt])[0]["prediction"]])
         if self._run.head not in (None, "language_model"):
             raise ValueError("The model writes no text. Use `stackwise predict` or `embed`.")
@@ -256,7 +263,7 @@ class TrainedRun:
         `<name>.tokenizer.json`, and returns the paths of those files.
         """
         with self._run.bindings.in_use():
-            return export_run(self.model, self._run.files, as_path(path))
+            return export_run(self.model, self._run.files_to_export(), as_path(path))
 
     @functools.cached_property
     def _embedder(self) -> Layer:

@@ -130,6 +130,10 @@ class SavedRun:
                 inputs.go_on_from(Fingerprint.in_position(position))
             yield inputs
 
+    def files_to_export(self) -> run_files.RunFiles:
+        """Returns those that go with an exported model: all."""
+        return self.files
+
     def _read_config(self) -> SeparateBindings:
         bindings = SeparateBindings()
         with bindings.in_use():

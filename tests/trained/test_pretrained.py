@@ -2,8 +2,10 @@
 
 import csv
 import io
+from pathlib import Path
 
 import gin
+import jax
 import numpy as np
 import pytest
 from helpers import logged
@@ -69,6 +71,19 @@ def test_a_classifier_predicts_for_texts_and_pairs_and_embeds(saved, capsys):
     command("embed", "bert", f"--text={TEXTS[0]}", f"--text={TEXTS[1]}", "-o", "a.npy")
     states = [model.bert(**tokenizer(x, return_tensors="pt"))[0][0].detach() for x in TEXTS]
     assert_allclose(np.load("a.npy"), [x.numpy().mean(axis=0) for x in states], atol=1e-4)
+
+
+def test_an_export_says_that_it_takes_no_pairs_and_how_to(saved):
+    pytest.importorskip("flatbuffers")
+    model, tokenizer = saved("BertForSequenceClassification")
+    run, pair = stackwise.load("bert"), {"a": TEXTS[0], "b": TEXTS[1]}
+    with pytest.warns(UserWarning, match="takes single texts"):
+        assert [x.name for x in run.export("a.stablehlo")] == ["a.tokenizer.json", "a.labels.json"]
+    inputs = run.encode(pair, input_columns=["a", "b"])
+    stackwise.interop.export(run.model, "b.stablehlo", inputs)
+    exported = jax.export.deserialize(bytearray(Path("b.stablehlo").read_bytes()))
+    expected = model(**tokenizer(*TEXTS, return_tensors="pt")).logits.detach()
+    assert_allclose(exported.call(inputs), expected.numpy(), atol=1e-4)
 
 
 def test_a_masked_language_model_fills_in(saved):

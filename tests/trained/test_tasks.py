@@ -145,6 +145,8 @@ def test_seq2seq_writes_its_answers(run_of, capsys):
     capsys.readouterr()
     command("generate", run.folder, "--prompt=old river")
     assert capsys.readouterr().out == "RIVER\n"
+    with pytest.warns(UserWarning, match="make no difference"):
+        assert run.generate("old river", max_tokens=2) == "RIVER"
     padded = run.embed([sources[0], "a long text that needs more padding"])
     assert_allclose(padded[0], run.embed(sources)[0], atol=1e-5)
 
