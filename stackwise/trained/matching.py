@@ -106,7 +106,8 @@ def _nearest(queries: np.ndarray, candidates: np.ndarray | None) -> tuple[np.nda
             products = queries[own] @ searched[j : j + _CANDIDATES_AT_ONCE].T
             if candidates is None:
                 products[own[:, None] == j + np.arange(products.shape[1])] = -np.inf
-            are_better = products.max(axis=1) > best[own]
+            greatest = products.max(axis=1)
+            are_better = greatest > best[own]
             rows[own[are_better]] = j + products.argmax(axis=1)[are_better]
-            best[own] = np.maximum(best[own], products.max(axis=1))
+            best[own] = np.maximum(best[own], greatest)
     return rows, best

@@ -17,8 +17,9 @@ from stackwise.data.fields.base import Json
 from stackwise.data.fields.pretrained_text import with_padding
 from stackwise.data.presets.images import PREPROCESSING
 from stackwise.data.readers.sources import Source
-from stackwise.interop.adapters import base_and_adapter
+from stackwise.interop.adapters import ADAPTER_FILE, base_and_adapter
 from stackwise.interop.families.family import Family, Head
+from stackwise.interop.folders import CONFIG_FILE
 from stackwise.interop.pretrained import family_in
 from stackwise.layers.adapters.quantization import Quantization
 from stackwise.storage import as_path, is_url
@@ -31,7 +32,7 @@ def is_pretrained(name: str | os.PathLike[str]) -> bool:
     """Tells a pretrained model's folder or name from a run, even one that is missing."""
     path = as_path(name)
     if path.is_dir():
-        return any((path / x).exists() for x in ("config.json", "adapter_config.json"))
+        return any((path / x).exists() for x in (CONFIG_FILE, ADAPTER_FILE))
     return not (
         is_url(path) or len(path.parts) != 2 or path.parent.is_dir() or "runs" in path.parts
     )

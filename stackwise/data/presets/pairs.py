@@ -45,9 +45,7 @@ def seq2seq_inputs(
     `tokenizer`, such as T5's. A text ends with the id 1, and 0 pads it. The other arguments are
     those of `text_classification_inputs`; the label column has the texts to write.
     """
-    files = run_files.files_for(
-        seq2seq_inputs, locals() | {"tokenizer": None}
-    )  # Its files have it.
+    files = run_files.files_for(seq2seq_inputs, locals())
     require_positive(length=length)
     task = Task(
         [SequenceField(input_columns, length=length, vocab_size=vocab_size, tokenizer=tokenizer)],
