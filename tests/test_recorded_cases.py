@@ -13,13 +13,13 @@ RECORDINGS = Path(__file__).parent / "fixtures" / "trax"
 replay = runpy.run_path(str(RECORDINGS / "replay.py"))
 CASES = [
     case
-    for file in sorted((RECORDINGS / "cases").glob("*.json"))
+    for file in sorted(RECORDINGS.glob("*cases/*.json"))
     for case in json.loads(file.read_text(encoding="utf-8"))
 ]
 
 
 def test_no_case_is_left_out():
-    assert len(CASES) == 391
+    assert len(CASES) == 391 + 91
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])

@@ -46,6 +46,7 @@ def _load_everything() -> None:
     from stackwise.config import registry
 
     registry.register_built_ins()
+    registry.register_lazy_parts()
     registry.resolve_names_in_plain_gin()
     members = vars(lookup.module_at("fastmath.numpy"))
     for name, keywords in spellings.NUMPY_KEYWORDS.items():

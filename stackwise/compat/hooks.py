@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from stackwise.compat import lookup, moved, spellings, unsupported
+from stackwise.extras import LAZY_PARTS
 
 
 def serve_old_paths() -> None:
@@ -20,9 +21,16 @@ def serve_old_names(*packages: str) -> None:
     tables = spellings.BORROWED_NAMES, spellings.CONSTANTS, spellings.NAMES, unsupported.NAMES
     parents = {lookup.our_path(old.rpartition(".")[0]) for old in lookup.OLD_MODULES}
     for path in {*parents, *moved.NAMES, *itertools.chain(*tables)}:
-        if f"stackwise.{path.partition('.')[0]}".rstrip(".") in packages:
+        if _package_that_imports(path) in packages:
             members = vars(lookup.module_at(path))
             members["__getattr__"] = functools.partial(_look_up, path, members.get("__getattr__"))
+
+
+def _package_that_imports(path: str) -> str:
+    for part in LAZY_PARTS.values():
+        if f"stackwise.{path}.".startswith(f"{part}."):
+            return part
+    return f"stackwise.{path.partition('.')[0]}".rstrip(".")
 
 
 def _look_up(path: str, own_getattr: Callable[[str], Any] | None, name: str) -> Any:

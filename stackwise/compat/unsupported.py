@@ -20,38 +20,16 @@ NAMES = {
     "": "AsKeras",
     "base": "shard unshard unshard_in_pmap",
     "data": """
-        BertDoubleSentenceInputs BertNextSentencePredictionInputs BertSingleSentenceInputs
-        CorpusToRandomChunks CreateBertInputs bair_robot_pushing_hparams
-        bair_robot_pushing_preprocess c4_bare_preprocess_fn c4_preprocess
-        cifar10_augmentation_flatten_preprocess cifar10_augmentation_preprocess
-        cifar10_no_augmentation_preprocess
-        downsampled_imagenet_flatten_bare_preprocess generic_text_dataset_preprocess_fn
-        lm1b_preprocess mask_random_tokens t2t_problems wmt_concat_preprocess wmt_preprocess
+        BertNextSentencePredictionInputs bair_robot_pushing_hparams bair_robot_pushing_preprocess
+        t2t_problems
         """,
     "data.text_encoder": "ImageEncoder",
     "layers": """
-        AttentionResampling AveragePooling BlockSparseFF CausalFavor CausalFavorAttention
-        ConvCausalAttention CreateAttentionMaskLayer EfficientAttentionBase EinsumDense
-        FactoredDense Favor FavorAttention FeedForwardBlock FixedBasePositionalEncoding
-        InfinitePositionalEncoding LSHFF LinearPooling LinearUpsampling LocallyConnectedDense
-        LocallyConvDense LowRankCausalAttention LowRankDense MergeLastTwoAxes MixedLSHSelfAttention
-        ModularCausalAttention MultiplicativeCausalAttention MultiplicativeConvCausalAttention
-        MultiplicativeModularCausalAttention MultiplicativeModularSparseDense NaiveUpsampling
-        NoUpsampling PositionalEmbeddings PureLSHSelfAttention PureLSHSelfAttentionWrapper
-        RandomLayer RelativeAttention RelativeAttentionLMLayer RelativeAttentionLayer
-        RelativeAttentionWrapper ReversibleRandomPermute ReversibleReshapePermute ShiftRightCls
-        SparseDenseWithOptions SparseFF SplitLastAxis SwitchSparseFF TimeBinPositionalEncoding
-        calc_funnel_ratio get_rel_att_inputs permute_via_gather permute_via_sort shard
-        threefry_2x32_prange threefry_2x32_prf unshard unshard_in_pmap
+        InfinitePositionalEncoding LSHFF ReversibleRandomPermute ReversibleReshapePermute
+        TimeBinPositionalEncoding shard threefry_2x32_prange threefry_2x32_prf unshard
+        unshard_in_pmap
         """,
-    "models": """
-        AddBias AtariCnn AtariCnnBody BERT BERTClassifierHead BERTMLMHead BERTPretrainingHead
-        BERTPretrainingLoss BERTRegressionHead BenesBlock ConcatWithPadding ConcatWithPadding2
-        ConfigurableTerraformer FrameStackMLP HourglassLM Policy PolicyAndValue PretrainedBERT
-        Quality ReformerShortenLM ResidualShuffleExchange ResidualSwitchUnit ReverseShuffleLayer
-        ShuffleLayer StripFromConcatenateWithPadding Transformer2 Value
-        """,
-    "models.reformer": "ReformerShortenLM",
+    "models": "AtariCnn AtariCnnBody FrameStackMLP Policy PolicyAndValue Quality Value",
     "optimizers": "ReversibleSerialTrainer",
     "optimizers.trainer": """
         ReversibleSerialTrainer extract_reversible_blocks init_reversible_blocks

@@ -15,6 +15,7 @@ from gin import resource_reader
 from gin.selector_map import SelectorMap
 
 from stackwise.compat.hooks import unsupported_message
+from stackwise.extras import LAZY_PARTS
 
 MACRO = "gin.macro"
 CONSTANT = "gin.constant"
@@ -39,6 +40,12 @@ def register_built_ins() -> None:
     """Imports the packages that register Stackwise's own names."""
     for package in ("layers", "models", "optimizers", "data", "supervised", "interop"):
         importlib.import_module(f"stackwise.{package}")
+
+
+def register_lazy_parts() -> None:
+    """Imports the rarely used packages too, such as `layers.research`."""
+    for part in LAZY_PARTS.values():
+        importlib.import_module(part)
 
 
 def resolve_names_in_plain_gin() -> None:
@@ -74,6 +81,8 @@ def full_selector(name: str) -> str:
     `stackwise.` stands for `trax.`. An ambiguous name means the user's own configurable first,
     then a data stage (Trax registered `data.Dup` but not the layer), and gin's own last.
     """
+    if not _best_matches(name):
+        register_lazy_parts()
     matches = _best_matches(name)
     if not matches:
         last_part = name.rpartition(".")[2]

@@ -1,5 +1,7 @@
 """Input pipelines, on NumPy."""
 
+from typing import TYPE_CHECKING
+
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
 from stackwise.data.bpe import train_tokenizer
@@ -85,6 +87,7 @@ from stackwise.data.stages.tokenizing import (
 from stackwise.data.streams.orders import split
 from stackwise.data.streams.sources import FromIterable, FromSequence
 from stackwise.data.text import text_inputs, text_pair_inputs
+from stackwise.extras import names_on_first_use as _names_on_first_use
 
 __all__ = [
     "MLM",
@@ -176,5 +179,10 @@ __all__ = [
     "truncate_dataset_on_len",
     "vocab_size",
 ]
+
+if TYPE_CHECKING:
+    from stackwise.data.legacy.corpora import *  # noqa: F403
+else:
+    __getattr__ = _names_on_first_use(__name__)
 
 _serve_old_names(__name__)

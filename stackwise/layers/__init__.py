@@ -1,5 +1,7 @@
 """Every layer and combinator, usually imported as `from stackwise import layers as tl`."""
 
+from typing import TYPE_CHECKING
+
 from stackwise import base, combinators
 from stackwise.base import (
     EMPTY_STATE,
@@ -45,6 +47,7 @@ from stackwise.combinators import (
 )
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.errors import LayerError
+from stackwise.extras import names_on_first_use as _names_on_first_use
 from stackwise.layers import (
     acceleration,
     activation_fns,
@@ -484,5 +487,10 @@ __all__ = [
     "with_quantized",
     "with_replaced",
 ]
+
+if TYPE_CHECKING:
+    from stackwise.layers.research import *  # noqa: F403
+else:
+    __getattr__ = _names_on_first_use(__name__)
 
 _serve_old_names(__name__)

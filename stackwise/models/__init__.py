@@ -1,6 +1,9 @@
 """Models: functions that return trees of layers."""
 
+from typing import TYPE_CHECKING
+
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
+from stackwise.extras import names_on_first_use as _names_on_first_use
 from stackwise.models import (
     configurable_transformer,
     layerdrop_transformer,
@@ -95,5 +98,10 @@ __all__ = [
     "rnn",
     "transformer",
 ]
+
+if TYPE_CHECKING:
+    from stackwise.models.research import *  # noqa: F403
+else:
+    __getattr__ = _names_on_first_use(__name__)
 
 _serve_old_names(__name__)

@@ -83,6 +83,7 @@ def test_a_name_is_as_in_trax_or_is_known_to_be_missing(paths, text):
         if kind == "method":
             assert_takes_the_same(found, member)
     registry.register_built_ins()
+    registry.register_lazy_parts()
     for selector in re.findall(r"\[gin ([\w.]+)", first_line):
         assert selector in gin.config._REGISTRY
 

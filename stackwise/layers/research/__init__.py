@@ -1,0 +1,8 @@
+"""The layers of Trax's papers, which `layers` imports when one of them is first used."""
+
+from stackwise.compat.hooks import serve_old_names as _serve_old_names
+
+__all__ = [
+]
+
+_serve_old_names(__name__)
