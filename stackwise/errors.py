@@ -6,6 +6,7 @@ Each derives from the built-in class that fits it, so `except ValueError` works 
 from typing import Any
 
 __all__ = [
+    "ArgumentError",
     "CheckpointError",
     "ConfigError",
     "Diverged",
@@ -107,6 +108,26 @@ class LayerError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         details = self._function_name, self._caller, self._input_signature, self._problem
         return LayerError, (self.path, *details)
+
+
+class ArgumentError(LayerError, ValueError, TypeError, AssertionError):
+    """A layer, a model, an optimizer or a data stage was given a bad argument.
+
+    Catch it as a `ValueError`. Trax raises one of the other three for such mistakes, and programs
+    that catch those go on working. If it is raised while a layer runs, it names that layer.
+    """
+
+    def __init__(self, problem: str) -> None:
+        super().__init__("", "", {}, None, problem)
+        self.args = (problem,)
+
+    @property
+    def message(self) -> str:
+        """The whole text of the error."""
+        return super().message if self.path else self._problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArgumentError, (self.message,)
 
 
 class ModeWarning(UserWarning):

@@ -10,7 +10,7 @@ from stackwise import shapes
 from stackwise.base.binding import current_binding, read
 from stackwise.base.paths import label, walk
 from stackwise.config.locations import calling_line
-from stackwise.errors import LayerError
+from stackwise.errors import ArgumentError, LayerError
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Tree
 
@@ -31,6 +31,9 @@ def layer_error(layer: Layer, method: str, inputs: Tree, problem: str) -> LayerE
 
 def passing_through(layer: Layer, method: str, inputs: Tree, cause: Exception) -> LayerError:
     """Returns the error to raise when `cause` leaves a method of `layer`."""
+    if isinstance(cause, ArgumentError) and not cause.layers:
+        vars(cause).update(vars(layer_error(layer, method, inputs, cause.message)))
+        return cause
     if isinstance(cause, LayerError):
         if cause.layers and layer.traits.is_in_paths:
             cause.layers.append(layer)

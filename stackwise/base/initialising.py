@@ -140,9 +140,9 @@ def undoing_init_on_error(layers: Iterable[Layer]) -> Iterator[None]:
         raise
 
 
-def init_missing(layer: Layer, signature: shapes.Signature) -> None:
+def init_missing(layer: Layer, signature: shapes.Signature, rng: Key | None = None) -> None:
     """Initialises the layers that have no weights yet, and leaves the others as they are."""
-    with initialising(layer, keep_weights=True) as binding:
+    with initialising(layer, rng, keep_weights=True) as binding:
         initialise(layer, signature, binding)
 
 

@@ -169,7 +169,7 @@ class Layer:
 
     @weights.setter
     def weights(self, weights: Tree) -> None:
-        write(nesting.scatter_weights(self, weights))
+        write(nesting.assigned_weights(self, weights))
 
     @property
     def state(self) -> Tree:

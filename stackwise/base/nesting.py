@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from stackwise.base.binding import read
 from stackwise.base.variables import Variable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.trees import is_empty, tree_flatten, tree_unflatten
 from stackwise.fastmath.types import Tree
 
@@ -79,6 +80,13 @@ def scatter_weights(
     return values
 
 
+def assigned_weights(layer: Layer, weights: Tree) -> dict[Variable, Tree]:
+    """Like `scatter_weights`, but `()` does not stand for a combinator's weights before `init`."""
+    if is_empty(weights) and (n_entries := len(_unwrapped(layer).sublayers)):
+        check_length(layer, "weights", weights, n_entries)
+    return scatter_weights(layer, weights)
+
+
 def scatter_state(
     layer: Layer, state: Tree, marked: list[Layer] | None = None
 ) -> dict[Variable, Tree]:
@@ -107,7 +115,7 @@ def check_length(layer: Layer, kind: str, tree: Tree, length: int) -> None:
     is_sequence = isinstance(tree, (tuple, list))
     if not is_sequence or len(tree) != length:
         found = f"{len(tree)} entries" if is_sequence else f"a {type(tree).__name__}"
-        raise ValueError(
+        raise ArgumentError(
             f"The {kind} of {layer.name} must be a tuple of {length} entries; got {found}. "
             f"Nest them like `layer.{kind}`."
         )

@@ -12,13 +12,15 @@ from stackwise.compat import lookup, spellings
 def install() -> None:
     """From now on, in this process, `trax` and its submodules are Stackwise's own modules.
 
-    `Loop` then writes `model.pkl.gz`, as Trax's does. Call it before anything imports Trax; calling
-    it again does nothing.
+    `Loop` then writes `model.pkl.gz`, as Trax's does, and some bad arguments of layers are refused
+    only by `init`. Call it before anything imports Trax; calling it again does nothing.
     """
     from stackwise.checkpoints import formats, trax_format
+    from stackwise.layers import validation
 
     alias_imports()
     formats.default_suffix = trax_format.SUFFIX
+    validation.waits_for_init = True
 
 
 def alias_imports() -> None:
@@ -47,7 +49,7 @@ def _load_everything() -> None:
 
     registry.register_built_ins()
     registry.register_lazy_parts()
-    registry.resolve_names_in_plain_gin()
+    registry.adapt_plain_gin()
     members = vars(lookup.module_at("fastmath.numpy"))
     for name, keywords in spellings.NUMPY_KEYWORDS.items():
         members[name] = functools.partial(_call_by_position, members["__getattr__"], name, keywords)

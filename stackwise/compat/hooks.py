@@ -1,10 +1,11 @@
 """How the library reaches the old spellings: the one part of `compat` that it imports."""
 
 import functools
+import importlib.util
 import itertools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from stackwise.compat import lookup, moved, spellings, unsupported
 from stackwise.extras import LAZY_PARTS
@@ -53,6 +54,29 @@ def refuse_ignored_overrides(subclass: type, base_name: str) -> None:
             raise NotImplementedError(unsupported.message(f"{base_name}.{name}", remedy))
 
 
-def unsupported_message(name: str) -> str | None:
-    """Returns what to tell of `name` if Trax has it and Stackwise does not."""
-    return unsupported.message(name) if unsupported.is_listed(name) else None
+def explain_missing_members(loop_class: type) -> None:
+    """Makes the private members of Trax's `Loop` say that they are missing, and what to use."""
+    remedy = "Use callbacks, such as `EarlyStopping(restore_best=True)`, and the public properties."
+    for name in unsupported.LOOP_MEMBERS.split():
+        problem = unsupported.message(f"Loop.{name}", remedy)
+        setattr(loop_class, name, unsupported.MissingMember(problem))
+
+
+def stand_in_for_gin(name: str) -> Callable[..., NoReturn] | None:
+    """If Trax has `name` and Stackwise does not, returns a function that says so when called."""
+    if not unsupported.is_listed(name):
+        return None
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(unsupported.message(name))
+
+    refuse.__name__ = refuse.__qualname__ = name
+    return refuse
+
+
+def gin_may_skip_import(module: str) -> bool:
+    """Tells whether a module that Trax's gin files import is missing, and its names stand in."""
+    root, _, path = module.partition(".")
+    if root in ("stackwise", "trax"):
+        return any(f"{path}.".startswith(f"{missing}.") for missing in unsupported.MODULES)
+    return root in unsupported.OTHER_PACKAGES and importlib.util.find_spec(root) is None

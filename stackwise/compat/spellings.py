@@ -42,6 +42,7 @@ MODULES = {
     "models.transformer2": "models.research.transformer2",
     "supervised.inputs": "data.inputs",
     "supervised.tf_inputs": "data.inputs",
+    "trax2keras": "compat.trax2keras",
 }
 
 # Our module: the others whose public names Trax has in it too.
@@ -92,7 +93,9 @@ _IN_BASE = {
 
 # Our module: {Trax's name in it: where that is}.
 NAMES = {
+    "": {"AsKeras": "interop.as_keras.AsKeras"},
     "base": _IN_BASE,
+    "compat.trax2keras": {"AsKeras": "interop.as_keras.AsKeras"},
     "fastmath": {
         "NumpyBackend": "compat.old_functions.NumpyBackend",
         "RandomBackend": "compat.old_functions.RandomBackend",
@@ -122,8 +125,19 @@ NAMES = {
     },
     "layers.reversible": {"ReversibleHalfResidualV2": "layers.ReversibleHalfResidual"},
     "models": {"model_configure": "compat.old_functions.model_configure"},
+    "models.transformer": {
+        "FF_ACTIVATION_TYPE": "layers.Relu",
+        "_DecoderBlock": "compat.private_names.DecoderBlock",
+        "_EncoderBlock": "compat.private_names.EncoderBlock",
+        "_EncoderDecoderBlock": "compat.private_names.EncoderDecoderBlock",
+        "_FeedForwardBlock": "compat.private_names.FeedForwardBlock",
+    },
     "optimizers": {"opt_configure": "compat.old_functions.opt_configure"},
     "supervised": {"Inputs": "data.Inputs"},
+    "supervised.lr_schedules": {
+        "_BodyAndTail": "supervised.lr_schedules.BodyAndTail",
+        "_CosineSawtoothTail": "compat.private_names.CosineSawtoothTail",
+    },
     "supervised.trainer_lib": {
         "init_random_number_generators": "compat.old_functions.init_random_number_generators",
         "log": "compat.old_functions.log",

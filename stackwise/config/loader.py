@@ -10,6 +10,7 @@ from typing import Any
 
 import gin
 
+from stackwise.compat.hooks import gin_may_skip_import
 from stackwise.config import registry
 from stackwise.config.locations import LocatedReference, loaded_bindings
 from stackwise.config.registry import BindingKey
@@ -53,11 +54,11 @@ def load_config(
     registry.register_built_ins()  # So that a config needs no `import` for them.
     imports, assignments = [], []
     for statement in itertools.chain(*sources):
-        if isinstance(statement, Import):
+        if not isinstance(statement, Import):
+            assignments.append(statement)
+        elif not gin_may_skip_import(statement.module):
             _import(statement, allow_imports)  # At once, since it may tell gin where includes are.
             imports.append(statement)
-        else:
-            assignments.append(statement)
 
     keys = [_key_of(assignment) for assignment in assignments]
     bound = [key for key, _ in registry.bindings()]

@@ -14,11 +14,13 @@ import gin.config
 from gin import resource_reader
 from gin.selector_map import SelectorMap
 
-from stackwise.compat.hooks import unsupported_message
+from stackwise.compat.hooks import gin_may_skip_import, stand_in_for_gin
 from stackwise.extras import LAZY_PARTS
 
 MACRO = "gin.macro"
 CONSTANT = "gin.constant"
+_STAND_INS = "trax.unsupported"
+_GINS_OWN_IMPORT = gin.config.ParseContext.process_import
 _tables_lock = threading.RLock()
 
 
@@ -48,20 +50,24 @@ def register_lazy_parts() -> None:
         importlib.import_module(part)
 
 
-def resolve_names_in_plain_gin() -> None:
-    """Makes gin's own parser resolve an ambiguous name as `full_selector` does.
+def adapt_plain_gin() -> None:
+    """Makes gin's own parser treat ambiguous names, and what Stackwise lacks, as the loader does.
 
     Stackwise registers more than Trax did, which would make names in old configs ambiguous.
     """
     gin.config._REGISTRY.__class__ = _RankingRegistry
+    gin.config.ParseContext.process_import = _import_unless_unsupported
 
 
 class _RankingRegistry(SelectorMap):  # type: ignore[misc]
     def get_match(self, partial_selector: str, default: Any = None) -> Any:
-        matches = _best_matches(partial_selector)
-        if not matches and (problem := unsupported_message(partial_selector.rpartition(".")[2])):
-            raise NotImplementedError(problem)
+        matches = _best_matches(partial_selector) or _stand_ins(partial_selector)
         return super().get_match(matches[0] if len(matches) == 1 else partial_selector, default)
+
+
+def _import_unless_unsupported(context: Any, statement: Any) -> None:
+    if not gin_may_skip_import(statement.module):
+        _GINS_OWN_IMPORT(context, statement)
 
 
 @contextlib.contextmanager
@@ -80,17 +86,17 @@ def full_selector(name: str) -> str:
 
     `stackwise.` stands for `trax.`. An ambiguous name means the user's own configurable first,
     then a data stage (Trax registered `data.Dup` but not the layer), and gin's own last.
+    A name of Trax that Stackwise lacks means a stand-in, which fails when it is called.
     """
     if not _best_matches(name):
         register_lazy_parts()
-    matches = _best_matches(name)
+    matches = _best_matches(name) or _stand_ins(name)
     if not matches:
         last_part = name.rpartition(".")[2]
         known = {short_name(selector) for selector, _ in gin.config._REGISTRY.items()}
         advice = suggestion(last_part, known)
         advice = advice or " If it is your own, register it with gin and `import` its module."
-        problem = unsupported_message(last_part)
-        raise LookupError(problem or f"nothing called '{name}' is configurable.{advice}")
+        raise LookupError(f"nothing called '{name}' is configurable.{advice}")
     if len(matches) > 1:
         raise LookupError(f"'{name}' is ambiguous. Write {' or '.join(sorted(matches))}.")
     return matches[0]
@@ -101,6 +107,17 @@ def _best_matches(name: str) -> list[str]:
     selector = "trax" + name.removeprefix("stackwise") if name.startswith("stackwise.") else name
     matches: list[str] = gin.config._REGISTRY.matching_selectors(selector)
     return [match for match in matches if _rank(match) == min(map(_rank, matches))]
+
+
+def _stand_ins(name: str) -> list[str]:
+    """Returns the selector of a stand-in, if Trax has `name` and Stackwise does not."""
+    last_part = name.rpartition(".")[2]
+    if (stand_in := stand_in_for_gin(last_part)) is None:
+        return []
+    if (selector := f"{_STAND_INS}.{last_part}") not in gin.config._REGISTRY:
+        with gin.unlock_config():
+            gin.external_configurable(stand_in, module=_STAND_INS)
+    return [selector]
 
 
 def _rank(selector: str) -> int:

@@ -26,7 +26,7 @@ def MLP(
         flatten: Whether each example is first flattened to a vector.
         mode: Makes no difference to this model.
     """
-    if not layer_widths:
+    if len(layer_widths) == 0:
         raise ValueError("layer_widths needs at least one entry, the width of the output.")
     layers = [layer for width in layer_widths for layer in (tl.Dense(width), activation_fn())]
     if not out_activation:

@@ -40,9 +40,9 @@ class Adafactor(Optimizer):
         do_clipping: bool = True,
         do_momentum: bool = False,
         momentum_in_bfloat16: bool = False,
-        beta1: float = 0.0,
+        beta1: float | None = 0.0,
         decay_rate: float = 0.8,
-        clipping_threshold: float = 1.0,
+        clipping_threshold: float | None = 1.0,
         weight_decay_rate: float = 1e-5,
         weight_decay_n_steps: int = 0,
         epsilon1: float = 1e-16,
@@ -50,6 +50,11 @@ class Adafactor(Optimizer):
         *,
         clip_grad_norm: float | None = None,
     ) -> None:
+        # A setting of a part that is switched off may be None.
+        if beta1 is None and not do_momentum:
+            beta1 = 0.0
+        if clipping_threshold is None and not do_clipping:
+            clipping_threshold = 1.0
         super().__init__(
             learning_rate,
             clip_grad_norm,

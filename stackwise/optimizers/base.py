@@ -8,6 +8,7 @@ from stackwise import fastmath, shapes
 from stackwise.base.traits import has_code_beyond_its_traits
 from stackwise.base.variables import Variable
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.host import computed_on_host
@@ -87,7 +88,7 @@ class Optimizer:
             if value is None or isinstance(value, str) or callable(value):
                 advice = " Give a schedule to `TrainTask` as `lr_schedule=`."
                 problem = f"{name} must be a number; got {value!r}."
-                raise ValueError(problem + advice if callable(value) else problem)
+                raise ArgumentError(problem + advice if callable(value) else problem)
             self._opt_params[name] = np.asarray(value, np.float32 if type(value) is float else None)
         if clip_grad_norm is not None and clip_grad_norm <= 0:
             raise ValueError(f"clip_grad_norm must be positive or None; got {clip_grad_norm}.")

@@ -34,10 +34,14 @@ def head_size(model: Layer, loss: Layer) -> int:
 
 
 class FusedLoss(Serial):
-    """Computes `Serial(model, loss)`, with the model's last `head_size` layers in chunks."""
+    """Computes `Serial(model, loss)`, with the model's last `head_size` layers in chunks.
 
-    def __init__(self, model: Layer, loss: Layer, head_size: int) -> None:
+    A chunk has at most `chunk_size` positions. With 0, only large logits are cut, into 8 chunks.
+    """
+
+    def __init__(self, model: Layer, loss: Layer, head_size: int, chunk_size: int = 0) -> None:
         super().__init__(model, loss, name=None)
+        self._chunk_size = chunk_size
         self._body = Serial(list(model.sublayers[:-head_size]), name=None)
         self._head = Serial(list(model.sublayers[-head_size:]), name=None)
 
@@ -57,7 +61,7 @@ class FusedLoss(Serial):
         if any(np.shape(each) != x.shape[:-1] for each in targets_and_weights):
             return None
         logits = self._head.output_signature(shapes.signature(x))
-        return logits.shape if math.prod(logits.shape) >= MIN_LOGITS else None
+        return logits.shape if self._chunk_size or math.prod(logits.shape) >= MIN_LOGITS else None
 
     def _in_chunks(self, x: Array, targets: Array, weights: Array = None) -> Array:
         loss_per_position = self.sublayers[1].traits.loss_per_position
@@ -72,18 +76,19 @@ class FusedLoss(Serial):
         # for zeros, and no weight would hide that from the gradient.
         n_row_axes = len(x.shape) - 1
         arrays = (x, "edge"), (weights, "constant"), (targets, "edge")
-        chunks = (_chunked(array, n_row_axes, padding) for array, padding in arrays)
+        n_chunks = math.ceil(np.size(weights) / self._chunk_size) if self._chunk_size else _N_CHUNKS
+        chunks = (_chunked(array, n_row_axes, n_chunks, padding) for array, padding in arrays)
         total = _summed_over_chunks(loss_of_chunk, self._head.weights, *chunks)
         return ratio(total, denominator(np.sum(weights)))
 
 
-def _chunked(array: Array, n_row_axes: int, padding: str) -> Array:
+def _chunked(array: Array, n_row_axes: int, n_chunks: int, padding: str) -> Array:
     """Returns `[n_chunks, rows per chunk, ...]`. `padding` is a mode of `np.pad`."""
     n_rows = math.prod(array.shape[:n_row_axes])
     rows = np.reshape(array, (n_rows, *array.shape[n_row_axes:]))
-    rows = np.pad(rows, [(0, -n_rows % _N_CHUNKS)] + [(0, 0)] * (len(rows.shape) - 1), padding)
+    rows = np.pad(rows, [(0, -n_rows % n_chunks)] + [(0, 0)] * (len(rows.shape) - 1), padding)
     # Rows are dealt out in turn, so that each chunk has some of every device's.
-    return np.swapaxes(np.reshape(rows, (-1, _N_CHUNKS, *rows.shape[1:])), 0, 1)
+    return np.swapaxes(np.reshape(rows, (-1, n_chunks, *rows.shape[1:])), 0, 1)
 
 
 def _summed_over_chunks(f: Function, shared: Tree, *chunks: Array) -> Array:

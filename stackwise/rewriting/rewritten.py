@@ -30,13 +30,20 @@ class Rewritten:
 
     The original is not changed, and shares its other layers with `layer`. With `plainly`, where
     optimizations are off, or if there is nothing to gain, `layer` is the original. Without scans,
-    its weights and state nest like the original's.
+    its weights and state nest like the original's. `loss_chunk_size` is that of `FusedLoss`.
     """
 
-    def __init__(self, model: Layer, *, plainly: bool = False, may_scan: bool = True) -> None:
+    def __init__(
+        self,
+        model: Layer,
+        *,
+        plainly: bool = False,
+        may_scan: bool = True,
+        loss_chunk_size: int = 0,
+    ) -> None:
         self.original = self.layer = model
         if not plainly and optimizations_are_on() and fastmath.is_backend("jax"):
-            self.layer = _Rewriter(model, may_scan).rewrite()
+            self.layer = _Rewriter(model, may_scan).rewrite(loss_chunk_size)
         scans = [place.layer for place in walk(self.layer) if isinstance(place.layer, Repeated)]
         # For each variable of a scan: per entry, the original's variables that are stacked there.
         self._sources = {own: groups for scan in scans for own, groups in scan.sources.items()}
@@ -47,6 +54,11 @@ class Rewritten:
     def is_rewritten(self) -> bool:
         """Whether `layer` differs from the original."""
         return self.layer is not self.original
+
+    @property
+    def has_fused_loss(self) -> bool:
+        """Whether `layer` can run its last layers and its loss in chunks."""
+        return isinstance(self.layer, FusedLoss)
 
     @property
     def has_scans(self) -> bool:
@@ -117,12 +129,12 @@ class _Rewriter:
             network, loss = model.sublayers
             self._head_size = 0 if id(network) in self._shared else head_size(network, loss)
 
-    def rewrite(self) -> Layer:
+    def rewrite(self, loss_chunk_size: int) -> Layer:
         """Returns the model with scans and a fused loss, or the model itself."""
         result = copy_tree(self._model, self._with_scans)
         if self._head_size:
             network, loss = result.sublayers
-            return FusedLoss(network, loss, self._head_size)
+            return FusedLoss(network, loss, self._head_size, loss_chunk_size)
         return result
 
     def _with_scans(self, layer: Layer, copy: Copier) -> Layer:

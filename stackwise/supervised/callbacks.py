@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from typing import TYPE_CHECKING
 
+from stackwise.checkpoints.formats import find_checkpoint
 from stackwise.config import configurable
 from stackwise.data import run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.decoding.text import sample_text
+from stackwise.fastmath.types import Tree
 from stackwise.runs.history import full_metric_name, history_key
+from stackwise.runs.retention import best_basename
+from stackwise.storage import as_path
 
 if TYPE_CHECKING:
     from stackwise.supervised.training import Loop
@@ -71,6 +76,9 @@ class EarlyStopping(TrainingStepCallback):
         patience: The number of evaluations to wait.
         min_delta: An improvement must be greater than this.
         higher_is_better: Needed unless the name tells, as those of losses and accuracies do.
+        restore_best: Whether `Loop.run` ends by giving the model the weights and state that had the
+            best evaluation. With an `output_dir` they are kept in `lowest_<metric>.safetensors` or
+            `highest_<metric>.safetensors`, and the checkpoint `model` stays that of the last step.
     """
 
     def __init__(
@@ -81,6 +89,7 @@ class EarlyStopping(TrainingStepCallback):
         patience: int = 3,
         min_delta: float = 0.0,
         higher_is_better: bool | None = None,
+        restore_best: bool = False,
     ) -> None:
         super().__init__(loop)
         if patience < 1:
@@ -90,6 +99,9 @@ class EarlyStopping(TrainingStepCallback):
         if higher_is_better is None:
             higher_is_better = _is_better_when_higher(metric)
         self._sign = -1 if higher_is_better else 1
+        self._restores_best = restore_best
+        self._basename = best_basename("highest" if higher_is_better else "lowest", metric)
+        self._best: tuple[Tree, Tree] | None = None  # Weights and state, in a loop with no folder.
 
     def on_evaluation(self, step: int, metrics: dict[str, float]) -> None:
         if not self.loop.history.get(*history_key(self._metric)):
@@ -97,8 +109,35 @@ class EarlyStopping(TrainingStepCallback):
                 f"EarlyStopping.metric is {self._metric}, which is not measured. Choose from "
                 f"{', '.join(metrics)}."
             )
+        if self._restores_best and step == self._best_step():
+            if self.loop.output_dir is None:
+                self._best = self.loop.eval_model.weights, self.loop.eval_model.state
+            else:
+                self.loop.save_checkpoint(self._basename)
         if reason := self.reason_to_stop():
             self.loop.stop(reason)
+
+    def on_run_end(self, step: int) -> None:
+        if not self._restores_best or (best_step := self._best_step()) is None:
+            return
+        folder = self.loop.output_dir
+        if self._best is not None:
+            self.loop.update_weights_and_state(*self._best)
+        elif folder is not None and (path := find_checkpoint(as_path(folder), self._basename)):
+            self.loop.update_weights_and_state(*self.loop.model.init_from_file(path, averaged=True))
+        else:
+            warnings.warn(
+                f"The best weights, those of step {best_step}, are from before restore_best was "
+                "set, and were not kept. The model has the last ones.",
+                stacklevel=2,
+            )
+            return
+        self.loop.say(f"The model has the weights of step {best_step} again, the best.")
+
+    def _best_step(self) -> int | None:
+        values = self.loop.history.get(*history_key(self._metric))
+        ranked = [(self._sign * value, step) for step, value in values if not math.isnan(value)]
+        return min(ranked)[1] if ranked else None
 
     def reason_to_stop(self) -> str | None:
         """Says why the run should end, if its history gives a reason."""

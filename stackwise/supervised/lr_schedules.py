@@ -28,25 +28,54 @@ Schedule: TypeAlias = Callable[[int], float]
 _MODULE = "trax.supervised.lr_schedules"
 
 
+class BodyAndTail:
+    """A schedule that rises linearly to `body_value`, holds it, and may then follow `tail_fn`.
+
+    The rise ends at step `body_start`, by default `tail_start`. From `tail_start` on, the rate is
+    `tail_fn(step, tail_start, body_value)`. Programs for Trax read the attributes by these names.
+    """
+
+    def __init__(
+        self,
+        body_value: float,
+        body_start: int | None = None,
+        tail_start: int | None = None,
+        tail_fn: Callable[[int, int, float], float] | None = None,
+    ) -> None:
+        if (body_start := tail_start if body_start is None else body_start) is None:
+            raise ValueError("The schedule needs body_start, tail_start or both.")
+        if tail_start is not None and tail_fn is None:
+            raise ValueError("tail_start needs a tail_fn.")
+        self._body_value, self._body_start = body_value, body_start
+        self._tail_start, self._tail_fn = tail_start, tail_fn
+
+    def __call__(self, step: int) -> float:
+        if step < self._body_start:
+            return self._body_value * (step / self._body_start)
+        if self._tail_fn is None or self._tail_start is None or step < self._tail_start:
+            return self._body_value
+        return self._tail_fn(step, self._tail_start, self._body_value)
+
+
 @configurable(_MODULE)
 def constant(value: float) -> Schedule:
     """Gives `value` from step 1 on."""
     _require_at_least(0, value=value)
-    return lambda step: value if step >= 1 else 0.0
+    return BodyAndTail(value, body_start=1)
 
 
 @configurable(_MODULE)
 def warmup(n_warmup_steps: int, max_value: float) -> Schedule:
     """Gives `max_value * min(1, step / (n_warmup_steps + 1))`."""
     _require_at_least(0, n_warmup_steps=n_warmup_steps, max_value=max_value)
-    return lambda step: max_value * min(1.0, step / (n_warmup_steps + 1))
+    return BodyAndTail(max_value, body_start=n_warmup_steps + 1)
 
 
 @configurable(_MODULE)
 def warmup_and_rsqrt_decay(n_warmup_steps: int, max_value: float) -> Schedule:
     """Like `warmup`, and then gives `max_value * sqrt((n_warmup_steps + 1) / step)`."""
-    rise, peak_step = warmup(n_warmup_steps, max_value), n_warmup_steps + 1
-    return lambda step: rise(step) * math.sqrt(peak_step / max(step, peak_step))
+    _require_at_least(0, n_warmup_steps=n_warmup_steps, max_value=max_value)
+    return BodyAndTail(max_value, tail_start=n_warmup_steps + 1, tail_fn=_rsqrt_decay)
 
 
 @configurable(_MODULE)
@@ -112,15 +141,14 @@ def multifactor(
 
     A `warmup_steps` of 0 means no warm-up.
     """
-    _require_at_least(0, constant=constant, warmup_steps=warmup_steps, minimum=minimum)
-    _require_at_least(1, steps_per_decay=steps_per_decay, steps_per_cycle=steps_per_cycle)
-    peak_step = max(warmup_steps, 1)
     known: dict[str, Schedule] = {
         "constant": lambda step: constant,
         "two_constants": lambda step: constant if step < second_constant_step else second_constant,
         "linear_warmup": lambda step: step / warmup_steps if step < warmup_steps else 1.0,
-        "rsqrt_decay": lambda step: 1 / math.sqrt(max(step, peak_step)),
-        "rsqrt_normalized_decay": lambda step: math.sqrt(peak_step / max(step, peak_step)),
+        "rsqrt_decay": lambda step: 1 / math.sqrt(max(step, warmup_steps, 1)),
+        "rsqrt_normalized_decay": lambda step: math.sqrt(
+            max(warmup_steps, 1) / max(step, warmup_steps, 1)
+        ),
         "decay_every": lambda step: decay_factor ** (step // steps_per_decay),
         "cosine_decay": lambda step: _half_cosine(
             max(0, step - warmup_steps) % steps_per_cycle / steps_per_cycle
@@ -131,6 +159,15 @@ def multifactor(
         if name not in known:
             advice = suggestion(name, known) or f" Join any of these by '*': {', '.join(known)}."
             raise ValueError(f"factors has the unknown factor '{name}'.{advice}")
+    # Only what the named factors read has to make sense.
+    if {"constant", "two_constants"}.intersection(names):
+        _require_at_least(0, constant=constant)
+    if set(names) - {"constant", "two_constants", "decay_every"}:
+        _require_at_least(0, warmup_steps=warmup_steps)
+    if "decay_every" in names:
+        _require_at_least(1, steps_per_decay=steps_per_decay)
+    if "cosine_decay" in names:
+        _require_at_least(1, steps_per_cycle=steps_per_cycle)
     return lambda step: max(minimum, math.prod(known[name](step) for name in names))
 
 
@@ -157,6 +194,10 @@ def scaled_by_batch_size(
     """Gives `schedule(step) * batch_size / base_batch_size`, for the batch of all devices."""
     _require_at_least(1, batch_size=batch_size, base_batch_size=base_batch_size)
     return lambda step: schedule(step) * batch_size / base_batch_size
+
+
+def _rsqrt_decay(step: int, peak_step: int, max_value: float) -> float:
+    return max_value * math.sqrt(peak_step / step)
 
 
 def _half_cosine(progress: float) -> float:

@@ -138,9 +138,10 @@ def train(
         checkpoint_highest: Keeps the checkpoint with the highest value of this metric.
         checkpoint_lowest: Keeps the checkpoint with the lowest value of this metric.
         use_loop: If false, a `Trainer` does the work, and the result is its `state`. The options
-            from `adasum` on, apart from `init_checkpoint`, then have to be left out.
-        loss_chunk_size: Must be 0.
-        use_memory_efficient_trainer: Must be false.
+            from `adasum` on, apart from `init_checkpoint`, then have to be left out, and
+            `loss_chunk_size` has no effect.
+        loss_chunk_size: As for `Loop`.
+        use_memory_efficient_trainer: As for `Loop`.
         adasum: Must be false.
         init_checkpoint: A checkpoint whose weights a new run starts from.
         callbacks: As for `Loop`.

@@ -18,6 +18,7 @@ from stackwise.data.streams.positions import (
     mapped,
     run_stateful,
 )
+from stackwise.layers.validation import require_size
 
 
 def pad_to_max_dims(
@@ -66,9 +67,7 @@ def _stack(
 
 def batch(generator: Stream, batch_size: int) -> Iterator[Example]:
     """Stacks every `batch_size` examples, padding them with zeros. Leftovers are dropped."""
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
-    return mapped(_stack, grouped(generator, batch_size))
+    return mapped(_stack, grouped(generator, require_size("batch_size", batch_size)))
 
 
 @configurable("trax.data")

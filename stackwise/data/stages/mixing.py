@@ -13,6 +13,7 @@ from stackwise.data.streams.positions import (
     Stream,
     has_position,
 )
+from stackwise.errors import ArgumentError
 
 
 def Parallel(
@@ -76,7 +77,7 @@ def Parallel(
 def _quotas(counters: list[int], n_sources: int, reweight_by_minimum: bool) -> dict[int, int]:
     """Returns the examples per round of each source that gives any, by the source's index."""
     if len(counters) != n_sources or not any(counters) or min(counters) < 0:
-        raise ValueError(
+        raise ArgumentError(
             f"Parallel needs sources, and a positive counter for each; got {n_sources} "
             f"source(s) and the counters {counters}."
         )

@@ -181,9 +181,13 @@ def _local_file(file: FileName | None, folder: FileName | None, parameter: str) 
         )
     path = Path(name).expanduser()
     if not path.is_file():
-        raise FileNotFoundError(
+        raise _MissingVocabulary(
             f"There is no file {path.absolute()}. Stackwise downloads no vocabularies: copy one of "
             "Trax's from gs://trax-ml/vocabs/ and give its folder as vocab_dir, or make your own "
             "with `data.build_subword_vocab`."
         )
     return path
+
+
+class _MissingVocabulary(FileNotFoundError, ValueError):
+    """Trax raises a `ValueError` for a vocabulary that is not there."""

@@ -62,7 +62,8 @@ class PositionalEncoding(Layer):
         dropout_broadcast_dims: The axes along which that dropout is the same.
         use_bfloat16: Whether the table is stored in bfloat16.
         start_from_zero_prob: The share of training calls that start at position 0.
-        max_offset_to_add: The other calls start at a random position below this.
+        max_offset_to_add: The other calls start at a random position below this, or at the latest
+            one that leaves room for the sequence.
         d_feature: If given, the table has this depth, and the weights are `(table, projection)`.
         mode: 'train', 'eval' or 'predict'.
     """
@@ -83,7 +84,7 @@ class PositionalEncoding(Layer):
         super().__init__()
         self._max_len = require_size("max_len", max_len)
         self._dropout = require_dropout_rate("dropout", dropout)
-        self._dropout_shared_axes = tuple(dropout_broadcast_dims)
+        self._dropout_shared_axes = tuple(dropout_broadcast_dims or ())
         self._dtype = ml_dtypes.bfloat16 if use_bfloat16 else numpy.float32
         self._start_from_zero_prob = start_from_zero_prob
         self._max_offset = max_offset_to_add if start_from_zero_prob < 1 else 0
@@ -98,13 +99,12 @@ class PositionalEncoding(Layer):
         require_sequences(x)  # The table would broadcast against the wrong axes.
         length = x.shape[1]
         problem = f"The sequence goes beyond max_len={len(table)} positions. Raise max_len."
-        start = latest_start = 0  # The limit is checked for the latest start that could be drawn.
-        if self.mode == "predict":
-            start = latest_start = advance_position(self, length)
-        elif self.mode == "train" and self._max_offset:
-            key, latest_start = random.fold_in(self.rng, 1), self._max_offset - 1
+        start = advance_position(self, length) if self.mode == "predict" else 0
+        x = enforce_limit(start, len(table) - length, x, problem)
+        if self.mode == "train" and self._max_offset:
+            key = random.fold_in(self.rng, 1)
             start = random_start(self._max_offset, self._start_from_zero_prob, key)
-        x = enforce_limit(latest_start, len(table) - length, x, problem)
+            start = np.minimum(start, len(table) - length)
 
         vectors = fastmath.dynamic_slice_in_dim(table, start, length)[None]
         if projection is not None:

@@ -30,14 +30,17 @@ class Dropout(Layer):
         self, rate: float = 0.0, shared_axes: Sequence[int] | None = None, mode: Mode = "train"
     ) -> None:
         super().__init__()
-        self._rate = require_dropout_rate("rate", rate)
+        is_unused_one = mode != "train" and rate == 1  # Then `forward` refuses it in train mode.
+        self._rate = rate if is_unused_one else require_dropout_rate("rate", rate)
         self._shared_axes = tuple(shared_axes or ())
         self.mode = checked_mode(mode)
 
     def forward(self, x: Array) -> Array:
         if self.mode != "train" or self._rate == 0:
             return x
-        return kernels.dropout(x, self._rate, self.rng, self._shared_axes)
+        return kernels.dropout(
+            x, require_dropout_rate("rate", self._rate), self.rng, self._shared_axes
+        )
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         self.state = np.asarray(self._rate, np.float32)

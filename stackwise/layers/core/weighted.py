@@ -49,7 +49,7 @@ class Dense(Layer):
         use_bfloat16: bool = False,
     ) -> None:
         super().__init__(name=f"Dense_{n_units}")
-        self._n_units = require_size("n_units", n_units)
+        self._n_units = require_size("n_units", n_units, may_wait=True)
         self._kernel_initializer = kernel_initializer
         self._bias_initializer = bias_initializer
         self._use_bias = use_bias
@@ -71,7 +71,7 @@ class Dense(Layer):
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         w_key, b_key = random.split(self.rng)
-        shape = (input_signature.shape[-1], self._n_units)
+        shape = (input_signature.shape[-1], require_size("n_units", self._n_units))
         w = draw(self._kernel_initializer, shape, w_key, self._use_bfloat16)
         if self._use_bias:
             self.weights = (w, draw(self._bias_initializer, shape[1:], b_key, self._use_bfloat16))
@@ -97,7 +97,7 @@ class Embedding(Layer):
         kernel_initializer: Initializer = _DEFAULT_TABLE,
     ) -> None:
         super().__init__(name=f"Embedding_{vocab_size}_{d_feature}")
-        self._shape = (require_size("vocab_size", vocab_size), require_size("d_feature", d_feature))
+        self._shape = _table_shape(vocab_size, d_feature, may_wait=True)
         self._use_bfloat16 = use_bfloat16
         self._kernel_initializer = kernel_initializer
 
@@ -127,7 +127,15 @@ class Embedding(Layer):
         problems.add({warning: (ids < 0) | (ids >= n_ids)})
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        self.weights = draw(self._kernel_initializer, self._shape, self.rng, self._use_bfloat16)
+        shape = _table_shape(*self._shape)
+        self.weights = draw(self._kernel_initializer, shape, self.rng, self._use_bfloat16)
+
+
+def _table_shape(vocab_size: int, d_feature: int, *, may_wait: bool = False) -> tuple[int, int]:
+    return (
+        require_size("vocab_size", vocab_size, may_wait=may_wait),
+        require_size("d_feature", d_feature, may_wait=may_wait),
+    )
 
 
 @configurable("trax.layers")

@@ -2,7 +2,6 @@
 
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 
-__all__ = [
-]
+__all__ = []
 
 _serve_old_names(__name__)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -11,6 +12,7 @@ from stackwise.base.compiled import problems
 from stackwise.base.stack import as_items, inputs_from_stack, outputs_onto_stack
 from stackwise.base.variables import Variable
 from stackwise.distributed.layout import Layout, Placement
+from stackwise.errors import OptimizationWarning
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.backends.jax.sharding import stacked_sharding
@@ -28,6 +30,11 @@ from stackwise.rewriting import Rewritten, Slices, sliced, unsliced
 Metrics = dict[str, Tree]
 PROBLEMS = "problems"
 _USUAL_METRICS = ("gradients_l2", "loss", PROBLEMS, "weights_l2")
+_CANNOT_CHUNK = (
+    "loss_chunk_size has no effect, so the logits exist all at once. It needs a cross-entropy "
+    "loss, a `Serial` model that ends in a `Dense` or a `Dense` and a `LogSoftmax`, and "
+    "optimizations that are on."
+)
 
 
 class TrainState(NamedTuple):
@@ -58,6 +65,7 @@ class StepOptions:
     skips_non_finite: bool
     on_trace: Callable[[Tree], None]  # Gets the batch whenever the step is traced.
     augmentation: Layer | None = None
+    loss_chunk_size: int = 0
 
 
 class CompiledStep:
@@ -73,7 +81,12 @@ class CompiledStep:
     def __init__(self, options: StepOptions, *, plainly: bool = False) -> None:
         self.options = options
         may_scan = options.optimizer.traits.is_per_array
-        self._model = Rewritten(options.model, plainly=plainly, may_scan=may_scan)
+        chunk_size = options.loss_chunk_size
+        self._model = Rewritten(
+            options.model, plainly=plainly, may_scan=may_scan, loss_chunk_size=chunk_size
+        )
+        if chunk_size and not self._model.has_fused_loss:
+            warnings.warn(_CANNOT_CHUNK, OptimizationWarning, stacklevel=2)
         # For each array, its index among the original's; for a stacked one, a vector of those.
         self._origins = self._model.weight_origins()
         flags = options.trainable.flags

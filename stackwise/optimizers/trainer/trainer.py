@@ -21,6 +21,7 @@ from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import Accelerate
 from stackwise.layers.metrics.auxiliary import refuse_losses_without_gradients
+from stackwise.layers.validation import require_size
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.trainer.diagnosis import first_culprit
@@ -69,6 +70,7 @@ class Trainer:
         layout: In place of `n_devices`, the devices and the sharding of a `Loop`.
         say: Gets a line of text for each compilation, and on how processes share batches.
         augmentation: Changes each batch inside the step; see `TrainTask`.
+        loss_chunk_size: The most positions whose logits exist at once; see `Loop`.
     """
 
     def __init__(
@@ -83,9 +85,14 @@ class Trainer:
         layout: Layout | None = None,
         say: Callable[[str], None] = lambda line: None,
         augmentation: Layer | None = None,
+        loss_chunk_size: int = 0,
     ) -> None:
+        if loss_chunk_size:
+            require_size("loss_chunk_size", loss_chunk_size)
         if adasum:
-            raise NotImplementedError("adasum is not supported. Leave it out.")
+            raise NotImplementedError(
+                "Trax's adasum is not supported. Leave it out, to average the gradients."
+            )
         self._model, self._optimizer, self._say = model_with_loss, as_optimizer(optimizer), say
         refuse_losses_without_gradients(model_with_loss)
         self._accelerated = Accelerate(model_with_loss)
@@ -107,6 +114,7 @@ class Trainer:
             skip_non_finite,
             self._on_trace,
             augmentation,
+            loss_chunk_size,
         )
         if self._optimizer.slots is None:
             self._optimizer.slots = _new_slots(options)

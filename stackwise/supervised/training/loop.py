@@ -14,6 +14,7 @@ from stackwise.base import Layer, saving
 from stackwise.base.initialising import undoing_init_on_error
 from stackwise.checkpoints import formats
 from stackwise.checkpoints.pinned import Base
+from stackwise.compat.hooks import explain_missing_members
 from stackwise.config.keywords import old_keywords
 from stackwise.distributed import processes
 from stackwise.distributed.layout import Sharding
@@ -76,8 +77,10 @@ class Loop:
         n_devices: How many devices divide each batch. By default all, or as many as divide it.
         random_seed: Decides the initial weights and every random key, and also seeds Python's and
             NumPy's global generators. By default it is drawn from Python's.
-        loss_chunk_size: Must be 0.
-        use_memory_efficient_trainer: Must be false.
+        loss_chunk_size: A training step runs the model's last `Dense` and the loss on at most this
+            many positions at a time. With 0, it cuts only large logits, into 8 chunks.
+        use_memory_efficient_trainer: Makes no difference: reversible layers never keep their
+            activations. To divide the weights among devices, use `sharding`.
         adasum: Must be false.
         callbacks: Instances of `TrainingStepCallback`, or functions from this loop to one.
         precision: With 'bfloat16', training and evaluation multiply matrices in 16 bits.
@@ -116,14 +119,10 @@ class Loop:
         parallelism: Parallelism = "auto",
         on_non_finite: OnNonFinite = "stop",
     ) -> None:
-        if loss_chunk_size or use_memory_efficient_trainer or adasum:
-            raise NotImplementedError(
-                "loss_chunk_size, use_memory_efficient_trainer and adasum are not supported. "
-                "Leave them out."
-            )
         if on_non_finite not in (choices := get_args(OnNonFinite)):
             raise ValueError(f"on_non_finite must be one of {choices}; got {on_non_finite!r}.")
         self._model, self._precision, self._on_non_finite = model, precision, on_non_finite
+        self._loss_chunk_size, self._adasum = loss_chunk_size, adasum
         self._tasks, self._eval_tasks = _as_list(tasks), _as_list(eval_tasks)
         if not self._tasks:
             raise ValueError("Loop needs at least one TrainTask.")
@@ -494,11 +493,13 @@ class Loop:
         return Trainer(
             WithLoss(self._model, task.loss_layer),
             task.optimizer,
+            adasum=self._adasum,
             precision=self._precision,
             skip_non_finite=self._on_non_finite != "stop",
             layout=self._layout,
             say=self._display.say,
             augmentation=task.augmentation,
+            loss_chunk_size=self._loss_chunk_size,
         )
 
     def _make_evaluator(self, task: EvalTask, index: int) -> Evaluator:
@@ -521,6 +522,9 @@ class Loop:
             return callback(self)
         callback.loop = self
         return callback
+
+
+explain_missing_members(Loop)
 
 
 def _key(seed: int, *purpose: int) -> Key:

@@ -1,6 +1,6 @@
 """What to train on, and what to measure."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from stackwise.base import Layer
@@ -75,7 +75,8 @@ class TrainTask(_Task):
             in a list, in a loader that takes `set_epoch`, or in an iterator that has `get_state`
             and `set_state`.
         loss_layer: Maps the model's outputs and the rest of the batch to a scalar.
-        optimizer: Updates the weights. It may be an optax transformation.
+        optimizer: Updates the weights. It may be an optax transformation, or a function without
+            arguments that makes an optimizer, as Trax's memory-efficient trainer wanted.
         lr_schedule: Maps the step to a learning rate, in place of the optimizer's own.
         n_steps_per_checkpoint: How often `Loop` evaluates and saves, unless it is told otherwise.
         n_steps_per_permanent_checkpoint: How often it saves a checkpoint that is never replaced.
@@ -94,7 +95,7 @@ class TrainTask(_Task):
         self,
         labeled_data: Iterable[Tree],
         loss_layer: Layer,
-        optimizer: AnyOptimizer,
+        optimizer: AnyOptimizer | Callable[[], Optimizer],
         lr_schedule: Schedule | None = None,
         n_steps_per_checkpoint: int = 100,
         n_steps_per_permanent_checkpoint: int | None = None,
@@ -107,7 +108,7 @@ class TrainTask(_Task):
         _require_instance("loss_layer", loss_layer, Layer, "tl.CrossEntropyLoss()")
         if augmentation is not None:
             _require_instance("augmentation", augmentation, Layer, "tl.MixUp()")
-        optimizer = as_optimizer(optimizer)
+        optimizer = as_optimizer(optimizer() if callable(optimizer) else optimizer)
         if lr_schedule is not None and not callable(lr_schedule):
             raise TypeError(f"lr_schedule must be a function, such as `constant({lr_schedule})`.")
         super().__init__(labeled_data, sample_batch, export_prefix)
@@ -184,7 +185,7 @@ class EvalTask(_Task):
         self._metrics: list[Layer] = [metrics] if isinstance(metrics, Layer) else list(metrics)
         for metric in self._metrics:
             _require_instance("Each of the metrics", metric, Layer, "tl.Accuracy()")
-        names = [metric.name for metric in self._metrics] if metric_names is None else metric_names
+        names = metric_names or [metric.name for metric in self._metrics]
         if len(names) != len(self._metrics):
             raise ValueError(
                 f"There are {len(names)} metric_names for {len(self._metrics)} metrics."
