@@ -10,7 +10,11 @@ import pytest
 
 from stackwise import fastmath, process
 
-collect_ignore = ["stackwise/fastmath/backends/tensorflow"]  # It needs an extra.
+collect_ignore = [  # These need extras.
+    "stackwise/fastmath/backends/tensorflow",
+    "stackwise/interop/as_keras.py",
+    "tests/interop/keras_program.py",
+]
 
 
 @pytest.fixture(autouse=True)

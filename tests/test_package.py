@@ -11,6 +11,7 @@ import stackwise
 MODULES = [module.name for module in pkgutil.walk_packages(stackwise.__path__, "stackwise.")]
 # TensorFlow prints as it loads, and may be absent.
 MODULES = [name for name in MODULES if ".backends.tensorflow." not in name]
+MODULES.remove("stackwise.interop.as_keras")  # Keras loads it too.
 
 
 def test_importing_layers_is_silent_and_touches_no_backend():

@@ -1,5 +1,6 @@
 """Wraps a layer for Keras 3. Importing this file imports Keras."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,9 @@ from stackwise.base import Layer
 from stackwise.base.initialising import init_missing
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_stack
+from stackwise.errors import LayerError
 from stackwise.extras import import_extra
-from stackwise.fastmath.types import Key, Tree
+from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.optimizers.arrays import WeightArrays
 
 if TYPE_CHECKING:
@@ -35,7 +37,8 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
 
     Args:
         trax_layer: The layer. What has no weights yet is initialised from the inputs' shapes.
-        batch_size: Stands in for a first axis of unknown length.
+        batch_size: Stands in for a first axis of unknown length. In a graph of TensorFlow's, inputs
+            of unknown shape make the layer run eagerly, which is slower and cannot be exported.
         initializer_rng: The key for the initial weights; by default that of seed 0.
         rng: The key of the first call; by default that of seed 0.
         rng_updater: Maps each call's key to the next one's; by default by a split.
@@ -63,11 +66,12 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
         self._initializer_rng, self._first_rng = _key_or_0(initializer_rng), _key_or_0(rng)
         self._rng_updater = rng_updater or _next_key
         self._input_dtypes: list[str] = []
+        self.supports_jit = keras.backend.backend() == "jax" or batch_size is not None
 
     def __call__(self, inputs: Tree, *args: Any, **kwargs: Any) -> Tree:
         if not self.built:  # Keras tells `build` only the shapes.
             leaves = keras.tree.flatten(inputs)
-            self._input_dtypes = [keras.backend.standardize_dtype(x.dtype) for x in leaves]
+            self._input_dtypes = [_dtype_of(x) for x in leaves]
         return super().__call__(inputs, *args, **kwargs)
 
     def build(self, input_shape: Tree) -> None:
@@ -90,14 +94,19 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
         layer = self._layer
         if training is False and _is_in_train_mode(layer):
             layer = layer.with_mode("eval")
-        with fastmath.use_backend(_BACKENDS[keras.backend.backend()]):
-            weights = _nested(self._weights, like=layer.weights)
-            state = _nested(self._state, like=layer.state)
-            rng = fastmath.numpy.asarray(self._rng.value)
-            inputs = fastmath.nested_map(self._with_batch_size, inputs)
-            outputs, state = layer.pure_fn(inputs, weights, state, rng)
-            self._rng.assign(self._rng_updater(rng))
-        for variable, value in zip(self._state, fastmath.tree_leaves(state), strict=True):
+        inputs = fastmath.nested_map(self._with_batch_size, inputs)
+        variables = [*self._weights, *self._state, self._rng]
+        arrays = [*fastmath.tree_leaves(inputs), *(x.value for x in variables)]
+        run = functools.partial(_run, layer, inputs, self._rng_updater)
+        outputs = self.compute_output_spec(inputs)
+        if any(None in x.shape for x in fastmath.tree_leaves(inputs)):
+            results = _eagerly(
+                run, arrays, [*fastmath.tree_leaves(outputs), *self._state, self._rng]
+            )
+        else:
+            results = run(*arrays)
+        outputs, new_values = fastmath.tree_unflatten(results, outputs)
+        for variable, value in zip([*self._state, self._rng], new_values, strict=True):
             variable.assign(value)
         return outputs
 
@@ -106,7 +115,7 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
 
         def outputs_with(unknown: int) -> Tree:
             signature = fastmath.nested_map(
-                lambda x: self._stand_in(x.shape, x.dtype, unknown), inputs
+                lambda x: self._stand_in(x.shape, _dtype_of(x), unknown), inputs
             )
             with fastmath.use_backend("jax"):
                 return self._layer.output_signature(signature)
@@ -158,7 +167,27 @@ def _is_in_train_mode(layer: Layer) -> bool:
     return any(getattr(place.layer, "mode", None) == "train" for place in walk(layer))
 
 
-def _nested(variables: Sequence[Any], like: Tree) -> Tree:
-    return fastmath.tree_unflatten(
-        [fastmath.numpy.asarray(x.value) for x in variables], like, [None]
-    )[0]
+def _dtype_of(x: Tree) -> str:
+    return str(keras.backend.standardize_dtype(x.dtype))
+
+
+def _run(layer: Layer, like: Tree, next_key: Callable[[Key], Key], *arrays: Array) -> list[Array]:
+    """Maps the flat inputs, weights, state and key to the flat outputs, new state and next key."""
+    with fastmath.use_backend(_BACKENDS[keras.backend.backend()]):
+        leaves = [fastmath.numpy.asarray(x) for x in arrays]
+        nesting = (like, layer.weights, layer.state)
+        (inputs, weights, state), (rng,) = fastmath.tree_unflatten(leaves, nesting, [None])
+        try:
+            results = layer.pure_fn(inputs, weights, state, rng)
+        except LayerError as error:
+            error.args = (error.message,)  # Keras shows only this.
+            raise
+        return fastmath.tree_leaves((results, next_key(rng)))
+
+
+def _eagerly(run: Callable[..., list[Array]], arrays: list[Array], like: list[Tree]) -> Tree:
+    """Calls `run` from a graph of TensorFlow's, since layers need to know their inputs' shapes."""
+    tf = import_extra("tensorflow", "tensorflow")
+    arrays = [tf.convert_to_tensor(x) for x in arrays]  # Gradients reach only tensors.
+    results = tf.py_function(run, arrays, [x.dtype for x in like])
+    return [tf.ensure_shape(y, x.shape) for y, x in zip(results, like, strict=True)]

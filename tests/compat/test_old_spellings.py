@@ -14,7 +14,8 @@ from stackwise import config, fastmath, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.checkpoints import CheckpointError
 from stackwise.compat import lookup, spellings
-from stackwise.supervised import EvalTask, Loop, TrainTask, trainer_lib, training
+from stackwise.config.writing import bindings_text
+from stackwise.supervised import EvalTask, Loop, TrainTask, lr_schedules, trainer_lib, training
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -118,8 +119,9 @@ def test_what_is_missing_says_so(code):
 UNSUPPORTED = """
 import t5.data.preprocessors
 import trax.rl.task
+t5.data.preprocessors.denoise.noise_density = 0.15
 RLTask.env = 'CartPole-v0'
-t5.data.preprocessors.split_tokens.max_tokens_per_segment = @preprocessors.random_spans_tokens_length()
+split_tokens.max_tokens_per_segment = @preprocessors.random_spans_tokens_length()
 other/make_inputs.train_stream = @trax.data.CreateMathQAInputs()
 CreateMathQAInputs.train = False
 """

@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_trees_close
 from numpy.testing import assert_allclose
 
-from stackwise import fastmath, optimizers, shapes
+from stackwise import fastmath, models, optimizers, shapes
 from stackwise import layers as tl
 from stackwise.errors import OptimizationWarning
 from stackwise.rewriting import Rewritten, fused_loss, repeats
@@ -261,6 +261,38 @@ def test_fusing_the_loss_saves_most_of_the_memory_of_the_logits():
     fused = temporary_bytes()
     fastmath.set_optimizations(False)
     assert fused < temporary_bytes() / 4
+
+
+@pytest.mark.parametrize("chunk_size", [1, 5, 100])
+def test_any_loss_chunk_size_trains_alike(chunk_size, monkeypatch):
+    def weights(optimizer, **options):
+        task = TrainTask([BATCH], tl.WeightedCategoryCrossEntropy(), optimizer)
+        loop = Loop(tl.Serial(tl.Dense(4), tl.Dense(5)), task, random_seed=0, **options)
+        loop.run(2)
+        return loop.model.weights
+
+    monkeypatch.setattr(fused_loss, "MIN_LOGITS", 10**9)
+    options = {"use_memory_efficient_trainer": True, "loss_chunk_size": chunk_size}
+    chunked = weights(optimizers.SGD, **options)
+    assert_trees_close(chunked, weights(optimizers.SGD()), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.full_compilation
+def test_loss_chunk_size_bounds_the_memory_of_a_reformers_logits():
+    ids, n_ids = np.ones((8, 64), np.int32), 4096
+    model = models.ReformerLM(n_ids, 4, 4, 2, 2, n_layers=0, n_heads=2, max_len=64)
+    joined = tl.Serial(model, tl.CategoryCrossEntropy())
+    weights, state = joined.init(shapes.signature((ids, ids)))
+    rewritten = Rewritten(joined, loss_chunk_size=8)
+    gradients = jax.grad(lambda w: rewritten.pure_fn((ids, ids), w, state, joined.rng)[0])
+    memory = jax.jit(gradients).lower(weights).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * ids.size * n_ids / 10
+
+
+def test_a_loss_that_cannot_be_chunked_gets_a_warning():
+    task = TrainTask([(X, X, np.ones_like(X))], tl.L2Loss(), optimizers.SGD())
+    with pytest.warns(OptimizationWarning, match="loss_chunk_size has no effect"):
+        Loop(tl.Serial(tl.Relu(), tl.Dense(4)), task, loss_chunk_size=2)
 
 
 def test_remat_changes_nothing_but_what_is_stored():
