@@ -38,7 +38,7 @@ class InitProgress:
         self.done: set[Variable] = set()
         # Moves one layer's new weights to their devices, so that the model is never whole on one.
         self.place: Callable[[Variable, Tree], Tree] | None = None
-        self.needs_only_shapes = False  # Since a checkpoint will replace all that it makes.
+        self.needs_only_shapes = False  # Since all that it makes will be replaced or dropped.
 
 
 class Binding:

@@ -38,12 +38,18 @@ def _init_under_way() -> Binding | None:
 
 @contextlib.contextmanager
 def initialising(
-    layer: Layer, rng: Key | None = None, *, keep_weights: bool = False, store: bool = True
+    layer: Layer,
+    rng: Key | None = None,
+    *,
+    keep_weights: bool = False,
+    store: bool = True,
+    only_shapes: bool = False,
 ) -> Iterator[Binding]:
     """Opens a binding that collects new weights and state, and stores them if all goes well.
 
     Nothing is stored from under a transformation, whose values are not valid outside it.
     With `keep_weights`, layers that have weights or state already are left as they are.
+    With `only_shapes`, the caller reads no values, so layers need not draw or fetch them.
     """
     enclosing = _init_under_way() if store else None
     if enclosing and rng is None:
@@ -51,6 +57,7 @@ def initialising(
         return
     with Binding(layer, rng) as binding:
         progress = (enclosing and enclosing.init) or InitProgress(keep_weights, SignatureMemo())
+        progress.needs_only_shapes |= only_shapes
         binding.init = progress
         yield binding
     if store and binding.trace == (binding.outer.trace if binding.outer else None):
@@ -121,9 +128,15 @@ def _values_to_keep(layer: Layer) -> dict[Variable, Tree]:
 
 
 def needs_only_shapes() -> bool:
-    """Tells whether the weights of the `init` under way will all be replaced."""
+    """Tells whether the weights of the `init` under way will all be replaced or dropped."""
     binding = current_binding()
     return bool(binding and binding.init and binding.init.needs_only_shapes)
+
+
+def keeps_weights() -> bool:
+    """Tells whether the `init` under way only adds the weights that are missing."""
+    binding = current_binding()
+    return bool(binding and binding.init and binding.init.keeps_weights)
 
 
 @contextlib.contextmanager
@@ -180,7 +193,7 @@ def infer_output_signature(layer: Layer, signature: shapes.Signature) -> shapes.
     )
 
     def forward(inputs: Tree) -> Tree:
-        with initialising(layer, keep_weights=True, store=False) as scratch:
+        with initialising(layer, keep_weights=True, store=False, only_shapes=True) as scratch:
             if needs_init:
                 initialise(layer, signature, scratch)
             # A key of its own, so that tracing does not shift the keys of the `init` under way.

@@ -286,7 +286,7 @@ class Layer:
         """Returns the signatures of what `init` would make. `unsafe` makes no difference."""
 
         def init() -> tuple[Tree, Tree]:
-            with initialising(self, store=False) as binding:
+            with initialising(self, store=False, only_shapes=True) as binding:
                 initialise(self, shapes.signature(input_signature), binding)
                 return self.weights, self.state
 

@@ -99,7 +99,7 @@ class _Trace:
 
         def forward(inputs: Tree) -> None:
             self._running = [_Call(model, ())]
-            with initialising(model, keep_weights=True, store=False) as binding:
+            with initialising(model, keep_weights=True, store=False, only_shapes=True) as binding:
                 initialise(model, signature, binding)
                 for variable in self._paths:
                     weights = fastmath.tree_leaves(read(variable))

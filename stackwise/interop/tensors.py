@@ -121,6 +121,11 @@ class TensorFiles:
             if not any(matches(pattern, name) for pattern in ignored):
                 raise CheckpointError(f"{problem}: it has the unknown tensor {name}.")
 
+    def as_stored(self, name: str) -> np.ndarray:
+        """Returns a tensor with the shape and the dtype that it has in its file."""
+        stored = self._stored[self._key(name)]
+        return np.asarray(stored.file.get_tensor(stored.name))
+
     def read(self, tensor: Tensor, signature: shapes.ShapeDtype, dtype: Precision) -> np.ndarray:
         """Returns one array. A matrix of floats gets `dtype`, and other floats are float32.
 
