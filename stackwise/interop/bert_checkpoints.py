@@ -80,7 +80,7 @@ def _from_tensorflow(path: Path) -> dict[str, np.ndarray]:
         reader = tf.train.load_checkpoint(str(path))
         blocks = re.findall(r"bert/encoder/layer_\d+", " ".join(reader.get_variable_to_shape_map()))
         tensors = {name: reader.get_tensor(name) for name in _names(len(set(blocks)))}
-    except (tf.errors.OpError, ValueError) as error:
+    except (tf.errors.OpError, IndexError, ValueError) as error:  # A cut file gives the second.
         raise CheckpointError(
             f"{path} is no whole checkpoint of Google's BERT ({error}). Download it again."
         ) from error

@@ -17,12 +17,6 @@ LENGTHS = [(1, 1), (4, 4), (1, 3), (2, 6), (3, 1), (6, 2)]
 pytestmark = pytest.mark.usefixtures("on_numpy")
 
 
-@pytest.fixture
-def on_numpy():
-    with fastmath.use_backend("numpy"):
-        yield
-
-
 def vectors(*lengths):
     rng = np.random.default_rng(0)
     return tuple(rng.standard_normal((2, n, DEPTH), np.float32) for n in lengths)

@@ -7,8 +7,9 @@ import pytest
 from helpers import losses_of, make_loop, with_random_weights
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stackwise import decoding, fastmath, models
+from stackwise import fastmath, models
 from stackwise import layers as tl
+from stackwise.supervised import decoding
 
 IDS = np.random.default_rng(0).integers(1, 7, (1, 13), np.int32)
 LINEAR = {"downsampling_fn": tl.LinearPooling, "upsampling_fn": tl.LinearUpsampling}

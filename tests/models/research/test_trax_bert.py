@@ -158,13 +158,15 @@ def test_new_layers_leave_the_other_weights_alone(folder):
 
 
 def test_a_run_starts_from_the_checkpoint_and_resumes_without_it(folder, tmp_path):
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"num_hidden_layers": 1}))
+
     def new_loop():
-        model = pretrained(folder, head=partial(models.BERTClassifierHead, 2))
+        model = pretrained(folder, n_layers=1, head=partial(models.BERTClassifierHead, 2))
         batch = (*INPUTS, np.array([1], np.int32), np.ones(1, np.float32))
         return make_loop(model, itertools.repeat(batch), output_dir=tmp_path / "run")
 
     loop = new_loop()
-    assert_trees_equal(loop.model.weights[:-1], weights_from(folder))
+    assert_trees_equal(loop.model.weights[:-1], weights_from(folder, n_layers=1))
     losses = losses_of(loop, 3)
     assert losses[-1] < losses[0]
     loop.save_checkpoint()
