@@ -127,7 +127,7 @@ class PretrainedBERT(tl.Serial):
     Args:
         *sublayers: The layers. Those after the pooler get random weights, as usual.
         init_checkpoint: One of the following, or None for random weights throughout. It is read by
-            `init`, and not when a run resumes.
+            `init`. A run that resumes keeps its own weights.
 
             - 'bert-base-uncased', which comes from the Hugging Face Hub and needs the extra `hf`.
             - A local folder with a BERT in Hugging Face's format.
