@@ -8,19 +8,6 @@ from stackwise.base.modes import Mode
 from stackwise.models.parts import Parts
 
 
-def FeedForwardBlock(
-    d_model: int,
-    d_ff: int,
-    dropout: float,
-    dropout_shared_axes: Sequence[int] | None,
-    mode: Mode,
-    activation: Callable[[], tl.Layer],
-) -> list[tl.Layer]:
-    """Returns `[Dense(d_ff), activation(), Dropout, Dense(d_model)]`."""
-    parts = Parts(d_model, d_ff, 1, dropout, dropout_shared_axes, activation, mode)
-    return parts.two_dense_layers(parts.dropout())
-
-
 def _builder_of(block: Callable[[Parts], list[tl.Layer]]) -> Callable[..., list[tl.Layer]]:
     """Returns a method of `Parts` as a function of the arguments that Trax's blocks take."""
 

@@ -130,7 +130,7 @@ NAMES = {
         "_DecoderBlock": "compat.private_names.DecoderBlock",
         "_EncoderBlock": "compat.private_names.EncoderBlock",
         "_EncoderDecoderBlock": "compat.private_names.EncoderDecoderBlock",
-        "_FeedForwardBlock": "compat.private_names.FeedForwardBlock",
+        "_FeedForwardBlock": "layers.research.FeedForwardBlock",
     },
     "optimizers": {"opt_configure": "compat.old_functions.opt_configure"},
     "supervised": {"Inputs": "data.Inputs"},

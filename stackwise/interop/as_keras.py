@@ -188,6 +188,15 @@ def _run(layer: Layer, like: Tree, next_key: Callable[[Key], Key], *arrays: Arra
 def _eagerly(run: Callable[..., list[Array]], arrays: list[Array], like: list[Tree]) -> Tree:
     """Calls `run` from a graph of TensorFlow's, since layers need to know their inputs' shapes."""
     tf = import_extra("tensorflow", "tensorflow")
-    arrays = [tf.convert_to_tensor(x) for x in arrays]  # Gradients reach only tensors.
-    results = tf.py_function(run, arrays, [x.dtype for x in like])
-    return [tf.ensure_shape(y, x.shape) for y, x in zip(results, like, strict=True)]
+    tensors = [tf.convert_to_tensor(x) for x in arrays]
+    dtypes = [x.dtype for x in tensors]
+
+    # `py_function` has no gradient if integers go in. Float64 holds them exactly.
+    def run_on_floats(*floats: Array) -> list[Array]:
+        return [tf.cast(y, tf.float64) for y in run(*map(tf.cast, floats, dtypes))]
+
+    floats = [tf.cast(x, tf.float64) for x in tensors]
+    results = tf.py_function(run_on_floats, floats, [tf.float64] * len(like))
+    return [
+        tf.ensure_shape(tf.cast(y, x.dtype), x.shape) for y, x in zip(results, like, strict=True)
+    ]
