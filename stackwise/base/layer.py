@@ -115,6 +115,15 @@ class Layer:
         """Assigns `self.weights` and `self.state` for inputs with the given signature."""
 
     @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        """Tells `Muon` which of the layer's own arrays it multiplies by, as matrices.
+
+        For each array in flat order, it has a letter per axis: 'i' for inputs, 'o' for outputs.
+        Other arrays have None, which may be left out at the end: for `(w, b)`, it is `("io",)`.
+        """
+        return ()
+
+    @property
     def has_backward(self) -> bool:
         """Whether gradients come from `backward`, instead of from differentiating `forward`."""
         return False

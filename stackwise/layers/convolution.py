@@ -94,6 +94,10 @@ class Conv(Layer):
         w = draw(self._kernel_initializer, w_shape, w_key)
         self.weights = (w, draw(self._bias_initializer, b_shape, b_key)) if self._use_bias else w
 
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return ("".join("o" if axis == "O" else "i" for axis in self._axes[1]),)
+
     def _convolve(self, x: Array, w: Array) -> Array:
         return fastmath.conv(x, w, self._strides, self._padding, self._axes)
 

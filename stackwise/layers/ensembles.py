@@ -44,6 +44,11 @@ class Ensemble(Layer):
         n_inner_axes = max(place.layer.traits.n_ensemble_axes for place in walk(member))
         declare(self, n_ensemble_axes=1 + n_inner_axes)
 
+    @property
+    def member(self) -> Layer:
+        """The layers that each member runs. They hold no weights themselves."""
+        return self._member
+
     def forward(self, inputs: Tree) -> Tree:
         run = fastmath.vmap(problems.counted(functools.partial(self._member.pure_fn, inputs)))
         keys = fastmath.random.split(self.rng, self._n)

@@ -7,6 +7,7 @@ from stackwise.optimizers.adam import Adam, AdamW
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import SGD, Optimizer, OptimizerTraits
 from stackwise.optimizers.momentum import Momentum
+from stackwise.optimizers.muon import Muon
 from stackwise.optimizers.rms_prop import RMSProp
 from stackwise.optimizers.sm3 import SM3
 from stackwise.optimizers.trainer import StepResults, Trainer
@@ -28,6 +29,7 @@ __all__ = [
     "Graft",
     "Momentum",
     "MovingAverage",
+    "Muon",
     "Optimizer",
     "OptimizerTraits",
     "Partition",

@@ -9,6 +9,7 @@ from stackwise.base import Layer
 from stackwise.base.paths import Selector, find_layers, layers_within, roots_of, walk
 from stackwise.base.variables import Variable
 from stackwise.fastmath import numpy as np
+from stackwise.optimizers.matrices import Matrix, matrices_of
 
 
 class WeightArrays:
@@ -22,13 +23,17 @@ class WeightArrays:
             distinct = dict.fromkeys(place.layer.own_weights for place in walk(model))
             holders = [each for each in distinct for _ in fastmath.tree_leaves(each.value)]
         self._model, self._holders = model, holders
+        self._indices = list(range(len(holders)))  # Among all the model's arrays.
 
     def __len__(self) -> int:
         return len(self._holders)
 
     def at(self, indices: Iterable[int]) -> "WeightArrays":
         """Returns some of them."""
-        return WeightArrays(self._model, [self._holders[i] for i in indices])
+        indices = list(indices)
+        some = WeightArrays(self._model, [self._holders[i] for i in indices])
+        some._indices = [self._indices[i] for i in indices]
+        return some
 
     def are_frozen(self) -> list[bool]:
         """Tells, for each array, whether it is frozen."""
@@ -38,6 +43,11 @@ class WeightArrays:
         """Returns, for each array, how many of its first axes count the members of ensembles."""
         layers = {place.layer.own_weights: place.layer for place in walk(self._model)}
         return [layers[holder].traits.n_ensemble_axes for holder in self._holders]
+
+    def matrices(self) -> list[Matrix | None]:
+        """Tells, for each array, how it is a matrix; None for vectors and scalars."""
+        matrices = matrices_of(self._model)
+        return [matrices[i] for i in self._indices]
 
     def path_with_own_gradient(self) -> str | None:
         """Returns the path of the model's first layer that has its own `backward`, if any."""

@@ -21,6 +21,7 @@ __all__ = [
     "warmup",
     "warmup_and_rsqrt_decay",
     "warmup_cosine",
+    "warmup_hold_decay",
 ]
 
 Schedule: TypeAlias = Callable[[int], float]
@@ -96,6 +97,39 @@ def warmup_cosine(
             return max_value * step / n_warmup_steps
         progress = min(1.0, (step - n_warmup_steps) / (total_steps - n_warmup_steps))
         return final_value + (max_value - final_value) * _half_cosine(progress)
+
+    return schedule
+
+
+@configurable(_MODULE)
+def warmup_hold_decay(
+    n_warmup_steps: int,
+    max_value: float,
+    total_steps: int,
+    *,
+    n_decay_steps: int,
+    final_value: float = 0.0,
+) -> Schedule:
+    """Rises linearly from 0 to `max_value`, holds it, and falls linearly to `final_value`.
+
+    The rise ends at step `n_warmup_steps`. The fall takes the last `n_decay_steps` of
+    `total_steps`, and `final_value` holds from then on.
+
+    >>> schedule = warmup_hold_decay(2, 1.0, 8, n_decay_steps=4)
+    >>> [schedule(step) for step in range(1, 10)]
+    [0.5, 1.0, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
+    """
+    _require_at_least(
+        0, n_warmup_steps=n_warmup_steps, max_value=max_value, final_value=final_value
+    )
+    _require_at_least(1, n_decay_steps=n_decay_steps)
+    _require_at_least(n_warmup_steps + n_decay_steps, total_steps=total_steps)
+
+    def schedule(step: int) -> float:
+        if step < n_warmup_steps:
+            return max_value * step / n_warmup_steps
+        share_left = min(1.0, max(0, total_steps - step) / n_decay_steps)
+        return final_value + (max_value - final_value) * share_left
 
     return schedule
 

@@ -12,6 +12,13 @@ from stackwise.supervised import lr_schedules as lr
             lr.warmup_cosine(10, 0.5, 50, final_value=0.1),
             optax.warmup_cosine_decay_schedule(0.0, 0.5, 10, 50, 0.1),
         ),
+        (
+            lr.warmup_hold_decay(10, 0.5, 50, n_decay_steps=15, final_value=0.1),
+            optax.join_schedules(
+                [optax.linear_schedule(0.0, 0.5, 10), optax.linear_schedule(0.5, 0.1, 15)], [35]
+            ),
+        ),
+        (lr.warmup_hold_decay(0, 0.5, 50, n_decay_steps=50), optax.linear_schedule(0.5, 0.0, 50)),
         (lr.warmup_cosine(0, 0.5, 50), optax.cosine_decay_schedule(0.5, 50)),
         (
             lr.piecewise_constant([10, 20], [1.0, 0.5, 0.05]),
@@ -37,6 +44,7 @@ def test_multifactor_without_a_warmup():
         (lambda: lr.multifactor(steps_per_cycle=0), "steps_per_cycle"),
         (lambda: lr.warmup(-1, 0.1), "n_warmup_steps"),
         (lambda: lr.warmup_cosine(10, 0.1, 10), "total_steps"),
+        (lambda: lr.warmup_hold_decay(10, 0.1, 20, n_decay_steps=11), "total_steps"),
         (lambda: lr.piecewise_constant([5], [0.1]), "one more"),
         (lambda: lr.piecewise_constant([5, 5], [3, 2, 1]), "must increase"),
     ],

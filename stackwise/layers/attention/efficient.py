@@ -64,6 +64,10 @@ class HeadwiseAttention(Layer):
             return y
         return apply_broadcasted_dropout(y, self._output_dropout, random.fold_in(self.rng, 0))
 
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return self._heads.matrix_axes
+
     def _in_heads(self, *inputs: Array) -> Array:
         """Maps the layer's inputs to the results of the heads, `[batch * n_heads, length, d_v]`."""
         raise NotImplementedError

@@ -89,6 +89,11 @@ class Heads:
         return np.reshape(results, (n_rows, *results.shape[2:]))
 
     @property
+    def matrix_axes(self) -> tuple[str, ...]:
+        """Makes one matrix of each projection's heads, as a `Dense` would hold it."""
+        return ("oio",) * self._n_input_matrices + ("iio",)
+
+    @property
     def _n_input_matrices(self) -> int:
         return 2 if self.share_qk else 3
 

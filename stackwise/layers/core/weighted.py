@@ -66,6 +66,10 @@ class Dense(Layer):
         # One 2-D product is faster than a batched product, above all in the gradient.
         return np.reshape(self._affine(np.reshape(x, (-1, n_in)), w, b), (*x.shape[:-1], n_out))
 
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return ("io",)
+
     def _affine(self, rows: Array, w: Array, b: Array) -> Array:
         return kernels.dense(rows, w, b)
 

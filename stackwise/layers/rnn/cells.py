@@ -37,6 +37,10 @@ class _Cell(Layer):
         self._n_units, self._forget_bias = require_size("n_units", n_units), forget_bias
         self._kernel_initializer, self._bias_initializer = kernel, bias
 
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return "io", None, "io"
+
     def _dense_weights(self, index: int, x: shapes.ShapeDtype, n_parts: int) -> tuple[Array, Array]:
         """Returns `(w, b)` for the cell's dense map `index`, of `n_parts * n_units` units."""
         w_key, b_key = fastmath.random.split(fastmath.random.fold_in(self.rng, index))

@@ -20,6 +20,7 @@ from stackwise.fastmath.settings import Precision
 from stackwise.fastmath.trees import leaves_with_positions, ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.metrics.auxiliary import auxiliary_losses, without_auxiliary_losses
+from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import Optimizer, Params
 from stackwise.optimizers.objective import Objective, with_objective
 from stackwise.optimizers.trainer.problem_log import NO_GRADIENTS
@@ -67,6 +68,11 @@ class StepOptions:
     augmentation: Layer | None = None
     loss_chunk_size: int = 0
 
+    def rules(self) -> list[str | None]:
+        """Names, for each array of weights in flat order, what makes its slots; None if frozen."""
+        trained = self.trainable.select(fastmath.tree_leaves(self.model.weights))
+        return [x or None for x in self.trainable.expand(self.optimizer.rules_for(trained))]
+
 
 class CompiledStep:
     """The step for a rewritten model, or with `plainly` for the original.
@@ -80,17 +86,23 @@ class CompiledStep:
 
     def __init__(self, options: StepOptions, *, plainly: bool = False) -> None:
         self.options = options
-        may_scan = options.optimizer.traits.is_per_array
         chunk_size = options.loss_chunk_size
-        self._model = Rewritten(
-            options.model, plainly=plainly, may_scan=may_scan, loss_chunk_size=chunk_size
+        rewritten = functools.partial(
+            Rewritten, options.model, plainly=plainly, loss_chunk_size=chunk_size
         )
+        self._model = rewritten(may_scan=options.optimizer.traits.is_per_array)
+        if self._model.has_scans and _mixes_rules(self._model, options):
+            self._model = rewritten(may_scan=False)
         if chunk_size and not self._model.has_fused_loss:
             warnings.warn(_CANNOT_CHUNK, OptimizationWarning, stacklevel=2)
         # For each array, its index among the original's; for a stacked one, a vector of those.
         self._origins = self._model.weight_origins()
         flags = options.trainable.flags
         self._trainable = TrainableMask([flags[origin.flat[0]] for origin in self._origins])
+        self._optimizer = options.optimizer
+        if self._model.has_scans:  # The first slice of each stack stands for all.
+            firsts = self._trainable.select([origin.flat[0] for origin in self._origins])
+            self._optimizer = options.optimizer.bound_to(WeightArrays(options.model).at(firsts))
         self._placements: list[Placement] = []
         # Slots follow the order of the leaves, and `jit` would sort the dicts among them.
         self._leaf_order: Tree = None
@@ -153,7 +165,7 @@ class CompiledStep:
         self, old: TrainState, grads: Tree, step: Array, params: Params
     ) -> tuple[Tree, Tree, Metrics]:
         """Returns the new weights, the new slots, and the optimizer's metrics."""
-        optimizer, trainable = self.options.optimizer, self._trainable
+        optimizer, trainable = self._optimizer, self._trainable
         all_weights = ordered_like(self._leaf_order, old.weights)
         weights, slots = trainable.without_frozen(all_weights), trainable.select(old.slots)
         if self.is_rewritten and optimizer.traits.is_per_array:
@@ -256,6 +268,12 @@ class CompiledStep:
     def plain(self) -> Self:
         """Returns the step for the original model."""
         return type(self)(self.options, plainly=True)
+
+
+def _mixes_rules(model: Rewritten, options: StepOptions) -> bool:
+    """Tells whether the optimizer has different rules for arrays that a scan would stack."""
+    rules = options.rules()
+    return any(len({rules[i] for i in origin.flat}) > 1 for origin in model.weight_origins())
 
 
 def _augmented(batch: Tree, augmentation: Layer, key: Key) -> Tree:

@@ -333,9 +333,7 @@ class Trainer:
 
     def rules(self) -> list[str | None]:
         """Names, for each array of weights in flat order, what makes its slots; None if frozen."""
-        options = self._step.options
-        trained = options.trainable.select(fastmath.tree_leaves(self._model.weights))
-        return [x or None for x in options.trainable.expand(options.optimizer.rules_for(trained))]
+        return self._step.options.rules()
 
     # Details
 
