@@ -55,6 +55,12 @@ def predicts_next_token(model: Layer) -> bool:
     return any(x.predicts_next_token for x in traits) and not any(x.shifts_input for x in traits)
 
 
+def position_limit(model: Layer) -> int | None:
+    """Returns the number of positions that all the layers have, if any has a limit."""
+    limits = (getattr(place.layer, "max_positions", None) for place in walk(model))
+    return min(filter(None, limits), default=None)
+
+
 def paths_of_leaves(model: Layer) -> dict[Variable, str]:
     """Returns, by their weights' variables, the paths of the layers that hold no others."""
     places = [place for root in reversed(roots_of(model)) for place in walk(root)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from stackwise.base import Layer
-from stackwise.base.paths import predicts_next_token, walk
+from stackwise.base.paths import position_limit, predicts_next_token
 from stackwise.data.bpe import Tokenizer
 from stackwise.data.chat_templates import ChatTemplate, Message
 from stackwise.decoding.generation import generate_stream
@@ -60,8 +60,7 @@ class Chat:
         self._seeds = None if seed is None else np.random.default_rng(seed)
         end = template.end_of_turn(tokenizer)
         self._stop_ids = {*stop_ids_of(model), *([end.id] if end else [])}
-        limits = (getattr(layer, "max_positions", None) for layer, _, _ in walk(model))
-        self._context: int = min(filter(None, limits), default=2**31)
+        self._context = position_limit(model) or 2**31
         self.messages: list[Message] = [] if system is None else [_message("system", system)]
         self.cache = PromptCache()
         self.was_cut = False

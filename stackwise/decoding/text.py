@@ -13,13 +13,13 @@ import numpy as np
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.paths import predicts_next_token
+from stackwise.base.paths import position_limit, predicts_next_token
 from stackwise.data.bpe import Tokenizer
 from stackwise.decoding.checks import logits_after, why_predict_mode_differs
 from stackwise.decoding.generation import generate, generate_stream
 from stackwise.errors import LayerError, ModeWarning
 from stackwise.fastmath.sampling import draw_ids
-from stackwise.models.next_token import sampling_of, start_id_of, stop_ids_of
+from stackwise.models.next_token import config_of, sampling_of, start_id_of, stop_ids_of
 
 _N_BYTE_VALUES = 256
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # These would upset a terminal.
@@ -69,7 +69,12 @@ def sample_text(
     else:
         ids = tokenizer.encode(prompt).ids
     if predicts_next_token(model):
-        new_ids = _until_the_end(model, ids, n_tokens, seed, options)
+        first, limit = ids or [start_id_of(model)], position_limit(model)
+        is_pretrained = bool(config_of(model))  # Its texts have a start and an end.
+        if is_pretrained or limit is None or len(first) + n_tokens - 1 <= limit:
+            new_ids = _until_the_end(model, first, n_tokens, seed, options)
+        else:
+            new_ids = _in_windows(model, first[:], n_tokens, limit + 1, seed, options)
     else:
         length = _context_length(model, tokenizer.get_vocab_size() if tokenizer else None)
         new_ids = _in_windows(model, ids[:], n_tokens, length, seed, options)
@@ -98,8 +103,8 @@ def _until_the_end(
     model: Layer, ids: list[int], n_tokens: int, seed: int | None, options: Sampling
 ) -> Iterator[list[int]]:
     """Stops at the ids that end a pretrained model's texts."""
-    ends, prompt = stop_ids_of(model), [ids or [start_id_of(model)]]
-    stream = generate_stream(model, prompt, max_new_tokens=n_tokens, seed=seed, **options)
+    ends = stop_ids_of(model)
+    stream = generate_stream(model, [ids], max_new_tokens=n_tokens, seed=seed, **options)
     return itertools.takewhile(lambda new: new[0] not in ends, (new.tolist() for new in stream))
 
 
@@ -133,7 +138,8 @@ def _in_windows(
         with fastmath.use_backend("numpy"):
             return [int(draw_ids(logits, 1 - generator.random(len(logits)), **options))]
 
-    more_ids = fill_window if length > 1 and _can_predict(model, length) else slide_window
+    can_fill = predicts_next_token(model) or (length > 1 and _can_predict(model, length))
+    more_ids = fill_window if can_fill else slide_window
     while len(ids) < end:
         new_ids = more_ids()[: end - len(ids)]
         ids.extend(new_ids)

@@ -7,7 +7,7 @@ import numpy as np
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
-from stackwise.base.paths import walk
+from stackwise.base.paths import position_limit
 from stackwise.base.stack import as_items, as_stack
 from stackwise.checkpoints.files import replacing
 from stackwise.distributed import to_host
@@ -53,7 +53,7 @@ def export(
         return view.pure_fn(as_stack(inputs), weights, state, rng)[0]
 
     inputs = as_items(shapes.signature(signature))[: model.n_in]
-    symbolic = _with_symbols(inputs, any_length, _max_len(view))
+    symbolic = _with_symbols(inputs, any_length, position_limit(view))
     try:
         # Optimizations depend on the sizes, and on this machine's devices.
         with without_optimizations(), fastmath.use_backend("jax"):
@@ -66,12 +66,6 @@ def export(
         ) from error
     with replacing(as_path(path)) as partial:
         partial.write_bytes(exported.serialize())
-
-
-def _max_len(model: Layer) -> int | None:
-    """Returns the number of positions that all the layers have, if any has a limit."""
-    limits = (getattr(place.layer, "max_positions", None) for place in walk(model))
-    return min(filter(None, limits), default=None)
 
 
 def _with_symbols(inputs: Tree, any_length: bool, max_len: int | None) -> Tree:

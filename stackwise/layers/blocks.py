@@ -16,19 +16,27 @@ from stackwise.fastmath.types import Array
 from stackwise.layers.activation_fns import Swish
 from stackwise.layers.adapters.lora import LoRA
 from stackwise.layers.core import Dense, Embedding
+from stackwise.layers.initializers import Initializer, kernel_option
 
 __all__ = ["GatedFeedForward", "LoRA", "TiedLogits"]
 
 
 @configurable("trax.layers")
 def GatedFeedForward(
-    d_feature: int, d_ff: int, *, activation: Callable[[], Layer] = Swish, use_bias: bool = False
+    d_feature: int,
+    d_ff: int,
+    *,
+    activation: Callable[[], Layer] = Swish,
+    use_bias: bool = False,
+    output_initializer: Initializer | None = None,
 ) -> Serial:
     """Computes `(activation(x @ gate) * (x @ up)) @ down`; with `Swish`, that is SwiGLU.
 
-    The result is `[..., d_feature]`, and the product `[..., d_ff]`.
+    The result is `[..., d_feature]`, and the product `[..., d_ff]`. `output_initializer` draws
+    `down`, in place of `Dense`'s default.
     """
-    gate, up, down = (Dense(n, use_bias=use_bias) for n in (d_ff, d_ff, d_feature))
+    gate, up = Dense(d_ff, use_bias=use_bias), Dense(d_ff, use_bias=use_bias)
+    down = Dense(d_feature, use_bias=use_bias, **kernel_option(output_initializer))
     return Serial(Branch([gate, activation()], up), Multiply(), down, name="GatedFeedForward")
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy
@@ -49,6 +49,11 @@ def draw(initializer: Initializer, shape: Sequence[int], rng: Key, bfloat16: boo
     else:
         values = np.asarray(initializer(tuple(shape), rng))
     return values.astype(ml_dtypes.bfloat16) if bfloat16 else values
+
+
+def kernel_option(initializer: Initializer | None) -> dict[str, Any]:
+    """Returns a layer's `kernel_initializer` as a keyword; for None nothing, so gin may bind it."""
+    return {} if initializer is None else {"kernel_initializer": initializer}
 
 
 @configurable("trax.layers")

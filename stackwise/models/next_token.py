@@ -14,9 +14,12 @@ from typing import Any
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
-from stackwise.base.traits import declare
+from stackwise.base.traits import declare, portable
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.fastmath import numpy as np
+from stackwise.fastmath.types import Array, Key
+from stackwise.layers.initializers import Initializer, kernel_option
 
 __all__ = ["GPT2", "Llama"]
 
@@ -80,6 +83,9 @@ def Llama(
     rotary_slowdowns: Sequence[float] = (1.0,),
     biases: Sequence[str] = (),
     has_head_norms: bool = False,
+    has_value_residual: bool = False,
+    convolution_size: int = 0,
+    zero_init_outputs: bool = False,
     ff_activation: Callable[[], tl.Layer] = tl.Swish,
     tie_embeddings: bool = False,
     mode: Mode = "train",
@@ -89,11 +95,28 @@ def Llama(
     See `GroupedQueryAttention` and `RotaryPositions` for their arguments. Dropout is on the
     attention weights. `biases` names the projections that have a bias: 'qkv', 'output', 'ff'.
     `has_head_norms` applies `RMSNorm` to each head's queries and keys, as Qwen3 does.
+
+    Three options speed up training from scratch:
+
+    - `has_value_residual` mixes the first block's values into those of the others; see
+      `ValueResidual`.
+    - `convolution_size`, unless 0, puts a `CausalDepthwiseConv` of that size before each attention
+      and each feed-forward layer. It starts as the identity.
+    - `zero_init_outputs` starts the last projection of those layers as zeros, so that each block
+      starts as the identity; and the head too, unless it is tied.
     """
     if not set(biases) <= {"qkv", "output", "ff"}:
         raise ValueError(f"biases must be a list of 'qkv', 'output' and 'ff'; got {biases!r}.")
 
-    def block() -> tl.Layer:
+    output_initializer = tl.RandomNormalInitializer(0.0) if zero_init_outputs else None
+
+    def half(layer: tl.Layer) -> tl.Layer:
+        if not convolution_size:
+            return tl.Residual(tl.RMSNorm(epsilon), layer)
+        convolution = tl.CausalDepthwiseConv(convolution_size, _identity_kernel, mode=mode)
+        return tl.Residual(tl.RMSNorm(epsilon), convolution, layer)
+
+    def block(after_values: Callable[[], tl.Layer]) -> tl.Layer:
         attention = tl.GroupedQueryAttention(
             d_model,
             n_heads,
@@ -103,29 +126,54 @@ def Llama(
                 tl.RotaryPositions, rotary_base, max_len=max_len, slowdowns=rotary_slowdowns
             ),
             head_norm=functools.partial(tl.RMSNorm, epsilon) if has_head_norms else None,
+            after_values=after_values if has_value_residual else None,
             use_bias="qkv" in biases,
             use_output_bias="output" in biases,
+            output_initializer=output_initializer,
             dropout=dropout,
             max_inference_length=max_len,
             mode=mode,
         )
         gated = tl.GatedFeedForward(
-            d_model, d_ff, activation=ff_activation, use_bias="ff" in biases
+            d_model,
+            d_ff,
+            activation=ff_activation,
+            use_bias="ff" in biases,
+            output_initializer=output_initializer,
         )
-        halves = [tl.Residual(tl.RMSNorm(epsilon), half) for half in (attention, gated)]
-        return tl.Serial(halves, name="Block")
+        return tl.Serial(half(attention), half(gated), name="Block")
 
-    body: Layers = [[block() for _ in range(n_layers)], tl.RMSNorm(epsilon)]
-    return _language_model("Llama", vocab_size, d_model, body, tie_embeddings)
+    # With a value residual, the first block leaves its values on the stack, below the vectors.
+    body: Layers = [
+        [block(tl.ValueResidual if i else tl.Dup) for i in range(n_layers)],
+        tl.Select([0], n_in=2) if has_value_residual and n_layers else None,
+        tl.RMSNorm(epsilon),
+    ]
+    return _language_model("Llama", vocab_size, d_model, body, tie_embeddings, output_initializer)
+
+
+@portable
+def _identity_kernel(shape: Sequence[int], rng: Key) -> Array:
+    """Gives a `CausalDepthwiseConv` the weight 1 for the present position, and 0 for the past."""
+    size, depth = shape
+    return np.concatenate(
+        [np.ones((1, depth), np.float32), np.zeros((size - 1, depth), np.float32)]
+    )
 
 
 def _language_model(
-    name: str, vocab_size: int, d_model: int, body: Layers, is_tied: bool
+    name: str,
+    vocab_size: int,
+    d_model: int,
+    body: Layers,
+    is_tied: bool,
+    head_initializer: Initializer | None = None,
 ) -> tl.Serial:
     embedding = tl.Embedding(
         vocab_size, d_model, kernel_initializer=tl.RandomNormalInitializer(0.02)
     )
-    head = tl.TiedLogits(embedding) if is_tied else tl.Dense(vocab_size, use_bias=False)
+    options = kernel_option(head_initializer)
+    head = tl.TiedLogits(embedding) if is_tied else tl.Dense(vocab_size, use_bias=False, **options)
     model = tl.Serial(embedding, body, declare(head, title="Head"), name=name)
     return declare(model, predicts_next_token=True)
 

@@ -6,7 +6,7 @@ from decoding.helpers import language_model, running_sum
 from helpers import with_random_weights
 
 from stackwise import layers as tl
-from stackwise import shapes
+from stackwise import models, shapes
 from stackwise.decoding.text import sample_text
 from stackwise.fastmath import numpy as fnp
 
@@ -54,3 +54,16 @@ def test_text_from_a_model_that_cannot_predict_comes_from_whole_passes(mixer, on
     for _ in range(12):
         expected += likeliest_after(model, expected[-7:])
     assert "ab" + "".join(sample_text(model, "ab", 12, 0.0, seed=0)) == expected
+
+
+@pytest.mark.parametrize("prompt", ["ab", "a prompt that is too long"])
+def test_a_next_token_model_goes_on_beyond_its_positions(prompt, on_numpy):
+    only_letters = tl.Fn("Letters", lambda x: fnp.where(abs(np.arange(256) - 109) < 13, x, -1e9))
+    llama = models.Llama(256, d_model=8, d_ff=8, n_layers=1, n_heads=1, max_len=8, mode="eval")
+    model = with_random_weights(tl.Serial(llama, only_letters), np.zeros((1, 8), np.int32))
+    text = prompt + "".join(sample_text(model, prompt, 21, 0.0, seed=0))
+    start = 0
+    for i in range(len(prompt), len(prompt) + 21):
+        start = start if i - start <= 8 else i - 6
+        assert ord(text[i]) == model(np.array([list(text[start:i].encode())]))[0, -1].argmax()
+    assert len(text) == len(prompt) + 21

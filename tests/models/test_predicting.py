@@ -28,6 +28,7 @@ LSH = partial(tl.LSHSelfAttention, chunk_len=3, predict_mem_len=8)
 MODELS = {
     "GPT2": partial(models.GPT2, **ONE),
     "Llama": partial(models.Llama, **ONE, n_kv_heads=1),
+    "modern Llama": partial(models.Llama, **TWO, has_value_residual=True, convolution_size=3),
     "RNNLM": partial(models.RNNLM, 7, 4),
     "RNNLM of GRUs": partial(models.RNNLM, 7, 4, 1, tl.GRUCell, 1),
     "GRULM": partial(models.GRULM, 7, 4, 2),

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_trees_close, initialised, leaves, mean_square, with_random_weights
+from helpers import assert_trees_close, leaves, mean_square, with_random_weights
 from numpy.testing import assert_allclose, assert_equal
 from optax.contrib import MuonDimensionNumbers
 from optimizers.wrappers.helpers import X, history_under, regression_loop, trained
@@ -147,9 +147,9 @@ def test_scanned_blocks_step_as_unrolled_ones_do(adam_for, is_scanned, monkeypat
     def stepped(min_blocks):
         monkeypatch.setattr(repeats, "MIN_BLOCKS", min_blocks)
         blocks = [tl.Residual(tl.Dense(4), tl.Tanh()) for _ in range(3)]
-        model = with_random_weights(tl.Serial(tl.Dense(4), blocks, tl.Dense(2)), X)
+        model = tl.Serial(tl.Dense(4), blocks, tl.Dense(2))
+        joined = with_random_weights(tl.Serial(model, mean_square()), X)
         tl.freeze(model, "0")
-        joined = initialised(tl.Serial(model, mean_square()), X)
         trainer = Trainer(joined, Muon(adam_for=adam_for))
         for step in range(2):
             trainer.one_step(X, fastmath.random.get_prng(0), step)

@@ -13,7 +13,7 @@ from stackwise.layers.attention.dot_product import (
     PureAttention,
 )
 from stackwise.layers.attention.efficient import EncDecAttention
-from stackwise.layers.attention.grouped import GroupedQueryAttention, RotaryPositions
+from stackwise.layers.attention.grouped import GroupedQueryAttention, RotaryPositions, ValueResidual
 from stackwise.layers.attention.hashing import hash_vecs
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads
 from stackwise.layers.attention.long_positions import (
@@ -62,6 +62,7 @@ __all__ = [
     "SinCosPositionalEncoding",
     "SplitIntoHeads",
     "TokenPooling",
+    "ValueResidual",
     "apply_broadcasted_dropout",
     "attend",
     "hash_vecs",

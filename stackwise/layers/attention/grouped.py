@@ -11,12 +11,13 @@ from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Branch, Serial
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array
+from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.attention.dot_product import MultiHeadDotProduct
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.positions import advance_position
 from stackwise.layers.core import Dense
+from stackwise.layers.initializers import Initializer, kernel_option
 
 
 @configurable("trax.layers", denylist=["mode"])
@@ -83,6 +84,28 @@ def rotary_rates(base: float, depth: int) -> numpy.ndarray:
     return numpy.asarray(base ** (-numpy.arange(0, depth, 2) / depth))
 
 
+@configurable("trax.layers")
+class ValueResidual(Layer):
+    """Maps `(values, first)` to `(a * values + b * first, first)`, all of `[..., depth]`.
+
+    It gives a block's attention the values of the first block as well. The weights are `(a, b)`,
+    each of `[depth]`, and start as 0.5.
+    """
+
+    traits = STOCK
+
+    def __init__(self) -> None:
+        super().__init__(n_in=2, n_out=2)
+
+    def forward(self, inputs: Tree) -> Tree:
+        (values, first), (a, b) = inputs, self.weights
+        return a * values + b * first, first
+
+    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
+        depth = input_signature[0].shape[-1]
+        self.weights = np.full(depth, 0.5, np.float32), np.full(depth, 0.5, np.float32)
+
+
 @configurable("trax.layers", denylist=["mode"])
 def GroupedQueryAttention(
     d_feature: int,
@@ -92,8 +115,10 @@ def GroupedQueryAttention(
     d_head: int | None = None,
     positions: Callable[..., Layer] | None = None,
     head_norm: Callable[[], Layer] | None = None,
+    after_values: Callable[[], Layer] | None = None,
     use_bias: bool = False,
     use_output_bias: bool | None = None,
+    output_initializer: Initializer | None = None,
     dropout: float = 0.0,
     max_inference_length: int = 2048,
     mode: Mode = "train",
@@ -111,8 +136,11 @@ def GroupedQueryAttention(
             keys, such as `RotaryPositions`.
         head_norm: Makes a layer that normalises each head's queries and keys before that, as
             `RMSNorm` does in Qwen3.
+        after_values: Makes a layer that follows the projection of the values, such as
+            `ValueResidual`. Its further inputs and outputs become those of the attention.
         use_bias: Whether the projections have biases.
         use_output_bias: Whether the output projection has a bias; by default `use_bias`.
+        output_initializer: Draws the output projection, in place of `Dense`'s default.
         dropout: The rate of dropout on the attention weights.
         max_inference_length: The number of positions that predict mode can remember.
         mode: 'train', 'eval' or 'predict'.
@@ -129,6 +157,7 @@ def GroupedQueryAttention(
     def heads(name: str, n: int, *, are_compared: bool) -> Layer:
         return Serial(
             Dense(n * depth, use_bias=use_bias),
+            after_values() if after_values and not are_compared else None,
             SplitIntoHeads(n, merged_batch_and_head=True),
             head_norm() if head_norm and are_compared else None,
             positions(mode=mode) if positions and are_compared else None,
@@ -144,7 +173,7 @@ def GroupedQueryAttention(
         MultiHeadDotProduct(n_heads, n_heads // n_kv_heads, dropout, max_inference_length, mode),
         Serial(
             MergeHeads(n_heads, merged_batch_and_head=True),
-            Dense(d_feature, use_bias=use_output_bias),
+            Dense(d_feature, use_bias=use_output_bias, **kernel_option(output_initializer)),
             name="Output",
         ),
         name="GroupedQueryAttention",
