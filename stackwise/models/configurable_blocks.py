@@ -10,17 +10,28 @@ Besides the arguments in `models.transformer`, they share these:
 - `ff_use_sru`: the number of `SRU`s, of 32 units each, that run beside each feed-forward block; or
   the pair `(number of SRUs, units of each)`.
 - `pos_type`, and the other arguments that start with `pos_`: see `PositionalEncoder`.
-- Arguments with `sparsity` or `lowrank` in their names must keep their defaults, because the
-  sparse layers are not supported.
+- `ff_sparsity`, `ff_sparsity_type`: if the first is not 0, the feed-forward blocks are sparse, and
+  ignore `ff_activation` and `ff_dropout`. The type '1inN' makes a `SparseFF`, and `ff_sparsity` is
+  its `n_elements_in_block`; or that and `d_lowrank`; or those, `temperature` and `quant_prob`; in a
+  tuple, or in a string such as '32 64'. With 'Block' or 'Switch', it is the `n_experts` of a
+  `BlockSparseFF` or a `SwitchSparseFF`. Any other type leaves the blocks dense.
+- `loss_sparsity_type`, `loss_sparsity`, `loss_d_lowrank`, `loss_sparsity_prob`: for the layer that
+  makes the logits; see `SparseDenseWithOptions`.
+- `enc_dec_attention_sparsity`: the pair `(q_sparsity, result_sparsity)` of the `AttentionQKV` that
+  attends to the source. A number `n` above 0 stands for `(n, 'noop')`.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers
+from stackwise.config.registry import suggestion
 from stackwise.fastmath.types import Array, Tree
+from stackwise.layers.attention.multi_head import ProjectionSparsity
 from stackwise.models.parts import Parts
 
 __all__ = [
@@ -30,6 +41,11 @@ __all__ = [
     "EncoderDecoderBlock",
     "FeedForwardWithOptions",
 ]
+
+FFSparsity: TypeAlias = int | Sequence[float] | str
+AttentionSparsity: TypeAlias = int | tuple[ProjectionSparsity, ProjectionSparsity]
+
+_FF_SPARSITY_TYPES = ["1inN", "Block", "Switch"]
 
 
 def FeedForwardWithOptions(
@@ -41,28 +57,40 @@ def FeedForwardWithOptions(
     ff_dropout: float,
     ff_chunk_size: int,
     ff_use_sru: int | Sequence[int],
-    ff_sparsity: int,
+    ff_sparsity: FFSparsity,
     center_layernorm: bool,
     mode: Mode,
     use_bfloat16: bool = False,
     ff_sparsity_type: str = "1inN",
 ) -> list[Layers]:
     """A feed-forward block on `[batch, length, d_model]`, without its residual connection."""
-    _refuse_sparsity(ff_sparsity=ff_sparsity)
-    hidden = [
-        tl.Dense(d_ff, use_bfloat16=use_bfloat16),
-        tl.Dropout(ff_dropout, shared_axes=[-2], mode=mode),
-        ff_activation(),
-        tl.Dense(d_model, use_bfloat16=use_bfloat16),
-    ]
-    block: Layers = [
-        tl.LayerNorm(center=center_layernorm),
-        hidden,
-        tl.Dropout(dropout, dropout_shared_axes, mode),
-    ]
-    if ff_chunk_size > 0:
-        block = tl.BatchLeadingAxes(
-            tl.Chunk(tl.Serial(block), ff_chunk_size), n_last_axes_to_keep=1
+    kind = _checked_sparsity_type(ff_sparsity_type) if ff_sparsity else None
+    block: Layers = [tl.LayerNorm(center=center_layernorm)]
+    if kind == "1inN":  # It has its own dropout and chunks.
+        sparse = tl.SparseFF(
+            d_ff,
+            **_sparse_ff_options(ff_sparsity, d_ff),
+            use_bfloat16=use_bfloat16,
+            mode=mode,
+            dropout_rate=dropout,
+            dropout_shared_axes=dropout_shared_axes,
+            ff_chunk_size=ff_chunk_size,
+        )
+        block = [block, sparse]
+    else:
+        hidden: Layers
+        if kind in ("Block", "Switch"):
+            experts = tl.BlockSparseFF if kind == "Block" else tl.SwitchSparseFF
+            hidden = experts(d_ff, cast(int, ff_sparsity), mode=mode)  # Which checks the number.
+        else:
+            hidden = [
+                tl.Dense(d_ff, use_bfloat16=use_bfloat16),
+                tl.Dropout(ff_dropout, shared_axes=[-2], mode=mode),
+                ff_activation(),
+                tl.Dense(d_model, use_bfloat16=use_bfloat16),
+            ]
+        block = _in_chunks(
+            [block, hidden, tl.Dropout(dropout, dropout_shared_axes, mode)], ff_chunk_size
         )
     if ff_use_sru:
         n_srus, n_units = ff_use_sru if isinstance(ff_use_sru, Sequence) else (ff_use_sru, 32)
@@ -74,6 +102,39 @@ def FeedForwardWithOptions(
             shortcut=block,
         )
     return [block]
+
+
+def _checked_sparsity_type(kind: str) -> str:
+    """Returns `kind`. An unknown one leaves the block dense, so a near miss gets a warning."""
+    if kind not in _FF_SPARSITY_TYPES and (advice := suggestion(str(kind), _FF_SPARSITY_TYPES)):
+        warnings.warn(f"ff_sparsity_type={kind!r} gives dense blocks.{advice}", stacklevel=3)
+    return kind
+
+
+def _sparse_ff_options(ff_sparsity: FFSparsity, d_ff: int) -> dict[str, Any]:
+    """Returns the arguments of `SparseFF` that `ff_sparsity` stands for."""
+    problem = (
+        "ff_sparsity must be the number of units in a block; or that and d_lowrank; or those, "
+        f"temperature and quant_prob. Got {ff_sparsity!r}."
+    )
+    numbers: Sequence[float]
+    if isinstance(ff_sparsity, str):
+        try:
+            numbers = [int(word) if word.isdigit() else float(word) for word in ff_sparsity.split()]
+        except ValueError as error:
+            raise ValueError(problem) from error
+    else:
+        numbers = ff_sparsity if isinstance(ff_sparsity, Sequence) else [ff_sparsity]
+    if len(numbers) not in (1, 2, 4) or numbers[0] < 1:
+        raise ValueError(problem)
+    names = "n_elements_in_block", "d_lowrank", "temperature", "quant_prob"
+    return {"d_lowrank": d_ff // numbers[0]} | dict(zip(names, numbers, strict=False))
+
+
+def _in_chunks(layers: Layers, n_positions: int) -> Layers:
+    if n_positions <= 0:
+        return layers
+    return tl.BatchLeadingAxes(tl.Chunk(tl.Serial(layers), n_positions), n_last_axes_to_keep=1)
 
 
 def ApplyAttentionLayer(
@@ -160,7 +221,7 @@ def DecoderBlock(
     ff_dropout: float,
     ff_chunk_size: int,
     ff_use_sru: int | Sequence[int],
-    ff_sparsity: int,
+    ff_sparsity: FFSparsity,
     ff_sparsity_type: str,
     attention_chunk_size: int,
     attention_type: Callable[..., tl.Layer],
@@ -174,7 +235,7 @@ def DecoderBlock(
         for _ in range(n_attention_layers)
     ]
     feed_forward_layers = [
-        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity)
+        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type)
         for _ in range(n_feedforward_layers)
     ]
     return attention_layers + feed_forward_layers
@@ -191,7 +252,7 @@ def EncoderBlock(
     ff_dropout: float,
     ff_chunk_size: int,
     ff_use_sru: int | Sequence[int],
-    ff_sparsity: int,
+    ff_sparsity: FFSparsity,
     ff_sparsity_type: str,
     attention_chunk_size: int,
     attention_type: Callable[..., tl.Layer],
@@ -210,7 +271,7 @@ def EncoderBlock(
 
     attention_layers = [parts.residual(attention()) for _ in range(n_attention_layers)]
     feed_forward_layers = [
-        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity)
+        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type)
         for _ in range(n_feedforward_layers)
     ]
     return attention_layers + feed_forward_layers
@@ -227,19 +288,22 @@ def EncoderDecoderBlock(
     ff_dropout: float,
     ff_chunk_size: int,
     ff_use_sru: int | Sequence[int],
-    ff_sparsity: int,
+    ff_sparsity: FFSparsity,
     ff_sparsity_type: str,
     attention_chunk_size: int,
     attention_type: Callable[..., tl.Layer],
-    enc_dec_attention_sparsity: int = 0,
+    enc_dec_attention_sparsity: AttentionSparsity = 0,
 ) -> list[tl.Layer]:
     """A `DecoderBlock` that also attends to a source, on the stack `(vectors, mask, source)`."""
-    _refuse_sparsity(enc_dec_attention_sparsity=enc_dec_attention_sparsity)
+    sparsity = enc_dec_attention_sparsity
+    if not isinstance(sparsity, Sequence):
+        sparsity = (sparsity, "noop") if sparsity else (None, None)
+    q_sparsity, result_sparsity = sparsity
     parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
     return [
         parts.residual(_self_attention(parts, attention_type, attention_chunk_size, causal=True)),
-        parts.cross_attention(),
-        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity),
+        parts.cross_attention(q_sparsity=q_sparsity, result_sparsity=result_sparsity),
+        _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type),
     ]
 
 
@@ -250,22 +314,6 @@ def flat_mask() -> tl.Layer:
 
 def _without_axes_1_and_2(mask: Array) -> Array:
     return mask[:, 0, 0, :]
-
-
-def logits_layer(vocab_size: int, sparsity: int, d_lowrank: int, prob: float | None) -> tl.Layer:
-    """Maps vectors to logits."""
-    _refuse_sparsity(loss_sparsity=sparsity, loss_d_lowrank=d_lowrank, loss_sparsity_prob=prob)
-    return tl.AssertFunction("...d->...v", tl.Dense(vocab_size))
-
-
-def _refuse_sparsity(**options: object) -> None:
-    """Raises a `NotImplementedError` if any of the options is switched on."""
-    for name, value in options.items():
-        if value:
-            raise NotImplementedError(
-                f"{name}={value!r} is not supported, as Stackwise has no sparse layers. Leave it "
-                "out to get dense ones."
-            )
 
 
 def _self_attention(
@@ -288,7 +336,12 @@ def _self_attention(
 
 
 def _feed_forward(
-    parts: Parts, dropout: float, chunk_size: int, use_sru: int | Sequence[int], sparsity: int
+    parts: Parts,
+    dropout: float,
+    chunk_size: int,
+    use_sru: int | Sequence[int],
+    sparsity: FFSparsity,
+    sparsity_type: str,
 ) -> tl.Layer:
     block = FeedForwardWithOptions(
         parts.d_model,
@@ -302,5 +355,6 @@ def _feed_forward(
         ff_sparsity=sparsity,
         center_layernorm=True,
         mode=parts.mode,
+        ff_sparsity_type=sparsity_type,
     )
     return tl.Residual(block)

@@ -11,11 +11,12 @@ from stackwise.base.modes import Mode
 from stackwise.config import configurable
 from stackwise.models.configurable_blocks import (
     ApplyAttentionLayer,
+    AttentionSparsity,
     DecoderBlock,
     EncoderBlock,
     EncoderDecoderBlock,
     FeedForwardWithOptions,
-    logits_layer,
+    FFSparsity,
 )
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
@@ -55,7 +56,7 @@ def ConfigurableTransformerLM(
     ff_dropout: float = 0.1,
     ff_chunk_size: int = 0,
     ff_use_sru: int | Sequence[int] = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     ff_sparsity_type: str = "1inN",
     loss_sparsity_type: str = "mult",
     loss_sparsity: int = 0,
@@ -105,7 +106,15 @@ def ConfigurableTransformerLM(
         ),
         [block() for _ in range(n_layers)],
         tl.LayerNorm(),
-        logits_layer(vocab_size, loss_sparsity, loss_d_lowrank, loss_sparsity_prob),
+        tl.SparseDenseWithOptions(
+            vocab_size,
+            d_model,
+            loss_sparsity_type,
+            loss_sparsity,
+            loss_d_lowrank,
+            loss_sparsity_prob,
+            mode,
+        ),
     )
 
 
@@ -126,7 +135,7 @@ def ConfigurableTransformerEncoder(
     ff_dropout: float = 0.1,
     ff_chunk_size: int = 0,
     ff_use_sru: int | Sequence[int] = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     ff_sparsity_type: str = "1inN",
     attention_chunk_size: int = 0,
     attention_type: Callable[..., tl.Layer] = tl.Attention,
@@ -190,7 +199,7 @@ def ConfigurableTransformer(
     ff_dropout: float = 0.1,
     ff_chunk_size: int = 0,
     ff_use_sru: int | Sequence[int] = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     ff_sparsity_type: str = "1inN",
     loss_sparsity_type: str = "mult",
     loss_sparsity: int = 0,
@@ -202,7 +211,7 @@ def ConfigurableTransformer(
     pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = None,
     pos_d_axial_embs: Sequence[int] | None = None,
-    enc_dec_attention_sparsity: int = 0,
+    enc_dec_attention_sparsity: AttentionSparsity = 0,
 ) -> tl.Serial:
     """A `Transformer` with more options.
 
@@ -241,5 +250,13 @@ def ConfigurableTransformer(
         EncoderDecoderBlock(*block_args, encoder_decoder_attention_type, enc_dec_attention_sparsity)
         for _ in range(n_decoder_layers)
     ]
-    head = logits_layer(n_logits, loss_sparsity, loss_d_lowrank, loss_sparsity_prob)
+    head = tl.SparseDenseWithOptions(
+        n_logits,
+        d_model,
+        loss_sparsity_type,
+        loss_sparsity,
+        loss_d_lowrank,
+        loss_sparsity_prob,
+        mode,
+    )
     return sequence_to_sequence([source, encoder], target, decoder, head, mode)

@@ -56,14 +56,15 @@ class Parts:
         self_attention, feed_forward = self.decoder_block()
         return [self_attention, self.cross_attention(), feed_forward]
 
-    def cross_attention(self) -> tl.Layer:
+    def cross_attention(self, **options: object) -> tl.Layer:
         """Attention to the source, on the stack `(vectors, mask, encoded source)`."""
+        attention = self.attention(tl.AttentionQKV, cache_KV_in_predict=True, **options)
         return self.residual(
             tl.Select([0, 2, 2, 1, 2]),  # queries, keys, values, mask, encoded
-            self.attention(tl.AttentionQKV, cache_KV_in_predict=True),  # vectors, mask, encoded
+            attention,  # vectors, mask, encoded
         )
 
-    def attention(self, kind: Callable[..., tl.Layer], **options: bool) -> tl.Layer:
+    def attention(self, kind: Callable[..., tl.Layer], **options: object) -> tl.Layer:
         return kind(
             self.d_model, n_heads=self.n_heads, dropout=self.dropout_rate, mode=self.mode, **options
         )

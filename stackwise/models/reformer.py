@@ -12,7 +12,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath.types import Array
-from stackwise.models.configurable_blocks import flat_mask, logits_layer
+from stackwise.models.configurable_blocks import FFSparsity, flat_mask
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
     PositionalEncoder,
@@ -51,7 +51,7 @@ def ReformerLM(
     ff_activation: Callable[[], tl.Layer] = tl.FastGelu,
     ff_use_sru: int | Sequence[int] = 0,
     ff_chunk_size: int = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     loss_sparsity_type: str = "mult",
     loss_sparsity: int = 0,
     loss_d_lowrank: int = 0,
@@ -108,7 +108,15 @@ def ReformerLM(
         tl.Concatenate(),
         tl.LayerNorm(),
         tl.Dropout(dropout, ALONG_POSITIONS, mode),
-        logits_layer(vocab_size, loss_sparsity, loss_d_lowrank, loss_sparsity_prob),
+        tl.SparseDenseWithOptions(
+            vocab_size,
+            2 * d_model,
+            loss_sparsity_type,
+            loss_sparsity,
+            loss_d_lowrank,
+            loss_sparsity_prob,
+            mode,
+        ),
     )
 
 
@@ -132,7 +140,7 @@ def Reformer(
     pos_d_axial_embs: Sequence[int] | None = None,
     ff_use_sru: int | Sequence[int] = 0,
     ff_chunk_size: int = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     *,
     exact_cross_attention: bool | None = None,
 ) -> tl.Serial:

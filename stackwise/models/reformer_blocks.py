@@ -9,7 +9,11 @@ from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK
 from stackwise.fastmath.types import Array
-from stackwise.models.configurable_blocks import ApplyAttentionLayer, FeedForwardWithOptions
+from stackwise.models.configurable_blocks import (
+    ApplyAttentionLayer,
+    FeedForwardWithOptions,
+    FFSparsity,
+)
 from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock"]
@@ -29,7 +33,7 @@ def DecoderBlock(
     ff_dropout: float,
     ff_use_sru: int | Sequence[int],
     ff_chunk_size: int,
-    ff_sparsity: int,
+    ff_sparsity: FFSparsity,
     attention_chunk_size: int,
     n_attention_layers: int = 1,
     n_feedforward_layers: int = 1,
@@ -87,7 +91,7 @@ def EncoderBlock(
     ff_dropout: float,
     ff_use_sru: int | Sequence[int] = 0,
     ff_chunk_size: int = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     attention_chunk_size: int = 0,
     center_layernorm: bool = True,
     use_bfloat16: bool = False,
@@ -151,7 +155,7 @@ def EncoderDecoderBlock(
     mode: Mode,
     ff_use_sru: int | Sequence[int] = 0,
     ff_chunk_size: int = 0,
-    ff_sparsity: int = 0,
+    ff_sparsity: FFSparsity = 0,
     *,
     exact_cross_attention: bool | None = None,
 ) -> list[tl.Layer]:

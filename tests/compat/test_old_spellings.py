@@ -97,7 +97,7 @@ def test_pickled_data_comes_back_and_code_does_not(tmp_path):
     "code",
     [
         "tl.PureLSHSelfAttention()",
-        "from stackwise.layers.research.sparsity import SparseFF; SparseFF(8)",
+        "from stackwise.layers.research.sparsity import ReversibleRandomPermute as P; P()",
         "type('Mine', (tl.RelativeAttention,), {})(False)",
         "type('Mine', (tl.SelfAttention,), {'forward_unbatched': print})",
         "models.ConfigurableTerraformer(8)",

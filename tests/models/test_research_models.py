@@ -152,11 +152,7 @@ def test_models_pickle(name):
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        (models.ReformerLM, {"ff_sparsity": 4}),
-        (models.ReformerLM, {"loss_d_lowrank": 4}),
         (models.ReformerLM, {"pos_type": "fixed-base"}),
-        (models.ConfigurableTransformerLM, {"loss_sparsity": 4}),
-        (models.ConfigurableTransformer, {"enc_dec_attention_sparsity": 4}),
     ],
 )
 def test_what_is_not_supported_says_so(make, options):

@@ -1,6 +1,6 @@
 """Multi-head attention with its learnt projections."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from stackwise.base import Layer
 from stackwise.base.modes import Mode
@@ -13,6 +13,8 @@ from stackwise.layers.attention.dot_product import MultiHeadDotProduct, PureAtte
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
 from stackwise.layers.convolution import CausalDepthwiseConv
 from stackwise.layers.core import Dense
+
+ProjectionSparsity: TypeAlias = int | Literal["noop"] | None
 
 _AXES = "The axes are b: batch, l: length, d: features; token ids are [batch, length]."
 
@@ -53,8 +55,8 @@ def AttentionQKV(
     dropout: float = 0.0,
     mode: Mode = "train",
     cache_KV_in_predict: bool = False,
-    q_sparsity: Literal["noop"] | None = None,
-    result_sparsity: Literal["noop"] | None = None,
+    q_sparsity: ProjectionSparsity = None,
+    result_sparsity: ProjectionSparsity = None,
 ) -> Layer:
     """Attention from `(queries, keys, values, mask)` to `(result, mask)`.
 
@@ -66,15 +68,25 @@ def AttentionQKV(
         dropout: The rate of dropout on the attention weights.
         mode: 'train', 'eval' or 'predict'.
         cache_KV_in_predict: Whether predict mode projects the keys and values only once.
-        q_sparsity: 'noop' leaves out the projection of the queries.
-        result_sparsity: 'noop' leaves out the projection of the result.
+        q_sparsity: 'noop' leaves out the projection of the queries. A number makes it a
+            `FactoredDense` and a causal `LocallyConvDense`, with that many modules.
+        result_sparsity: The same for the projection of the result.
     """
     require_whole_heads(d_feature, n_heads)
 
-    def projection(name: str, sparsity: Literal["noop"] | None) -> Layer:
-        if sparsity not in (None, "noop"):
-            raise ValueError(f"{name} must be None or 'noop'; sparse layers are not supported.")
-        return Dense(d_feature) if sparsity is None else Serial([])
+    def projection(name: str, sparsity: ProjectionSparsity) -> Layer:
+        if sparsity is None:
+            return Dense(d_feature)
+        if sparsity == "noop":
+            return Serial([])
+        if isinstance(sparsity, str):
+            raise ValueError(f"{name} must be None, 'noop' or a number; got {sparsity!r}.")
+        from stackwise.layers import research  # Which is imported only on first use.
+
+        return Serial(
+            research.FactoredDense(sparsity, d_feature, d_feature),
+            research.LocallyConvDense(sparsity, d_feature // sparsity, mode, 3, 3),
+        )
 
     def key_or_value() -> Layer:
         is_cached = cache_KV_in_predict and mode == "predict"
