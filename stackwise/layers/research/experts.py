@@ -3,7 +3,8 @@
 They compute `relu(x @ w1 * gate) @ w2 + b2` on `[..., d]`. A router gives the experts the
 probabilities `p = softmax(x @ m)`, and the likeliest is chosen; training first adds Gumbel noise,
 scaled by `temperature`, to `log(p)`. The weights are `(m, w1, w2, b2)`. When predict mode gets a
-few vectors, it reads only their experts' weights.
+few vectors, it reads only their experts' weights. They have no state in which to record a choice,
+so a reversible layer's backward pass chooses anew.
 """
 
 from stackwise import shapes
@@ -21,7 +22,7 @@ from stackwise.layers.research.sparse_ff import (
     noisy_argmax,
     relu,
     straight_through,
-    through_own_units,
+    times_own_matrices,
 )
 
 
@@ -55,7 +56,8 @@ class _Experts(Layer):
         if self.mode == "predict" and rows.shape[0] < self._experts[0]:
             w1 = np.take(np.reshape(w1, (d, *self._experts)), choices, 1, mode="clip")
             w2 = np.take(np.reshape(w2, (*self._experts, d)), choices, 0, mode="clip")
-            y = through_own_units(rows, w1, w2, kernels.pick(gates, choices)[:, None]) + b2
+            hidden = times_own_matrices(rows, np.swapaxes(w1, 0, 1))
+            y = times_own_matrices(relu(hidden * kernels.pick(gates, choices)[:, None]), w2) + b2
         else:
             hidden = np.reshape(kernels.dense(rows, w1), (-1, *self._experts)) * gates[:, :, None]
             y = kernels.dense(np.reshape(relu(hidden), (-1, w2.shape[0])), w2, b2)

@@ -19,6 +19,7 @@ from stackwise.layers.reversible.choices import ChoosingLayer
 from stackwise.layers.validation import require_size
 
 _UNDECIDED = -1
+_FLOATS_PER_FETCH = 32  # Reading one number from memory brings about this many neighbours.
 
 
 @configurable("trax.layers")
@@ -42,8 +43,11 @@ def SparseFF(
     """Computes `relu(x @ w1 * gate) @ w2 + b2` on `[..., d]`, with one hidden unit on per block.
 
     A small controller gives each block's units the probabilities `p = softmax(x @ m1 @ m2 + mb)`,
-    and the gate is 1 for the likeliest. When predict mode gets a few vectors, it reads only their
-    units' weights. A reversible layer's backward pass repeats the forward pass's choices.
+    and the gate is 1 for the likeliest. A reversible layer's backward pass repeats the choices of
+    the forward pass.
+
+    In predict mode, a single vector reads only its units' weights. Up to as many vectors as a block
+    has units, that still holds for `w2`; more use the whole matrices, which is then faster.
 
     Args:
         d_ff: The number of hidden units.
@@ -113,13 +117,9 @@ def relu(x: Array) -> Array:
     return np.where(x <= 0, 0.0, x)
 
 
-def through_own_units(x: Array, w1: Array, w2: Array, gates: Array) -> Array:
-    """Is `relu(x @ w1 * gates) @ w2`, for `[n, d]` vectors that each have `k` units of their own.
-
-    `w1` is `[d, n, k]`, and `w2` is `[n, k, d]`.
-    """
-    hidden = relu(np.sum(np.transpose(x)[:, :, None] * w1, axis=0) * gates)
-    return np.sum(hidden[:, :, None] * w2, axis=1)
+def times_own_matrices(x: Array, matrices: Array) -> Array:
+    """Maps `[n, a]` and `[n, a, b]` to `[n, b]`."""
+    return kernels.matmul(x[:, None, :], matrices.astype(np.float32))[:, 0]
 
 
 class _Controller(Layer):
@@ -211,12 +211,17 @@ class _GatedUnits(Layer):
 
     def _through_chosen_units(self, x: Array, probs: Array, choices: Array) -> Array:
         w1, w2, b2 = self.weights
-        d, (n_blocks, block_size) = x.shape[1], self._blocks
+        (n, d), (n_blocks, block_size) = x.shape, self._blocks
         blocks = np.arange(n_blocks, dtype=np.int32)
-        columns = np.take(np.reshape(w1, (d, -1)), blocks * block_size + choices, 1, mode="clip")
+        w1, columns = np.reshape(w1, (d, -1)), blocks * block_size + choices
+        if n <= max(1, block_size // _FLOATS_PER_FETCH):  # More columns would fetch all of `w1`.
+            w1 = np.take(w1, np.reshape(columns, (-1,)), 1, mode="clip")
+            columns = np.reshape(np.arange(n * n_blocks, dtype=np.int32), columns.shape)
+        hidden = relu(np.take_along_axis(kernels.dense(x, w1), columns, 1))
+        if self._is_scaled_by_p:
+            hidden = hidden * kernels.pick(probs, choices)
         rows = np.take(np.reshape(w2, (-1, d)), choices * n_blocks + blocks, 0, mode="clip")
-        gates = kernels.pick(probs, choices) if self._is_scaled_by_p else 1.0
-        return through_own_units(x, columns, rows, gates) + b2
+        return times_own_matrices(hidden, rows) + b2
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         d, (n_blocks, block_size) = input_signature[2].shape[-1], self._blocks

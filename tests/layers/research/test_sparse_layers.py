@@ -102,8 +102,14 @@ def test_feed_forward_layers_follow_their_formula(on_numpy, name):
     gates, w1, w2, b2 = gates_and_matrices(name, layer.weights, X)
     expected = np.maximum(X @ w1 * gates, 0) @ w2 + b2
     for mode in ("eval", "predict"):
-        assert_allclose(layer.with_mode(mode)(X), expected, atol=1e-5)
-        assert_allclose(layer.with_mode(mode)(X[:, :1]), expected[:, :1], atol=1e-5)
+        for part in (np.s_[:], np.s_[:, :1], np.s_[:1, :1]):
+            assert_allclose(layer.with_mode(mode)(X[part]), expected[part], atol=1e-5)
+
+
+def test_wide_blocks_let_two_vectors_pick_their_columns(on_numpy):
+    x = X[:, :1]
+    layer = with_random_weights(tl.SparseFF(192, 64, 2, mode="eval"), x)
+    assert_allclose(layer.with_mode("predict")(x), layer(x), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", FEED_FORWARD)
