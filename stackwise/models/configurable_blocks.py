@@ -42,7 +42,7 @@ __all__ = [
     "FeedForwardWithOptions",
 ]
 
-FFSparsity: TypeAlias = int | Sequence[float] | str
+FFSparsity: TypeAlias = int | tuple[float, ...] | list[float] | str
 AttentionSparsity: TypeAlias = int | tuple[ProjectionSparsity, ProjectionSparsity]
 
 _FF_SPARSITY_TYPES = ["1inN", "Block", "Switch"]
@@ -123,8 +123,10 @@ def _sparse_ff_options(ff_sparsity: FFSparsity, d_ff: int) -> dict[str, Any]:
             numbers = [int(word) if word.isdigit() else float(word) for word in ff_sparsity.split()]
         except ValueError as error:
             raise ValueError(problem) from error
+    elif isinstance(ff_sparsity, (tuple, list)):
+        numbers = ff_sparsity
     else:
-        numbers = ff_sparsity if isinstance(ff_sparsity, Sequence) else [ff_sparsity]
+        numbers = [ff_sparsity]
     if len(numbers) not in (1, 2, 4) or numbers[0] < 1:
         raise ValueError(problem)
     names = "n_elements_in_block", "d_lowrank", "temperature", "quant_prob"
@@ -295,16 +297,19 @@ def EncoderDecoderBlock(
     enc_dec_attention_sparsity: AttentionSparsity = 0,
 ) -> list[tl.Layer]:
     """A `DecoderBlock` that also attends to a source, on the stack `(vectors, mask, source)`."""
-    sparsity = enc_dec_attention_sparsity
-    if not isinstance(sparsity, Sequence):
-        sparsity = (sparsity, "noop") if sparsity else (None, None)
-    q_sparsity, result_sparsity = sparsity
+    q_sparsity, result_sparsity = _as_pair(enc_dec_attention_sparsity)
     parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
     return [
         parts.residual(_self_attention(parts, attention_type, attention_chunk_size, causal=True)),
         parts.cross_attention(q_sparsity=q_sparsity, result_sparsity=result_sparsity),
         _feed_forward(parts, ff_dropout, ff_chunk_size, ff_use_sru, ff_sparsity, ff_sparsity_type),
     ]
+
+
+def _as_pair(sparsity: AttentionSparsity) -> Sequence[ProjectionSparsity]:
+    if isinstance(sparsity, (tuple, list)):
+        return sparsity
+    return (sparsity, "noop") if sparsity else (None, None)
 
 
 def flat_mask() -> tl.Layer:

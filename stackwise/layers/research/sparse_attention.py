@@ -12,6 +12,7 @@ from stackwise.base import Fn, Layer
 from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Concatenate, Dup, Parallel, Select, Serial
+from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
 from stackwise.layers.assert_shape import AssertFunction
 from stackwise.layers.attention.dot_product import MultiHeadDotProduct
@@ -190,6 +191,7 @@ def MultiplicativeConvCausalAttention(
             f"output_layer_type must be one of {list(outputs)}; got {output_layer_type!r}."
         )
     values = [_joined(v_concat_type, n_modules), heads(1)]
+    queries_keys_values: Layers
     if share_qk:
         queries_keys_values = [Select([0, 0, 1]), heads(3), Dup(), Parallel([], [], values)]
     else:

@@ -11,6 +11,7 @@ from stackwise.base import Fn, Layer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Add, Cond, Serial
+from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
@@ -72,7 +73,7 @@ def FactoredDense(
     Module `s` is `(x * gates[s]) @ w`, plus its part of the bias. The weights are `gates` of
     `[n_modules, d_in]`, `w` of `[d_in, d_out / n_modules]`, and the bias.
     """
-    layers = [
+    layers: Layers = [
         _factors(n_modules, d_in, d_out, use_bfloat16),
         Fn("FactoredProduct", _factored_product, traits=STOCK),
         MergeLastTwoAxes(),
@@ -88,7 +89,7 @@ def MultiplicativeModularSparseDense(sparsity: int, d_feature: int) -> Layer:
     Module `s` of the output is `(x * gates[s]) @ w @ matrices[s]`, plus its part of the bias.
     """
     size = module_size(d_feature, sparsity)
-    layers = [
+    layers: Layers = [
         _factors(sparsity, d_feature, d_feature),
         Weights(partial(DEFAULT_KERNEL, nonreceptive_dims=[0]), (sparsity, size, size)),
         Fn("ModularProduct", _modular_product, traits=STOCK),
@@ -150,7 +151,7 @@ def LowRankDense(n_units: int, d_lowrank: int) -> Layer:
 @configurable("trax.layers")
 def EinsumDense(d_input: int, d_output: int, use_bias: bool) -> Layer:
     """Computes `x @ w.T + b`, for `w` of `[d_output, d_input]`."""
-    layers = [
+    layers: Layers = [
         Weights(DEFAULT_KERNEL, (d_output, d_input)),
         Fn("EinsumDense", _times_transposed, traits=STOCK),
         _bias(d_output) if use_bias else [],

@@ -1,6 +1,7 @@
 """The sparsity options of the configurable Transformers and the Reformers."""
 
 import itertools
+import pickle
 from functools import partial
 
 import numpy as np
@@ -57,7 +58,7 @@ def ready(name, mode):
 def test_steps_match_the_whole_sequence(name):
     pieces = np.split(np.pad(IDS, [(0, 0), (1, 0)])[:, :-1], [4, 5], axis=1)
     with fastmath.use_backend("numpy"):
-        model = ready(name, "train")
+        model = pickle.loads(pickle.dumps(ready(name, "train")))
         expected = logits_of(model.with_mode("eval"), IDS)
         for predicting in (model.with_mode("predict"), ready(name, "predict")):
             found = np.concatenate([logits_of(predicting, ids) for ids in pieces], axis=1)
