@@ -1,6 +1,8 @@
 """The layers of Trax's papers, which `layers` imports when one of them is first used."""
 
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
+from stackwise.layers.research.experts import BlockSparseFF, SwitchSparseFF
+from stackwise.layers.research.favor import CausalFavor, CausalFavorAttention, Favor, FavorAttention
 from stackwise.layers.research.relative_attention import (
     CreateAttentionMaskLayer,
     PositionalEmbeddings,
@@ -21,23 +23,66 @@ from stackwise.layers.research.resamplers import (
     NaiveUpsampling,
     NoUpsampling,
 )
+from stackwise.layers.research.sparse_attention import (
+    ConvCausalAttention,
+    LowRankCausalAttention,
+    ModularCausalAttention,
+    MultiplicativeCausalAttention,
+    MultiplicativeConvCausalAttention,
+    MultiplicativeModularCausalAttention,
+)
+from stackwise.layers.research.sparse_dense import (
+    EinsumDense,
+    FactoredDense,
+    LocallyConnectedDense,
+    LocallyConvDense,
+    LowRankDense,
+    MergeLastTwoAxes,
+    MultiplicativeModularSparseDense,
+    RandomLayer,
+    SparseDenseWithOptions,
+    SplitLastAxis,
+)
+from stackwise.layers.research.sparse_ff import SparseFF
 
-__all__ = []
 __all__ = [
     "AttentionResampling",
     "AveragePooling",
+    "BlockSparseFF",
+    "CausalFavor",
+    "CausalFavorAttention",
+    "ConvCausalAttention",
     "CreateAttentionMaskLayer",
+    "EinsumDense",
+    "FactoredDense",
+    "Favor",
+    "FavorAttention",
     "FeedForwardBlock",
     "LinearPooling",
     "LinearUpsampling",
+    "LocallyConnectedDense",
+    "LocallyConvDense",
+    "LowRankCausalAttention",
+    "LowRankDense",
+    "MergeLastTwoAxes",
+    "ModularCausalAttention",
+    "MultiplicativeCausalAttention",
+    "MultiplicativeConvCausalAttention",
+    "MultiplicativeModularCausalAttention",
+    "MultiplicativeModularSparseDense",
     "NaiveUpsampling",
     "NoUpsampling",
     "PositionalEmbeddings",
+    "RandomLayer",
     "RelativeAttention",
     "RelativeAttentionLMLayer",
     "RelativeAttentionLayer",
     "RelativeAttentionWrapper",
     "ShiftRightCls",
+    "SparseDenseWithOptions",
+    "SparseFF",
+    "SplitLastAxis",
+    "SwitchSparseFF",
     "calc_funnel_ratio",
     "get_rel_att_inputs",
 ]
