@@ -62,7 +62,7 @@ class StructureIds:
 
 
 def _shapes(variable: Variable) -> object:
-    return variable.is_frozen, tuple(
+    return variable.frozen, tuple(
         (position, getattr(leaf, "shape", None), getattr(leaf, "dtype", type(leaf)))
         for position, leaf in leaves_with_positions(read(variable))
     )

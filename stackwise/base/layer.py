@@ -11,9 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 from stackwise import fastmath, shapes
 from stackwise.base import modes, nesting, running, saving
 from stackwise.base.binding import current_binding, read, write, write_state
+from stackwise.base.compiled import functional
 from stackwise.base.errors import creation_site
 from stackwise.base.initialising import infer_output_signature, initialise, initialising, is_done
 from stackwise.base.modes import Mode
+from stackwise.base.named import NamedWeights
+from stackwise.base.paths import Selector
 from stackwise.base.traits import Traits, has_code_beyond_its_traits
 from stackwise.base.variables import Variable
 from stackwise.fastmath.backends import active
@@ -66,12 +69,15 @@ class Layer:
 
     Attributes:
         traits: What the library may assume of the layer; see `Traits`.
+        weight_names: What `named_weights` calls the layer's own arrays, in flat order; spare names
+            are ignored. An array without one goes by its dict key or index, or else by 'weights'.
         init_signature: The input signature of the last `init`, or None.
         own_weights: The `Variable` that holds the layer's weights, without its sublayers'.
         own_state: The same for its state.
     """
 
     traits = Traits()
+    weight_names: Sequence[str] = ()
     init_signature: shapes.Signature = None
     _mode = modes.ModeAlias()
     _view: modes.View | None = None  # Set on the copies that `with_mode` makes.
@@ -171,6 +177,23 @@ class Layer:
     def weights(self, weights: Tree) -> None:
         write(nesting.assigned_weights(self, weights))
 
+    def named_weights(self, selector: Selector = "*") -> NamedWeights:
+        """Returns a live mapping from names to the arrays of weights, to read and to assign.
+
+        A name is a layer's path and the array's name in it. A shared layer appears once. The
+        selector picks layers, as for `find_layers`, or arrays, as '*/bias' does.
+
+        >>> from stackwise import layers as tl
+        >>> model = tl.Serial(tl.Dense(2), tl.RMSNorm())
+        >>> _ = model.init(shapes.ShapeDtype((1, 3)))
+        >>> model.named_weights()
+        Serial/0.Dense_2/kernel  float32[3,2]
+        Serial/0.Dense_2/bias    float32[2]
+        Serial/1.RMSNorm/scale   float32[2]
+        >>> model.named_weights()["Serial/0.Dense_2/bias"] = [1, 2]
+        """
+        return NamedWeights(self, selector)
+
     @property
     def state(self) -> Tree:
         """The arrays that calls update, such as running averages; nested like `weights`."""
@@ -228,7 +251,8 @@ class Layer:
         """Applies the layer, and keeps its new state.
 
         `weights` and `rng` replace the layer's own for this call; `state` replaces it for good.
-        Without a new `rng`, every call draws the same random numbers.
+        Without a new `rng`, every call draws the same random numbers. `jax.jit` fixes the layer's
+        own weights when it traces a call, so compile with `Accelerate` or `as_function` instead.
         """
         binding = current_binding()
         if binding is not None and weights is None and state is None and rng is None:
@@ -244,6 +268,19 @@ class Layer:
         of a shared layer see the state that this use leaves.
         """
         return running.pure_call(self, x, weights, state, rng, use_cache)
+
+    def as_function(self) -> tuple[functional.Apply, functional.Variables]:
+        """Returns a pure function and the model's present arrays, for `jit`, `grad` and `vmap`.
+
+        `apply(variables, x, rng=None)` gives the outputs and the new state, in the model's mode.
+        `variables` is a dict. Its 'weights' are the arrays to train, and 'frozen' has the other
+        weights, both by name; 'state' is like `self.state`. `assign_variables` writes it back.
+        """
+        return functional.as_function(self)
+
+    def assign_variables(self, variables: functional.Variables) -> None:
+        """Stores variables like those of `as_function`; or nothing, if any does not fit."""
+        functional.assign(self, variables)
 
     def with_mode(self, mode: Mode) -> Self:
         """Returns a view of this model in 'train', 'eval' or 'predict' mode.
@@ -332,10 +369,8 @@ class Layer:
         """Gives the copy variables of its own; otherwise it would be a second use of this layer."""
         copy = object.__new__(type(self))
         vars(copy).update(vars(self))
-        copy.own_weights = Variable(read(self.own_weights), self.own_weights.is_initialised)
-        copy.own_state = Variable(read(self.own_state), self.own_state.is_initialised)
-        copy.own_weights.is_frozen = self.own_weights.is_frozen
-        copy.own_state.is_frozen = self.own_state.is_frozen
+        copy.own_weights = self.own_weights.copy_holding(read(self.own_weights))
+        copy.own_state = self.own_state.copy_holding(read(self.own_state))
         return copy
 
     @_upgrading

@@ -1,4 +1,4 @@
-"""Paths: the one way to name a layer inside a model, and to select layers."""
+"""Paths: the one way to name and to select layers. `named.py` extends them to arrays."""
 
 from __future__ import annotations
 

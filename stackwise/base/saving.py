@@ -162,7 +162,7 @@ def fitted_values(
                 values[variable] = nested_like(current, saved, cast=kind == "weights")
                 if name in record.trees:
                     record.trees[name] = values[variable]
-            elif kind == "weights" or not _may_differ(place.layer, saved):
+            elif kind == "weights" or not state_may_differ(place.layer, saved):
                 found, wanted = shapes.describe(saved), shapes.describe(current)
                 raise misfit(path, f"for the {kind} of {place.path} it has {found}, not {wanted}")
             elif not trees.is_empty(saved):
@@ -173,7 +173,7 @@ def fitted_values(
     return values
 
 
-def _may_differ(layer: Layer, saved_state: Tree) -> bool:
+def state_may_differ(layer: Layer, saved_state: Tree) -> bool:
     """Tells whether saved state can be right though its shapes are not those that `init` gave."""
     if state_is_a_cache(layer):
         return True

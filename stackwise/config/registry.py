@@ -167,15 +167,17 @@ def has_bindings(selector: str) -> bool:
     return ("", selector) in gin.config._CONFIG
 
 
-def gets_its_arguments_from_gin(function: Callable[..., object]) -> bool:
-    """Tells whether a function is one of Stackwise's configurables, or has any bindings."""
+def gets_its_arguments_from_gin(
+    function: Callable[..., object], parameter: str | None = None
+) -> bool:
+    """Tells whether a function is a configurable of Stackwise's, or has any or this one bound."""
     original = inspect.unwrap(function)
     selectors = {
         selector
         for selector, entry in gin.config._REGISTRY.items()
         if inspect.unwrap(entry.wrapped) is original
     }
-    bound = {selector for _, selector in gin.config._CONFIG}
+    bound = {key.selector for key, _ in bindings() if parameter in (None, key.parameter)}
     return any(selector in bound or selector.startswith("trax.") for selector in selectors)
 
 

@@ -14,7 +14,7 @@ from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import label, walk
 from stackwise.base.running import watching
 from stackwise.base.stack import as_items, inputs_from_stack
-from stackwise.base.variables import Variable
+from stackwise.base.variables import Variable, arrays_in
 from stackwise.fastmath.collectives import shapes_on_a_device
 from stackwise.fastmath.types import Tree
 from stackwise.inspection import kinds
@@ -54,8 +54,7 @@ def summary(model: tl.Layer, input_signature: shapes.Signature = None) -> Summar
         ("", "(inputs)", _described(as_items(signature)), ""),
         *_rows(entries, indent=""),
     ]
-    n_trainable = sum(n for variable, n in trace.sizes.items() if not variable.is_frozen)
-    return Summary(_table(rows), sum(trace.sizes.values()), n_trainable)
+    return Summary(_table(rows), sum(trace.sizes.values()), trace.n_trainable)
 
 
 @dataclasses.dataclass
@@ -88,6 +87,7 @@ class _Trace:
     Attributes:
         root: The call of the whole model.
         sizes: The number of weights in each layer's own variable.
+        n_trainable: The number of weights that are not frozen.
     """
 
     def __init__(self, model: tl.Layer, signature: shapes.Signature) -> None:
@@ -96,6 +96,7 @@ class _Trace:
         self._counted: set[Variable] = set()  # A shared layer's weights count in its first row.
         self.sizes: dict[Variable, int] = {}
         self._quantized: set[Variable] = set()
+        self.n_trainable = 0
 
         def forward(inputs: Tree) -> None:
             self._running = [_Call(model, ())]
@@ -104,6 +105,9 @@ class _Trace:
                 for variable in self._paths:
                     weights = fastmath.tree_leaves(read(variable))
                     self.sizes[variable] = sum(math.prod(np.shape(w)) for w in weights)
+                    for position, w in arrays_in(read(variable)).items():
+                        if not variable.is_frozen_at(position):
+                            self.n_trainable += math.prod(np.shape(w))
                     if any(shapes.signature(w).dtype == np.int8 for w in weights):
                         self._quantized.add(variable)
                 with watching(self._watch):

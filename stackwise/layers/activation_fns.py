@@ -202,6 +202,7 @@ class ThresholdedLinearUnit(Layer):
     """Computes `max(x, threshold)`, where the threshold is a scalar weight that starts at 0."""
 
     traits = STOCK
+    weight_names = ("threshold",)
 
     def forward(self, x: Array) -> Array:
         return np.maximum(x, np.reshape(self.weights, ()))

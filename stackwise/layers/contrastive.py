@@ -115,6 +115,7 @@ class SymmetricContrastiveLoss(Layer):
     """
 
     traits = STOCK
+    weight_names = ("log_scale",)
 
     def __init__(self, temperature: float = 0.07, *, learns_temperature: bool = False) -> None:
         super().__init__(n_in=2)

@@ -43,6 +43,7 @@ class Conv(Layer):
     """
 
     traits = STOCK
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -190,6 +191,7 @@ class CausalDepthwiseConv(Layer):
     """
 
     traits = STOCK.replace(state="cache")
+    weight_names = ("kernel",)
 
     def __init__(
         self,

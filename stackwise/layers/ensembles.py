@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
-from stackwise.base.binding import read
+from stackwise.base.binding import Binding, read
 from stackwise.base.compiled import problems
 from stackwise.base.initialising import initialise, initialising
+from stackwise.base.named import addresses
+from stackwise.base.nesting import scatter_weights
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_items, as_stack
 from stackwise.base.traits import STOCK, declare
@@ -29,8 +31,8 @@ class Ensemble(Layer):
     The members have the layers of `make_layer()`, and their own initial weights and random draws.
     The weights and state nest like a member's, with a first axis of `n`. For a shared trunk, put
     layers before the ensemble. `distributed.ShardFirstAxis(Ensemble)` spreads the members over
-    devices. Selectors pick an ensemble only as a whole, and its auxiliary losses are the means over
-    the members.
+    devices. Selectors see no layers inside an ensemble, but they can pick its arrays, as '*/bias'
+    does. Its auxiliary losses are the means over the members.
     """
 
     traits = STOCK.replace(state="fixed")
@@ -43,6 +45,13 @@ class Ensemble(Layer):
         self._member, self._n = member, require_size("n", n)
         n_inner_axes = max(place.layer.traits.n_ensemble_axes for place in walk(member))
         declare(self, n_ensemble_axes=1 + n_inner_axes)
+
+    @property
+    def weight_names(self) -> Sequence[str]:  # type: ignore[override]
+        """The names that one member's arrays would have."""
+        with Binding(self._member) as binding:
+            binding.values.update(scatter_weights(self._member, self.weights))
+            return list(addresses(self._member))
 
     def forward(self, inputs: Tree) -> Tree:
         run = fastmath.vmap(problems.counted(functools.partial(self._member.pure_fn, inputs)))
@@ -63,14 +72,14 @@ class Ensemble(Layer):
                 initialise(self._member, input_signature, binding)
                 members.append((self._member.weights, self._member.state))
                 has_frozen_weights = any(
-                    place.layer.own_weights.is_frozen
+                    place.layer.own_weights.frozen
                     for place in walk(self._member)
                     if fastmath.tree_leaves(read(place.layer.own_weights))
                 )
         if has_frozen_weights:
             raise ValueError(
-                "A member has frozen weights, but an Ensemble is frozen only as a whole. Put those "
-                "layers before it, or unfreeze them."
+                "A member has frozen weights, but an Ensemble is frozen only as a whole, or by the "
+                "names of its arrays. Put those layers before it, or unfreeze them."
             )
         self.weights, self.state = stack_leaves(members, np.stack)
 

@@ -51,6 +51,10 @@ class BatchNorm(Layer):
         self._n_groups = None if n_groups is None else require_size("n_groups", n_groups)
         self.mode = checked_mode(mode)
 
+    @property
+    def weight_names(self) -> Sequence[str]:  # type: ignore[override]
+        return ("bias", "scale") if self._center else ("scale",)
+
     def forward(self, x: Array) -> Array:
         bias, scale = self.weights
         running_mean, running_variance, n_batches = self.state
@@ -124,6 +128,7 @@ class LayerNorm(Layer):
     """
 
     traits = STOCK
+    weight_names = ("scale", "bias")
 
     def __init__(self, center: bool = True, epsilon: float = 1e-6) -> None:
         super().__init__()
@@ -143,6 +148,7 @@ class RMSNorm(Layer):
     """Computes `x / sqrt(mean(x**2) + epsilon) * scale` over the last axis, and learns `scale`."""
 
     traits = STOCK
+    weight_names = ("scale",)
 
     def __init__(self, epsilon: float = 1e-6) -> None:
         super().__init__()
@@ -166,6 +172,7 @@ class FilterResponseNorm(Layer):
     """
 
     traits = STOCK
+    weight_names = ("scale", "bias", "epsilon")
 
     def __init__(
         self,
@@ -196,6 +203,7 @@ class LayerScale(Layer):
     """Computes `x * scale`, and learns `scale`: one number per feature, which starts as 1."""
 
     traits = STOCK
+    weight_names = ("scale",)
 
     def forward(self, x: Array) -> Array:
         return x * self.weights

@@ -1,13 +1,14 @@
 """Tells which layer each array of weights belongs to."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 import numpy
 
-from stackwise import fastmath
 from stackwise.base import Layer
-from stackwise.base.paths import Selector, find_layers, layers_within, roots_of, walk
-from stackwise.base.variables import Variable
+from stackwise.base.named import picked_arrays, picks_an_array
+from stackwise.base.paths import Selector, find_layers, roots_of, walk
+from stackwise.base.variables import ArrayId, Variable, arrays_in
 from stackwise.fastmath import numpy as np
 
 
@@ -19,25 +20,27 @@ class WeightArrays:
 
     def __init__(self, model: Layer, holders: Sequence[Variable] | None = None) -> None:
         if holders is None:
-            distinct = dict.fromkeys(place.layer.own_weights for place in walk(model))
-            holders = [each for each in distinct for _ in fastmath.tree_leaves(each.value)]
-        self._model, self._holders = model, holders
+            holders = [place.layer.own_weights for place in walk(model)]
+        self._model = model
+        self._arrays = [(x, at) for x in dict.fromkeys(holders) for at in arrays_in(x.value)]
 
     def __len__(self) -> int:
-        return len(self._holders)
+        return len(self._arrays)
 
     def at(self, indices: Iterable[int]) -> "WeightArrays":
         """Returns some of them."""
-        return WeightArrays(self._model, [self._holders[i] for i in indices])
+        some = copy.copy(self)
+        some._arrays = [self._arrays[i] for i in indices]
+        return some
 
     def are_frozen(self) -> list[bool]:
         """Tells, for each array, whether it is frozen."""
-        return [holder.is_frozen for holder in self._holders]
+        return [holder.is_frozen_at(position) for holder, position in self._arrays]
 
     def n_ensemble_axes(self) -> list[int]:
         """Returns, for each array, how many of its first axes count the members of ensembles."""
         layers = {place.layer.own_weights: place.layer for place in walk(self._model)}
-        return [layers[holder].traits.n_ensemble_axes for holder in self._holders]
+        return [layers[holder].traits.n_ensemble_axes for holder, _ in self._arrays]
 
     def path_with_own_gradient(self) -> str | None:
         """Returns the path of the model's first layer that has its own `backward`, if any."""
@@ -46,23 +49,23 @@ class WeightArrays:
     def path_of_quantized(self) -> str | None:
         """Returns the path of the first layer that has one of them in int8, if any."""
         paths = {place.layer.own_weights: place.path for place in walk(self._model)}
-        for holder in dict.fromkeys(self._holders):
-            if any(np.result_type(x) == numpy.int8 for x in fastmath.tree_leaves(holder.value)):
+        for holder, position in self._arrays:
+            if np.result_type(arrays_in(holder.value)[position]) == numpy.int8:
                 return paths[holder]
         return None
 
     def first_to_pick(self, selectors: Sequence[Selector]) -> list[int | None]:
-        """Returns, for each array, the index of the first selector that picks a layer around it."""
-        owners: dict[Variable, int] = {}
+        """Returns, for each array, the index of the first selector that picks it or its layer."""
+        owners: dict[ArrayId, int] = {}
         for i, selector in enumerate(selectors):
             for root in self._roots_for(selector):
-                for layer in layers_within(root, selector):
-                    owners.setdefault(layer.own_weights, i)
-        return [owners.get(holder) for holder in self._holders]
+                owners = dict.fromkeys(picked_arrays(root, selector), i) | owners
+        return [owners.get(array) for array in self._arrays]
 
     def _roots_for(self, selector: Selector) -> Sequence[Layer]:
         """Paths start at the model, or at the loss if only that has a match. '*' takes both."""
         roots = roots_of(self._model)
         if selector == "*":
             return roots
-        return [next((root for root in roots if find_layers(root, selector)), roots[0])]
+        tests = find_layers, picks_an_array
+        return [next((x for picks in tests for x in roots if picks(x, selector)), roots[0])]

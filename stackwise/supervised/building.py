@@ -13,10 +13,11 @@ from stackwise.fastmath.types import Tree
 from stackwise.optimizers import FromOptax
 from stackwise.optimizers.wrappers.base import is_optax
 from stackwise.supervised.lr_schedules import Schedule
+from stackwise.supervised.training.measures import Measure, layer_of, takes_arrays
 from stackwise.supervised.training.objectives import are_categories, loss_inputs
 
 Part = TypeVar("Part")
-Metrics: TypeAlias = Mapping[str, tl.Layer | Callable[[], tl.Layer]]
+Metrics: TypeAlias = Mapping[str, Measure | Callable[[], Measure]]
 
 
 def build_model(model: tl.Layer | Callable[..., tl.Layer], mode: Mode) -> tl.Layer:
@@ -68,6 +69,27 @@ def build(name: str, part: object, kind: type[Part]) -> Part:
     return result
 
 
+def build_measure(name: str, given: Measure | Callable[[], Measure]) -> tl.Layer:
+    """Returns the layer for a loss or a metric. A function that needs no arguments makes one."""
+    if callable(given) and not (isinstance(given, tl.Layer) or takes_arrays(given)):
+        given = given()
+    if takes_arrays(given):
+        return layer_of(given)
+    if not isinstance(given, tl.Layer):
+        raise TypeError(
+            f"{name} must be of the type Layer, a function such as `f(outputs, targets)`, or a "
+            f"function that makes either (`@name` in gin); got {given!r}."
+        )
+    return given
+
+
+def build_metrics(metrics: Metrics | Callable[[], Metrics] | None) -> Metrics | None:
+    """Returns the metrics by name as they are, and calls a function that makes them."""
+    if isinstance(metrics, tl.Layer) or takes_arrays(metrics):
+        raise TypeError(f"metrics must be a dict, such as {{'name': metric}}; got {metrics!r}.")
+    return metrics() if callable(metrics) else metrics
+
+
 def build_count(name: str, given: int | Callable[[], int]) -> int:
     """Returns a number of steps as it is, and calls a function that counts them."""
     count = given() if callable(given) else given
@@ -97,10 +119,9 @@ def metric_layers(
     metrics: Metrics | Callable[[], Metrics] | None, model: tl.Layer, batch: Tree
 ) -> dict[str, tl.Layer]:
     """Returns the metrics by name; None stands for the default ones."""
-    if metrics is None:
+    if (by_name := build_metrics(metrics)) is None:
         return _default_metrics(model, batch)
-    by_name = metrics() if callable(metrics) else metrics
-    return {name: build("metrics", metric, tl.Layer) for name, metric in by_name.items()}
+    return {name: build_measure("metrics", metric) for name, metric in by_name.items()}
 
 
 def _default_metrics(model: tl.Layer, batch: Tree) -> dict[str, tl.Layer]:

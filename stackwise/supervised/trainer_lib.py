@@ -40,6 +40,7 @@ from stackwise.supervised.legacy.trainer import (
 )
 from stackwise.supervised.lr_schedules import Schedule, multifactor
 from stackwise.supervised.training.loop import Callback, Loop
+from stackwise.supervised.training.measures import Measure
 from stackwise.supervised.training.placement import Parallelism
 from stackwise.supervised.training.tasks import EvalTask, TrainTask
 from stackwise.supervised.training.train_metrics import OnNonFinite
@@ -76,7 +77,7 @@ def named_stream(name: str = gin.REQUIRED, stream: Iterable[Tree] = gin.REQUIRED
 def train(
     output_dir: str | os.PathLike[str] | None,
     model: tl.Layer | Callable[..., tl.Layer] = gin.REQUIRED,
-    loss_fn: tl.Layer | Callable[[], tl.Layer] = tl.WeightedCategoryCrossEntropy,
+    loss_fn: Measure | Callable[[], Measure] = tl.WeightedCategoryCrossEntropy,
     inputs: Inputs | Callable[[], Inputs] = batcher,
     optimizer: Optimizer | Callable[[], Optimizer] = Adafactor,
     lr_schedule_fn: Callable[[], Schedule] | Schedule | None = multifactor,
@@ -120,7 +121,8 @@ def train(
     Args:
         output_dir: The folder for checkpoints and logs.
         model: If it is a function with a `mode`, it is called for training and for evaluation.
-        loss_fn: The loss, which is also reported as `eval/loss`.
+        loss_fn: The loss, which is also reported as `eval/loss`. A function with required
+            arguments that gin does not bind, as `f(outputs, targets)`, is the loss itself.
         inputs: The data.
         optimizer: The optimizer.
         lr_schedule_fn: The schedule; None uses the optimizer's own learning rate, as optax's and a
@@ -134,7 +136,7 @@ def train(
         permanent_checkpoint_frequency: How often to keep a checkpoint for good.
         random_seed: Seeds the run and its data. The saved config has the seed in any case.
         save_graphs: Makes no difference.
-        metrics: Layers by name. By default, for weighted categories, those of Trax.
+        metrics: By name, each given like the loss. By default, for weighted categories, Trax's.
         checkpoint_highest: Keeps the checkpoint with the highest value of this metric.
         checkpoint_lowest: Keeps the checkpoint with the lowest value of this metric.
         use_loop: If false, a `Trainer` does the work, and the result is its `state`. The options
@@ -174,7 +176,7 @@ def train(
         steps = building.build_count("steps", steps)
         eval_frequency = building.build_count("eval_frequency", eval_frequency)
         schedule = building.build_schedule(lr_schedule_fn)
-        metrics = metrics() if callable(metrics) else metrics
+        metrics = building.build_metrics(metrics)
     if not use_loop:
         extras = (
             additional_train_tasks,
@@ -206,7 +208,7 @@ def train(
     optimizer = building.build("optimizer", optimizer, Optimizer)
     has_own_rates = any(each.traits.has_own_rates for each in optimizer.nested_optimizers())
     with files.in_use():
-        loss = building.build("loss_fn", loss_fn, tl.Layer)
+        loss = building.build_measure("loss_fn", loss_fn)
     task = TrainTask(
         data.train_stream(n_parts),
         loss,

@@ -282,7 +282,7 @@ class TrainedRun:
         model, sample = self.model, EvalTask(batches, []).sample_batch
         metrics = building.metric_layers(from_gin.configured("metrics"), model, sample)
         task = EvalTask(batches, list(metrics.values()), list(metrics), n_batches, sample)
-        loss = building.build("loss_fn", from_gin.configured("loss_fn"), Layer)
+        loss = building.build_measure("loss_fn", from_gin.configured("loss_fn"))
         key, layout = fastmath.random.get_prng(0), Layout(model)
         return Evaluator(model, task, loss, "eval/", key, layout, lambda _: None).evaluate()
 

@@ -85,7 +85,7 @@ class Snapshot:
 
     def _key_of_layer(self, layer: Layer) -> frozenset[tuple[str, Hashable]]:
         self._containers.append(vars(layer).values())
-        is_frozen = layer.own_weights.is_frozen, layer.own_state.is_frozen
+        is_frozen = layer.own_weights.frozen, layer.own_state.frozen
         settings = [(name, self._key(value, 0)) for name, value in settings_of(layer).items()]
         kind: type = type(layer)
         return frozenset([("type", kind), ("is_frozen", is_frozen), *settings])

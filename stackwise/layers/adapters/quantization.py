@@ -52,6 +52,7 @@ class Int8Dense(Dense):
     """A `Dense` whose `w` is the pair `(integers, scales)`, of `[d, n_units]` and `[n_units]`."""
 
     traits = Dense.traits
+    weight_names = ("int8_kernel", "int8_scales", "bias")
     shared_axis = 0  # Along which a scale is shared.
 
     def quantized(self, weights: Tree) -> Tree:
@@ -74,6 +75,7 @@ class Int8Embedding(Embedding):
     """An `Embedding` whose table is `(integers, scales)`, of `[n_ids, d]` and `[n_ids]`."""
 
     traits = Embedding.traits
+    weight_names = ("int8_table", "int8_scales")
     shared_axis = 1
 
     def quantized(self, table: Array) -> Tree:

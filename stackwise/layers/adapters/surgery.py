@@ -1,7 +1,7 @@
 """Changes a model for fine-tuning: freezes or replaces the layers that a selector picks.
 
-Selectors are those of `find_layers`. The `with_` functions return a new model, and do not change
-the one that they are given.
+Selectors are those of `find_layers`; `freeze` and `unfreeze` also take patterns for arrays. The
+`with_` functions return a new model, and do not change the one that they are given.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from stackwise import shapes
 from stackwise.base import Layer
 from stackwise.base.copying import Copier, copy_tree
 from stackwise.base.initialising import init_missing
-from stackwise.base.paths import Selector, layers_within, require_layers, walk
+from stackwise.base.named import select
+from stackwise.base.paths import Selector, require_layers, walk
 from stackwise.base.variables import Variable
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.config import configurable
@@ -20,14 +21,19 @@ from stackwise.config import configurable
 
 @configurable("trax.layers")
 def freeze(model: Layer, selector: Selector = "*", *, statistics: bool = False) -> Layer:
-    """Makes training leave the weights in the picked layers as they are; returns `model`.
+    """Makes training leave the picked weights as they are; returns `model`.
 
-    Those weights get no gradients and no optimizer slots. Running statistics, such as
-    `BatchNorm`'s, still move, and training warns of that. With `statistics` they are frozen too,
-    and used as in eval mode.
+    The selector picks layers, or after `init` also arrays, as '*/bias' does. Those weights get no
+    gradients and no optimizer slots. Their layers' running statistics, such as `BatchNorm`'s, still
+    move, and training warns of that. With `statistics` they are frozen too, and used as in eval
+    mode.
     """
-    for layer in layers_within(model, selector):
+    layers, arrays = select(model, selector)
+    for layer in layers:
         layer.own_weights.set_frozen(True)
+    for layer, position, _ in arrays:
+        layer.own_weights.set_frozen_at(position, True)
+    for layer in [*layers, *(array.layer for array in arrays)]:
         if statistics and layer.traits.has_running_statistics:
             layer.own_state.set_frozen(True)
     return model
@@ -53,10 +59,16 @@ def freeze_all_but_last(model: Layer, n: int, *, selector: Selector = "*.Block")
 
 @configurable("trax.layers")
 def unfreeze(model: Layer, selector: Selector = "*") -> Layer:
-    """Undoes `freeze`, also in the middle of a run; returns `model`."""
-    for layer in layers_within(model, selector):
+    """Undoes `freeze`, also in the middle of a run; returns `model`.
+
+    Picking arrays leaves their layers' running statistics as they are, frozen or not.
+    """
+    layers, arrays = select(model, selector)
+    for layer in layers:
         layer.own_weights.set_frozen(False)
         layer.own_state.set_frozen(False)
+    for layer, position, _ in arrays:
+        layer.own_weights.set_frozen_at(position, False)
     return model
 
 

@@ -17,6 +17,7 @@ The weights are `(w_q, w_k, w_v, w_o)`, with the heads on the first axis. `share
 
 import math
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,11 @@ class HeadwiseAttention(Layer):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         refuse_ignored_overrides(cls, cls.__mro__[1].__name__)
+
+    @property
+    def weight_names(self) -> Sequence[str]:  # type: ignore[override]
+        inputs = ["query", "value"] if self._heads.share_qk else ["query", "key", "value"]
+        return [f"{x}/kernel" for x in [*inputs, "output"]] + [f"{x}/bias" for x in inputs]
 
     def forward(self, inputs: Tree) -> Array:
         y = self._heads.combine(self.weights, self._in_heads(*as_items(inputs)))

@@ -58,6 +58,10 @@ class AxialPositionalEncoding(Layer):
         self._dropout_shared_axes = tuple(dropout_broadcast_dims)
         self.mode = checked_mode(mode)
 
+    @property
+    def weight_names(self) -> Sequence[str]:  # type: ignore[override]
+        return [f"axis{i}/positions" for i in range(len(self._grid))]
+
     def forward(self, x: Array) -> Array:
         require_sequences(x)
         batch, length, depth = x.shape

@@ -27,6 +27,7 @@ class PatchSequence(Layer):
     """
 
     traits = STOCK
+    weight_names = ("class_token", "positions")
 
     def __init__(self, grid: Sequence[int]) -> None:
         super().__init__()

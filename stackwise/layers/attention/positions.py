@@ -69,6 +69,7 @@ class PositionalEncoding(Layer):
     """
 
     traits = STOCK.replace(state="cache", can_rewind=True)
+    weight_names = ("positions", "kernel")
 
     def __init__(
         self,

@@ -38,6 +38,7 @@ class DistanceBiases(Layer):
     """
 
     traits = STOCK
+    weight_names = ("table",)
 
     def __init__(
         self, n_heads: int, n_buckets: int = 32, max_distance: int = 128, *, is_causal: bool = False

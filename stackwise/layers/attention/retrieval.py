@@ -96,6 +96,7 @@ class _MemoryTable(Layer):
     """Maps `(queries, is_query[, documents])` to `(results, ids, weights)`."""
 
     traits = Traits(state="fixed", starts_frozen=True)
+    weight_names = ("keys", "values")
 
     def __init__(self, keys: Array, values: Array, documents: Array, k: int) -> None:
         super().__init__(2 if documents is None else 3, 3, "MemoryTable")

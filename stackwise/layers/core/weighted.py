@@ -39,6 +39,7 @@ class Dense(Layer):
     """
 
     traits = STOCK.replace(is_positionwise=True)
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -88,6 +89,7 @@ class Embedding(Layer):
     """
 
     traits = STOCK
+    weight_names = ("table",)
 
     def __init__(
         self,
@@ -171,6 +173,7 @@ class LocallyConnected1d(Layer):
     """
 
     traits = STOCK
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,

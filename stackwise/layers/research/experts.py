@@ -29,6 +29,8 @@ from stackwise.layers.research.sparse_ff import (
 class _Experts(Layer):
     """The base of these layers, which differ in their gates."""
 
+    weight_names = ("gates/kernel", "hidden/kernel", "output/kernel", "output/bias")
+
     def __init__(
         self,
         d_ff: int,

@@ -129,6 +129,7 @@ class _Controller(Layer):
     """
 
     traits = STOCK.replace(state="fixed")
+    weight_names = ("down/kernel", "up/kernel", "up/bias")
 
     def __init__(
         self,
@@ -169,6 +170,7 @@ class _GatedUnits(Layer):
     """
 
     traits = STOCK.replace(state="fixed")
+    weight_names = ("hidden/kernel", "output/kernel", "output/bias")
 
     def __init__(
         self,

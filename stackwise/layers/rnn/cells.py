@@ -68,6 +68,7 @@ class LSTMCell(_Cell):
     """
 
     traits = STOCK.replace(scans_itself=True)
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -109,6 +110,7 @@ class GRUCell(_Cell):
     """
 
     traits = STOCK
+    weight_names = ("gates/kernel", "gates/bias", "candidate/kernel", "candidate/bias")
 
     def __init__(
         self,

@@ -113,6 +113,7 @@ class AddBias(tl.Layer):
     """Adds a learnt vector, which starts as zeros, to `[..., depth]`."""
 
     traits = STOCK.replace(is_positionwise=True)
+    weight_names = ("bias",)
 
     def forward(self, x: Array) -> Array:
         return x + self.weights

@@ -130,6 +130,7 @@ class _SigmoidScale(tl.Layer):
     """Computes `sigmoid(s) * x` for a learnt vector `s`, whose sigmoid starts at `first_scale`."""
 
     traits = STOCK
+    weight_names = ("logits",)
 
     def __init__(self, first_scale: float) -> None:
         super().__init__(name="SigmoidScale")

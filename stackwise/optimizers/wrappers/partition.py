@@ -28,7 +28,7 @@ Schedule = Callable[[int], float]
 class Partition(OnAllWeights):
     """Gives each part of a model its own optimizer, as in `{'*Embedding*': SGD(), '*': Adam()}`.
 
-    Weights belong to the first selector that picks a layer around them; see `layers.find_layers`.
+    Weights belong to the first selector that picks them, as '*/bias' does, or a layer around them.
     Weights that no selector picks are left to other tasks, and get no gradients or slots in this
     one. Each part's metrics are reported, such as `train/part0/gradients_l2`.
 

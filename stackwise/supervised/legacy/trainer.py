@@ -103,7 +103,7 @@ class Trainer:
         self._batches = _batches_of(self._inputs.train_stream(n_parts))
         self._task = _TaskFromStepZero(
             self._batches,
-            building.build("loss_fn", loss, Layer),
+            building.build_measure("loss_fn", loss),
             building.build("optimizer", optimizer, Optimizer),
             schedule,
         )

@@ -10,7 +10,7 @@ import numpy as np
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, saving
 from stackwise.base.binding import write
-from stackwise.base.variables import Variable
+from stackwise.base.variables import Frozen, Variable
 from stackwise.checkpoints.averages import with_missing_offsets
 from stackwise.checkpoints.files import naming_damage
 from stackwise.checkpoints.fitting import cannot_resume, leaf_shapes, nested_like
@@ -76,7 +76,7 @@ class RunState:
             seed=self.seed,
             history=self.history.to_dict(),
             tasks=tasks,
-            frozen=self._frozen_on_the_way(),
+            frozen={name: _as_json(x) for name, x in self._frozen_on_the_way().items()},
             data_counters=counting.get_data_counters(),
         )
         return record
@@ -96,25 +96,27 @@ class RunState:
         """
         before = self._frozen()
         try:
-            self._freeze(record.header.get("frozen", {}))
+            with naming_damage(path):
+                saved = {name: _from_json(x) for name, x in record.header.get("frozen", {}).items()}
+            self._freeze(saved)
             self._restore_arrays_and_progress(record, path)
         except BaseException:
             self._freeze(before)
             raise
 
-    def _frozen(self) -> dict[str, bool]:
-        return {name: variable.is_frozen for name, variable in self._variables.items()}
+    def _frozen(self) -> dict[str, Frozen]:
+        return {name: variable.frozen for name, variable in self._variables.items()}
 
-    def _frozen_on_the_way(self) -> dict[str, bool]:
+    def _frozen_on_the_way(self) -> dict[str, Frozen]:
         """Returns the flags that have changed. An optax optimizer has refused any such change."""
         optimizers = [x for task in self._tasks for x in task.optimizer.nested_optimizers()]
         if any(each.traits.has_joint_slots for each in optimizers):
             return {}
         return {name: x for name, x in self._frozen().items() if x != self._were_frozen[name]}
 
-    def _freeze(self, flags: dict[str, bool]) -> None:
+    def _freeze(self, flags: dict[str, Frozen]) -> None:
         for name, variable in self._variables.items():
-            if flags.get(name, variable.is_frozen) != variable.is_frozen:
+            if flags.get(name, variable.frozen) != variable.frozen:
                 variable.set_frozen(flags[name])
         for trainer in self._trainers:
             trainer.follow_changes()
@@ -195,3 +197,11 @@ class RunState:
                 own = [slots_name(i, owner, entry, at) for at, x in leaves if x is not None]
                 names.setdefault(variable, own)
         return [name for own in names.values() for name in own]
+
+
+def _as_json(frozen: Frozen) -> bool | list[list[object]]:
+    return frozen if isinstance(frozen, bool) else sorted(map(list, frozen), key=str)
+
+
+def _from_json(frozen: bool | list[list[object]]) -> Frozen:
+    return frozen if isinstance(frozen, bool) else frozenset(map(tuple, frozen))

@@ -11,6 +11,7 @@ from stackwise.fastmath.types import Tree
 from stackwise.optimizers import Optimizer
 from stackwise.optimizers.wrappers.base import AnyOptimizer, as_optimizer
 from stackwise.supervised.lr_schedules import Schedule
+from stackwise.supervised.training.measures import Measure, as_layer
 
 _END = object()
 
@@ -74,13 +75,14 @@ class TrainTask(_Task):
             the model's outputs: usually `(inputs, targets, weights)`. Checkpoints hold the position
             in a list, in a loader that takes `set_epoch`, or in an iterator that has `get_state`
             and `set_state`.
-        loss_layer: Maps the model's outputs and the rest of the batch to a scalar.
+        loss_layer: Maps the model's outputs and the rest of the batch to a scalar. It is a layer,
+            or a function such as `f(outputs, targets)` that computes with `fastmath` or JAX.
         optimizer: Updates the weights. It may be an optax transformation, or a function without
             arguments that makes an optimizer, as Trax's memory-efficient trainer wanted.
         lr_schedule: Maps the step to a learning rate, in place of the optimizer's own.
         n_steps_per_checkpoint: How often `Loop` evaluates and saves, unless it is told otherwise.
         n_steps_per_permanent_checkpoint: How often it saves a checkpoint that is never replaced.
-        loss_name: The loss's name in the history; by default the layer's.
+        loss_name: The loss's name in the history; by default the layer's or the function's.
         sample_batch: Shows the shapes. By default it is the first batch, which is not trained on.
         export_prefix: Sets this task's metrics apart from those of other tasks.
         augmentation: A layer such as `MixUp`, which changes the first items of each batch before
@@ -94,7 +96,7 @@ class TrainTask(_Task):
     def __init__(
         self,
         labeled_data: Iterable[Tree],
-        loss_layer: Layer,
+        loss_layer: Measure,
         optimizer: AnyOptimizer | Callable[[], Optimizer],
         lr_schedule: Schedule | None = None,
         n_steps_per_checkpoint: int = 100,
@@ -105,7 +107,7 @@ class TrainTask(_Task):
         *,
         augmentation: Layer | None = None,
     ) -> None:
-        _require_instance("loss_layer", loss_layer, Layer, "tl.CrossEntropyLoss()")
+        loss_layer = as_layer(loss_layer, "loss_layer", "tl.CrossEntropyLoss()")
         if augmentation is not None:
             _require_instance("augmentation", augmentation, Layer, "tl.MixUp()")
         optimizer = as_optimizer(optimizer() if callable(optimizer) else optimizer)
@@ -165,8 +167,8 @@ class EvalTask(_Task):
 
     Args:
         labeled_data: Batches, as for `TrainTask`.
-        metrics: Layers from the model's outputs and the rest of the batch to a scalar.
-        metric_names: Their names; by default the layers'.
+        metrics: Layers or functions, from the model's outputs and the rest of the batch to a scalar.
+        metric_names: Their names; by default the layers' or the functions'.
         n_eval_batches: The number of batches to measure on. Data that can be read again, such as
             a list, is read from its start each time, and None means all of it.
         sample_batch: Shows the shapes; by default the first batch.
@@ -176,15 +178,14 @@ class EvalTask(_Task):
     def __init__(
         self,
         labeled_data: Iterable[Tree],
-        metrics: Sequence[Layer],
+        metrics: Sequence[Measure],
         metric_names: Sequence[str] | None = None,
         n_eval_batches: int | None = 1,
         sample_batch: Tree = None,
         export_prefix: str | None = None,
     ) -> None:
-        self._metrics: list[Layer] = [metrics] if isinstance(metrics, Layer) else list(metrics)
-        for metric in self._metrics:
-            _require_instance("Each of the metrics", metric, Layer, "tl.Accuracy()")
+        given = [metrics] if callable(metrics) else metrics
+        self._metrics = [as_layer(x, "Each of the metrics", "tl.Accuracy()") for x in given]
         names = metric_names or [metric.name for metric in self._metrics]
         if len(names) != len(self._metrics):
             raise ValueError(

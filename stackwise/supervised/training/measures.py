@@ -1,0 +1,45 @@
+"""Losses and metrics, which are layers or plain functions of arrays."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeGuard
+
+from stackwise.base import Fn, Layer
+from stackwise.config import registry
+from stackwise.fastmath.types import Array
+
+# A function gets the model's outputs, and then the rest of the batch, as separate arguments.
+Measure: TypeAlias = Layer | Callable[..., Array]
+
+
+def takes_arrays(given: object) -> TypeGuard[Callable[..., Array]]:
+    """Tells a function of arrays from what makes a layer, which needs no arguments but gin's."""
+    inner = _without_options(given)
+    if not callable(given) or isinstance(given, Layer) or inspect.isclass(inner):
+        return False
+    parameters = inspect.signature(given).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return bool(required) and not registry.gets_its_arguments_from_gin(inner, required[0].name)
+
+
+def as_layer(measure: Measure, role: str, example: str) -> Layer:
+    """Returns a layer as it is, and wraps a function. `role` and `example` are for the error."""
+    if isinstance(measure, Layer):
+        return measure
+    if not takes_arrays(measure):
+        raise TypeError(
+            f"{role} must be an instance of Layer, as in {example}, or a function such as "
+            f"`f(outputs, targets)`; got {getattr(measure, '__name__', repr(measure))}."
+        )
+    return layer_of(measure)
+
+
+def layer_of(function: Callable[..., Array]) -> Layer:
+    """Returns a layer with the function's name, which takes one item per positional parameter."""
+    inner = _without_options(function)
+    return Fn(getattr(inner, "__name__", type(inner).__name__).strip("<>"), function)
+
+
+def _without_options(function: Any) -> Any:
+    return function.func if isinstance(function, functools.partial) else function
