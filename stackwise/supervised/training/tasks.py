@@ -167,7 +167,7 @@ class EvalTask(_Task):
 
     Args:
         labeled_data: Batches, as for `TrainTask`.
-        metrics: Layers or functions, from the model's outputs and the rest of the batch to a scalar.
+        metrics: Layers or functions that give a scalar, and take what a loss does.
         metric_names: Their names; by default the layers' or the functions'.
         n_eval_batches: The number of batches to measure on. Data that can be read again, such as
             a list, is read from its start each time, and None means all of it.
