@@ -53,6 +53,11 @@ class Ensemble(Layer):
             binding.values.update(scatter_weights(self._member, self.weights))
             return list(addresses(self._member))
 
+    @property
+    def member(self) -> Layer:
+        """The layers that each member runs. They hold no weights themselves."""
+        return self._member
+
     def forward(self, inputs: Tree) -> Tree:
         run = fastmath.vmap(problems.counted(functools.partial(self._member.pure_fn, inputs)))
         keys = fastmath.random.split(self.rng, self._n)

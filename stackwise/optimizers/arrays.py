@@ -10,6 +10,7 @@ from stackwise.base.named import picked_arrays, picks_an_array
 from stackwise.base.paths import Selector, find_layers, roots_of, walk
 from stackwise.base.variables import ArrayId, Variable, arrays_in
 from stackwise.fastmath import numpy as np
+from stackwise.optimizers.matrices import Matrix, matrices_of
 
 
 class WeightArrays:
@@ -41,6 +42,12 @@ class WeightArrays:
         """Returns, for each array, how many of its first axes count the members of ensembles."""
         layers = {place.layer.own_weights: place.layer for place in walk(self._model)}
         return [layers[holder].traits.n_ensemble_axes for holder, _ in self._arrays]
+
+    def matrices(self) -> list[Matrix | None]:
+        """Tells, for each array, how it is a matrix; None for vectors and scalars."""
+        everything = WeightArrays(self._model)._arrays
+        matrices = dict(zip(everything, matrices_of(self._model), strict=True))
+        return [matrices[array] for array in self._arrays]
 
     def path_with_own_gradient(self) -> str | None:
         """Returns the path of the model's first layer that has its own `backward`, if any."""

@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeGuard
 
-from stackwise.base import Fn, Layer
+from stackwise.base import Fn, Layer, PureLayer
+from stackwise.base.stack import as_items
 from stackwise.config import registry
-from stackwise.fastmath.types import Array
+from stackwise.fastmath.types import Array, Tree
 
 # A function gets the model's outputs, and then the rest of the batch, as separate arguments.
 Measure: TypeAlias = Layer | Callable[..., Array]
@@ -38,7 +39,17 @@ def as_layer(measure: Measure, role: str, example: str) -> Layer:
 def layer_of(function: Callable[..., Array]) -> Layer:
     """Returns a layer with the function's name, which takes one item per positional parameter."""
     inner = _without_options(function)
-    return Fn(getattr(inner, "__name__", type(inner).__name__).strip("<>"), function)
+    name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+    return PureLayer(functools.partial(_measure, function), Fn(name, function).n_in, name=name)
+
+
+def _measure(function: Callable[..., Array], inputs: Tree) -> Array:
+    if isinstance(value := function(*as_items(inputs)), Layer):
+        raise TypeError(
+            "The function got the batch's arrays, but made a layer, not a number. Call it with its "
+            "arguments, and pass that layer."
+        )
+    return value
 
 
 def _without_options(function: Any) -> Any:
