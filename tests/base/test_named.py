@@ -1,5 +1,7 @@
+import importlib
 import inspect
 import pickle
+import pkgutil
 
 import jax
 import numpy as np
@@ -7,7 +9,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from stackwise import fastmath, models, shapes
+from stackwise import fastmath, shapes
 from stackwise import layers as tl
 from stackwise.errors import TracedStateError
 from tests.helpers import X, assert_trees_close, assert_trees_equal, initialised, small_classifier
@@ -24,7 +26,11 @@ def shapes_by_name(layer):
 
 
 def test_every_built_in_layer_names_its_weights():
-    assert models.TransformerLM  # Its package has layers too.
+    for package in ("stackwise.layers", "stackwise.models"):
+        for module in pkgutil.walk_packages(
+            importlib.import_module(package).__path__, f"{package}."
+        ):
+            importlib.import_module(module.name)
     classes = [tl.Layer]
     for cls in classes:
         classes += [x for x in cls.__subclasses__() if x.__module__.startswith("stackwise.")]

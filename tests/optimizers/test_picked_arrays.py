@@ -1,6 +1,5 @@
 """Selectors of arrays in training: frozen ones, those without decay, and parts."""
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -22,7 +21,7 @@ def blocks(n):
 
 
 def on_host(model):
-    return jax.device_get(dict(model.named_weights()))
+    return {name: np.asarray(w) for name, w in model.named_weights().items()}
 
 
 def changed(model, before):
@@ -56,10 +55,16 @@ def test_what_a_callback_freezes_and_assigns_survives_a_resume(tmp_path):
     resumed.run(2)
     assert_array_equal(resumed.model.weights[0][1], np.arange(4))
     assert_trees_equal(resumed.model.weights, whole.model.weights)
+
+
+def test_a_run_does_not_resume_with_other_arrays_frozen(tmp_path):
+    def loop_with(frozen):
+        return make_loop(tl.freeze(blocks(1), frozen), optimizer=Momentum(0.1), output_dir=tmp_path)
+
+    loop_with("*/bias").run(1)
+    assert loop_with("*/bias").step == 1
     with pytest.raises(CheckpointError, match="trained other weights"):
-        make_loop(
-            tl.freeze(blocks(1), "*/kernel"), None, None, Momentum(), output_dir=tmp_path / "parts"
-        )
+        loop_with("*/kernel")
 
 
 def test_the_biases_of_a_quantized_model_can_be_trained():

@@ -53,4 +53,6 @@ def _measure(function: Callable[..., Array], inputs: Tree) -> Array:
 
 
 def _without_options(function: Any) -> Any:
-    return function.func if isinstance(function, functools.partial) else function
+    """Looks through gin's wrappers and `functools.partial`."""
+    function = inspect.unwrap(function)
+    return _without_options(function.func) if isinstance(function, functools.partial) else function
