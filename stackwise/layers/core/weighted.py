@@ -39,7 +39,7 @@ class Dense(Layer):
     """
 
     traits = STOCK.replace(is_positionwise=True)
-    weight_names = ("kernel", "bias")
+    weight_names: Sequence[str] = ("kernel", "bias")
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Embedding(Layer):
     """
 
     traits = STOCK
-    weight_names = ("table",)
+    weight_names: Sequence[str] = ("table",)
 
     def __init__(
         self,
