@@ -1,9 +1,15 @@
 """Adam with Trax's weight decay, and AdamW with the usual one."""
 
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+from stackwise.base.paths import Selector
 from stackwise.config import configurable
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
+from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import PER_ARRAY, Optimizer, Params
 
 __all__ = ["Adam", "AdamW"]
@@ -59,16 +65,20 @@ class AdamW(Optimizer):
     """Adam with decoupled weight decay: `w -= learning_rate * (u + weight_decay * w)`.
 
     `u` is that of `Adam`, with `t` counting this optimizer's own updates from 1, however the caller
-    numbers its steps. The defaults are PyTorch's. The slots are `(m, v, t)`.
+    numbers its steps. The defaults are PyTorch's. The slots are `(m, v, t)`. `no_decay` picks
+    layers or arrays that do not decay, such as `('*/bias', '*/scale')`.
     """
 
     traits = PER_ARRAY
+    _no_decay: Selector | None = None
+    _are_spared: list[bool] | None = None  # For each array; set by `bound_to`.
 
     def __init__(
         self,
         learning_rate: float = 1e-3,
         *,
         weight_decay: float = 0.01,
+        no_decay: Selector | None = None,
         b1: float = 0.9,
         b2: float = 0.999,
         eps: float = 1e-8,
@@ -77,6 +87,7 @@ class AdamW(Optimizer):
         super().__init__(
             learning_rate, clip_grad_norm, weight_decay=weight_decay, b1=b1, b2=b2, eps=eps
         )
+        self._no_decay = no_decay
 
     def init(self, weights: Array) -> Tree:
         return np.zeros_like(weights), np.zeros_like(weights), np.zeros((), np.int32)
@@ -87,6 +98,30 @@ class AdamW(Optimizer):
         (m, v, t), rates = slots, _rates(opt_params, "weight_decay")
         weights, m, v = kernels.adam(grads, weights, m, v, t + 1, rates, scales_decay=True)
         return weights, (m, v, t + 1)
+
+    def bound_to(self, arrays: WeightArrays) -> Self:
+        if self._no_decay is None:
+            return self
+        bound = copy.copy(self)
+        bound._are_spared = [x is not None for x in arrays.first_to_pick([self._no_decay])]
+        return bound
+
+    def rules_for(self, weights: Sequence[Array]) -> list[str]:
+        name = type(self).__name__
+        return [f"{name}(no decay)" if is_spared else name for is_spared in self._spared(weights)]
+
+    def _params_by_array(self, weights: Sequence[Array], opt_params: Params) -> list[Params]:
+        return [
+            opt_params | {"weight_decay": np.zeros((), np.float32)} if is_spared else opt_params
+            for is_spared in self._spared(weights)
+        ]
+
+    def _spared(self, weights: Sequence[Array]) -> list[bool]:
+        if self._no_decay is not None and self._are_spared is None:
+            raise ValueError(
+                "`no_decay` needs the model's paths. Use it in a `Loop` or a `Trainer`."
+            )
+        return self._are_spared or [False] * len(weights)
 
 
 def _rates(params: Params, decay: str) -> kernels.AdamRates:

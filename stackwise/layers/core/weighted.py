@@ -39,6 +39,7 @@ class Dense(Layer):
     """
 
     traits = STOCK.replace(is_positionwise=True)
+    weight_names: Sequence[str] = ("kernel", "bias")
 
     def __init__(
         self,
@@ -92,6 +93,7 @@ class Embedding(Layer):
     """
 
     traits = STOCK
+    weight_names: Sequence[str] = ("table",)
 
     def __init__(
         self,
@@ -175,6 +177,7 @@ class LocallyConnected1d(Layer):
     """
 
     traits = STOCK
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,

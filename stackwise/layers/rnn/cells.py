@@ -72,6 +72,7 @@ class LSTMCell(_Cell):
     """
 
     traits = STOCK.replace(scans_itself=True)
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -113,6 +114,7 @@ class GRUCell(_Cell):
     """
 
     traits = STOCK
+    weight_names = ("gates/kernel", "gates/bias", "candidate/kernel", "candidate/bias")
 
     def __init__(
         self,

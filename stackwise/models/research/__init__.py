@@ -5,7 +5,6 @@ from stackwise.models.research.bert import BERT, BERTClassifierHead, BERTRegress
 from stackwise.models.research.hourglass import HourglassLM
 from stackwise.models.research.rse import ResidualShuffleExchange
 
-__all__ = []
 __all__ = [
     "BERT",
     "BERTClassifierHead",
