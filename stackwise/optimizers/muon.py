@@ -59,9 +59,9 @@ class Muon(Optimizer):
         b1: That of AdamW.
         b2: That of AdamW.
         eps: That of AdamW.
-        adam_for: Picks layers whose weights all get AdamW; see `layers.find_layers`.
-        muon_for: Picks layers whose arrays of two or more axes all count as hidden matrices, unless
-            `adam_for` picks them too. Without `matrix_axes`, the last axis is the output.
+        adam_for: Picks layers or arrays that get AdamW in any case; see `layers.find_layers`.
+        muon_for: Picks others, whose arrays of two or more axes then count as hidden matrices.
+            Where a layer gives no `matrix_axes`, the last axis is the output.
         clip_grad_norm: If given, all gradients together are scaled down to at most this norm.
     """
 

@@ -188,6 +188,16 @@ def test_char_lm_learns(stackwise):
     assert eval_losses("runs/char_lm")[-1] < 2.2
 
 
+@pytest.mark.slow
+def test_modern_lm_learns_and_writes_beyond_its_context(stackwise):
+    smaller = ["Llama.n_layers=2", "Llama.d_model=32", "Llama.d_ff=64", "train.callbacks=[]"]
+    flags = [f"--gin={binding}" for binding in smaller]
+    assert stackwise("train", "modern_lm", "--steps", "80", *flags)[::2] == (0, "")
+    assert eval_losses("runs/modern_lm")[-1] < 2.9  # Knowing how common each byte is gives 3.2.
+    status, text, errors = stackwise("generate", "runs/modern_lm", "--prompt=a", "--max-tokens=70")
+    assert (status, errors, len(text) > 64) == (0, "", True)
+
+
 def test_a_run_does_not_go_on_without_its_data(stackwise):
     stackwise("train", "tiny.gin", "--steps", "1", "--data", "abc.txt", "--output-dir", "run")
     status, _, errors = stackwise("train", "tiny.gin", "--steps", "2", "--output-dir", "run")

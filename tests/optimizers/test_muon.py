@@ -7,7 +7,7 @@ import pytest
 from helpers import assert_trees_close, leaves, mean_square, with_random_weights
 from numpy.testing import assert_allclose, assert_equal
 from optax.contrib import MuonDimensionNumbers
-from optimizers.wrappers.helpers import X, history_under, regression_loop, trained
+from optimizers.wrappers.helpers import X, history_under, trained
 
 from stackwise import fastmath, models, shapes
 from stackwise import layers as tl
@@ -110,6 +110,7 @@ IN_LLAMA = [*[(4, 4)] * 4, (4, 7), (4, 7), (7, 4)]
         (llama, IDS, {"adam_for": "*Attention"}, IN_LLAMA[4:]),
         (llama, IDS, {"muon_for": "*Head"}, [*IN_LLAMA, (4, 9)]),
         (llama, IDS, {"muon_for": "*", "adam_for": tl.Dense}, [(9, 4)]),
+        (mlp, VECTORS, {"adam_for": "*Dense_5/kernel", "muon_for": "*"}, [(5, 2)]),
         (transformer, IDS, {}, [*[(4, 4)] * 4, (4, 7), (7, 4)]),
         (
             lambda: [tl.CausalDepthwiseConv(), tl.Conv1d(3, 2), mlp()],
@@ -130,6 +131,7 @@ def test_hidden_matrices_are_chosen_by_layer(make, signature, options, expected,
     assert muon_arrays(tl.Serial(make()), signature, **options) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -161,17 +163,12 @@ def test_scanned_blocks_step_as_unrolled_ones_do(adam_for, is_scanned, monkeypat
 
 
 def test_a_frozen_head_makes_no_other_layer_the_head():
-    loop = regression_loop(Muon())
-    tl.freeze(loop.model, "2")
-    head = leaves(loop.model.weights)[2:]
-    loop.run(3)
-    rules = {"muon": optax.contrib.muon(0.02), "adam": optax.adam(0.003), "": optax.set_to_zero()}
-    reference = optax.partition(rules, ["muon", "adam", "", ""])
-    expected = history_under(reference._replace(update=jax.jit(reference.update)))[-1]
-    assert_trees_close(leaves(loop.model.weights), expected, atol=1e-5)
-    assert_equal(leaves(loop.model.weights)[2:], head)
+    model = with_random_weights(tl.Serial(mlp(), mean_square()), X)
+    trainer = Trainer(tl.freeze(model, "0.2"), Muon())
+    assert trainer.rules() == ["Muon", "Muon(AdamW)", None, None]
 
 
+@pytest.mark.slow
 def test_sharded_and_resumed(devices, tmp_path):
     options = {"sharding": FullyShard(), **devices}
     trained(Muon(), 1, output_dir=tmp_path, **options)

@@ -93,6 +93,7 @@ class ValueResidual(Layer):
     """
 
     traits = STOCK
+    weight_names = ("own_share", "first_share")
 
     def __init__(self) -> None:
         super().__init__(n_in=2, n_out=2)
