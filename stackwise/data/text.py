@@ -1,11 +1,12 @@
 """Plain text as training data. Tokens are the text's UTF-8 bytes, or those of a tokenizer."""
 
 import codecs
+import functools
 import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +19,7 @@ from stackwise.data.bpe import Tokenizer, tokenizer_from, train_bpe
 from stackwise.data.file_inputs import FileInputs, require_positive
 from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
 from stackwise.data.readers.text_files import text_pieces
-from stackwise.data.streams.orders import seed_or_random
+from stackwise.data.streams.orders import permutation, seed_or_random
 from stackwise.data.streams.positions import Example
 from stackwise.data.streams.spooling import LazySequence, spooled_bytes
 
@@ -38,6 +39,7 @@ def text_inputs(
     vocab_size: int | None = None,
     tokenizer: Tokenizer | None = None,
     next_token: bool = False,
+    in_passes: bool = False,
     encoding: str | None = None,
 ) -> FileInputs:
     """Returns batches `(ids, ids, weights)` of `[batch_size, length]`, for a language model.
@@ -57,6 +59,8 @@ def text_inputs(
         vocab_size: Trains a tokenizer with up to so many ids. By default tokens are the 256 bytes.
         tokenizer: In place of that, a `tokenizers.Tokenizer`.
         next_token: Makes the targets the ids one place later, as `GPT2` and `Llama` need them.
+        in_passes: Trains on all of the text before any of it comes again. Each pass cuts it into
+            windows from a random offset, and shuffles them.
         encoding: That of the files; by default it is detected, with a warning unless it is UTF-8.
     """
     if vocab_size is not None and tokenizer is not None:
@@ -73,7 +77,8 @@ def text_inputs(
     elif vocab_size is not None:
         corpus.tokenize(lambda texts: train_bpe(texts, vocab_size))
     window_length = length + 1 if next_token else length
-    return corpus.inputs(window_length, batch_size, max_eval_batches, seed, as_batch)
+    stride = length if in_passes else None
+    return corpus.inputs(window_length, batch_size, max_eval_batches, seed, as_batch, stride)
 
 
 @configurable("trax.data")
@@ -150,8 +155,12 @@ class _Corpus(SplitData):
         max_eval_batches: int,
         seed: int | None,
         as_batch: Callable[[np.ndarray], Example],
+        stride: int | None = None,
     ) -> FileInputs:
-        """Returns the batches `as_batch(windows)`, for windows of tokens `[batch_size, length]`."""
+        """Returns the batches `as_batch(windows)`, for windows of tokens `[batch_size, length]`.
+
+        With a `stride`, training goes in passes, whose windows start so far apart.
+        """
         self._require_a_window(length)
         own_rows = _rows_of_this_process(batch_size)
         n_eval_batches = math.ceil(len(self._evaluation) / length / batch_size)
@@ -163,8 +172,15 @@ class _Corpus(SplitData):
         def batch_at(tokens: np.ndarray, starts: np.ndarray) -> Example:
             return as_batch(tokens[starts[:, None] + np.arange(length)].astype(np.int32))
 
-        def train_batch(generator: np.random.Generator) -> Example:
-            starts = generator.integers(len(self._training) - length + 1, size=batch_size)
+        n_starts = len(self._training) - length + 1
+        passes = _Passes(n_starts, stride) if stride else None
+
+        def train_batch(seed: int, n: int) -> Example:
+            if passes is None:
+                starts = np.random.default_rng([seed, n]).integers(n_starts, size=batch_size)
+            else:
+                windows = range((n - 1) * batch_size, n * batch_size)
+                starts = np.array([passes.start_of(seed, i) for i in windows])
             return batch_at(self._training, starts[own_rows])
 
         def eval_batch(i: int) -> Example:
@@ -234,10 +250,29 @@ def _decoded_pieces(text: np.ndarray) -> Iterator[str]:
     yield rest
 
 
+class _Passes:
+    """Windows that start `stride` apart, with a new offset and a new order in each pass."""
+
+    def __init__(self, n_starts: int, stride: int) -> None:
+        self._stride, self._n_windows = stride, max(1, n_starts // stride)
+        self._n_offsets = n_starts - (self._n_windows - 1) * stride
+        self._plan = functools.lru_cache(maxsize=1)(self._offset_and_order)
+
+    def start_of(self, seed: int, i: int) -> int:
+        """Returns where window `i` starts, counting from 0 through all passes."""
+        n_passes, place = divmod(i, self._n_windows)
+        offset, order = self._plan(seed, n_passes)
+        return offset + self._stride * order[place]
+
+    def _offset_and_order(self, seed: int, n_passes: int) -> tuple[int, Sequence[int]]:
+        offset = np.random.default_rng([seed, n_passes, 1]).integers(self._n_offsets)
+        return int(offset), permutation(self._n_windows, seed, n_passes)
+
+
 class _RandomBatches:
     """An endless stream whose n-th batch depends only on the seed and on n."""
 
-    def __init__(self, draw: Callable[[np.random.Generator], Example], seed: int) -> None:
+    def __init__(self, draw: Callable[[int, int], Example], seed: int) -> None:
         self._draw, self._seed, self._n_batches = draw, seed, 0
 
     def __iter__(self) -> Self:
@@ -245,7 +280,7 @@ class _RandomBatches:
 
     def __next__(self) -> Example:
         self._n_batches += 1
-        return self._draw(np.random.default_rng([self._seed, self._n_batches]))
+        return self._draw(self._seed, self._n_batches)
 
     def get_state(self) -> dict[str, int]:
         return {"seed": int(self._seed), "position": self._n_batches}

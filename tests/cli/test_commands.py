@@ -190,7 +190,7 @@ def test_char_lm_learns(stackwise):
 
 @pytest.mark.slow
 def test_modern_lm_learns_and_writes_beyond_its_context(stackwise):
-    smaller = ["Llama.n_layers=2", "Llama.d_model=32", "Llama.d_ff=64", "train.callbacks=[]"]
+    smaller = ["Llama.n_layers=2", "Llama.d_model=32", "Llama.d_ff=64", "PrintSample.max_tokens=0"]
     flags = [f"--gin={binding}" for binding in smaller]
     assert stackwise("train", "modern_lm", "--steps", "80", *flags)[::2] == (0, "")
     assert eval_losses("runs/modern_lm")[-1] < 2.9  # Knowing how common each byte is gives 3.2.

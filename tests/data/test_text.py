@@ -33,8 +33,21 @@ def test_pairs_continue_each_other(text_file):
     assert all(bytes([*a, *b]) in TEXT.encode() for a, b in zip(first, second, strict=True))
 
 
-def test_the_training_stream_can_go_on_from_its_state(text_file):
-    stream, other = (data.text_inputs(text_file).train_stream(1) for _ in range(2))
+def test_a_pass_has_each_target_once_and_none_that_is_held_out(tmp_path):
+    (path := tmp_path / "text.txt").write_bytes(bytes(range(20, 120)))
+    options = {"length": 4, "batch_size": 2, "held_out": 0.2, "next_token": True}
+    stream = data.text_inputs(path, in_passes=True, **options).train_stream(1)
+    targets = np.concatenate([targets for _, targets, _ in itertools.islice(stream, 19 * 20)])
+    passes = targets.reshape(-1, 19 * 4)  # 79 targets fill 19 windows.
+    assert (np.diff(np.sort(passes)) == 1).all()
+    assert set(passes.ravel()) == set(range(21, 100))
+    assert len(np.unique(passes, axis=0)) == len(passes)
+
+
+@pytest.mark.parametrize("in_passes", [False, True])
+def test_the_training_stream_can_go_on_from_its_state(text_file, in_passes):
+    inputs = (data.text_inputs(text_file, in_passes=in_passes) for _ in range(2))
+    stream, other = (each.train_stream(1) for each in inputs)
     assert not np.array_equal(next(stream)[0], next(other)[0])
     next(stream)
     other.set_state(stream.get_state())
