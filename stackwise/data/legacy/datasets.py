@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from stackwise import fastmath
 from stackwise.config import configurable
-from stackwise.data.legacy.preprocessing import Dataset, no_preprocess
+from stackwise.data.legacy.preprocessing import Dataset, check_features, no_preprocess
+from stackwise.data.legacy.tensor2tensor import refuse_tensor2tensor
 from stackwise.data.stages.pipelines import Stage
 from stackwise.data.streams.positions import Example
 from stackwise.extras import import_extra
@@ -64,7 +65,7 @@ def TFDS(
     names = keys or builder.info.supervised_keys
     if not names or isinstance(names, str):
         raise ValueError(f"Give keys, a list of some of the features {list(dataset.element_spec)}.")
-    _check_features(dataset.element_spec, names)
+    check_features(dataset.element_spec, names)
     dataset = dataset.map(lambda features: tuple(features[name] for name in names)).repeat()
     return lambda stream=None: iter(_tfds().as_numpy(dataset))
 
@@ -102,12 +103,12 @@ def data_streams(
     def source(split: str, training: bool) -> Stage:
         dataset = _read_split(builder, split, shuffle_files=training)
         dataset = (bare_preprocess_fn or no_preprocess)(dataset, training)
-        _check_features(dataset.element_spec, [target])
+        check_features(dataset.element_spec, [target])
         dataset = dataset.map(lambda features: (features, features[target])).repeat()
         if training:  # So that runs shorter than an epoch do not all see only its start.
             n_examples = builder.info.splits[split].num_examples
             dataset = dataset.skip(np.random.randint(min(n_examples, _MAX_SKIPPED_EXAMPLES)))
-        dataset = preprocess_fn(dataset, training).shuffle(shuffle_buffer_size, seed=_random_seed())
+        dataset = preprocess_fn(dataset, training).shuffle(shuffle_buffer_size, seed=random_seed())
         return lambda: dataset_to_stream(dataset.prefetch(8), input_name or default_input)
 
     return (
@@ -121,7 +122,7 @@ def dataset_to_stream(dataset: Dataset, input_name: str) -> Iterator[Example]:
 
     If there is a feature `mask`, it is a third item. Scalars of uint8 become int32.
     """
-    _check_features(dataset.element_spec[0], [input_name])
+    check_features(dataset.element_spec[0], [input_name])
     for features, targets in _tfds().as_numpy(dataset):
         pair = (features[input_name], targets)
         example = tuple(np.int32(x) if isinstance(x, np.uint8) else x for x in pair)
@@ -155,6 +156,7 @@ def _hide_gpus(tf: Any) -> None:
 
 
 def _prepared_builder(name: str, data_dir: Folder) -> Builder:
+    refuse_tensor2tensor(name)
     if data_dir and str(data_dir).startswith("~"):  # It may be a URL, which a `Path` would spoil.
         data_dir = Path(data_dir).expanduser()
     builder = _tfds().builder(name, data_dir=data_dir or None)
@@ -164,13 +166,14 @@ def _prepared_builder(name: str, data_dir: Folder) -> Builder:
 
 
 def _read_split(builder: Builder, split: str, shuffle_files: bool) -> Dataset:
-    seed = _random_seed() if shuffle_files else None
+    seed = random_seed() if shuffle_files else None
     # The ordering guard would refuse to shuffle the files of a data set that was written in order.
     config = _tfds().ReadConfig(shuffle_seed=seed, enable_ordering_guard=False)
     return builder.as_dataset(split=split, shuffle_files=shuffle_files, read_config=config)
 
 
-def _random_seed() -> int:
+def random_seed() -> int:
+    """Draws a seed for TensorFlow from NumPy's global generator."""
     return np.random.randint(2**31 - 1)
 
 
@@ -208,10 +211,3 @@ def _n_training_examples(builder: Builder, holdout: float) -> int:
             f"some of them but not all; got {holdout}."
         )
     return n_examples - n_held_out
-
-
-def _check_features(features: object, names: Sequence[str]) -> None:
-    if not isinstance(features, Mapping):
-        raise TypeError(f"Preprocessing must leave the features in a dict; got {features}.")
-    if missing := [name for name in names if name not in features]:
-        raise ValueError(f"There is no feature {missing[0]!r}. Choose among {sorted(features)}.")

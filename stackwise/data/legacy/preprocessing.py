@@ -14,7 +14,7 @@ Dataset: TypeAlias = Any
 Tensor: TypeAlias = Any
 Features: TypeAlias = dict[str, Tensor]
 
-_preprocessor = configurable("trax.data", denylist=["dataset", "training"])
+preprocessor = configurable("trax.data", denylist=["dataset", "training"])
 
 
 def no_preprocess(dataset: Dataset, training: bool) -> Dataset:
@@ -22,7 +22,7 @@ def no_preprocess(dataset: Dataset, training: bool) -> Dataset:
     return dataset
 
 
-@_preprocessor
+@preprocessor
 def concat_preprocess(dataset: Dataset, training: bool, pad_symbol: int = 0) -> Dataset:
     """In `(features, targets)`, makes both `inputs` and the targets `pad inputs pad targets`."""
     tf = import_extra("tensorflow", "tfds")
@@ -35,7 +35,7 @@ def concat_preprocess(dataset: Dataset, training: bool, pad_symbol: int = 0) -> 
     return dataset.map(concatenate)
 
 
-@_preprocessor
+@preprocessor
 def squeeze_targets_preprocess(dataset: Dataset, training: bool) -> Dataset:
     """In `(features, targets)`, removes the targets' last axis if its size is always 1."""
 
@@ -45,21 +45,18 @@ def squeeze_targets_preprocess(dataset: Dataset, training: bool) -> Dataset:
     return dataset.map(squeeze)
 
 
-@_preprocessor
+@preprocessor
 def lm_token_preprocessing(dataset: Dataset, training: bool) -> Dataset:
     """Makes both features `inputs 0 targets`, and adds a `mask` that is 1 on the targets."""
-    tf = import_extra("tensorflow", "tfds")
 
     def concatenate(features: Features) -> Features:
-        prompt, answer = tf.pad(features["inputs"], [[0, 1]]), features["targets"]
-        ids = tf.concat([prompt, answer], axis=0)
-        mask = tf.concat([tf.zeros_like(prompt), tf.ones_like(answer)], axis=0)
+        ids, mask = joined_with_mask(features["inputs"], features["targets"])
         return {**features, "inputs": ids, "targets": ids, "mask": mask}
 
     return dataset.map(concatenate)
 
 
-@_preprocessor
+@preprocessor
 def filter_dataset_on_len(
     dataset: Dataset,
     training: bool,
@@ -82,7 +79,7 @@ def filter_dataset_on_len(
     return dataset.filter(fits)
 
 
-@_preprocessor
+@preprocessor
 def truncate_dataset_on_len(
     dataset: Dataset,
     training: bool,
@@ -95,7 +92,7 @@ def truncate_dataset_on_len(
     return _edit_features(dataset, len_map, lambda feature, length: feature[:length])
 
 
-@_preprocessor
+@preprocessor
 def pad_dataset_to_length(
     dataset: Dataset, training: bool, len_map: Mapping[str, int] | None = None
 ) -> Dataset:
@@ -109,7 +106,7 @@ def pad_dataset_to_length(
     return _edit_features(dataset, len_map, pad)
 
 
-@_preprocessor
+@preprocessor
 def add_eos_to_output_features(
     dataset: Dataset, training: bool, output_features: str | Sequence[str] = "targets", eos: int = 1
 ) -> Dataset:
@@ -121,6 +118,33 @@ def add_eos_to_output_features(
 
     names = [output_features] if isinstance(output_features, str) else output_features
     return _edit_features(dataset, dict.fromkeys(names, eos), append)
+
+
+def joined_with_mask(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the ids `inputs 0 targets`, and a mask of their dtype that is 1 on the targets."""
+    tf = import_extra("tensorflow", "tfds")
+    prompt = tf.pad(inputs, [[0, 1]])
+    mask = tf.concat([tf.zeros_like(prompt), tf.ones_like(targets)], axis=0)
+    return tf.concat([prompt, targets], axis=0), mask
+
+
+def check_features(features: object, names: Sequence[str]) -> None:
+    """Raises an error unless `features` is a dict that has all the `names`."""
+    if not isinstance(features, Mapping):
+        raise TypeError(f"Preprocessing must leave the features in a dict; got {features}.")
+    if missing := [name for name in names if name not in features]:
+        raise ValueError(f"There is no feature {missing[0]!r}. Choose among {sorted(features)}.")
+
+
+def check_pairs(dataset: Dataset, names: Sequence[str]) -> None:
+    """Raises an error unless the examples are `(features, targets)` with all the `names`."""
+    if not isinstance(dataset.element_spec, tuple):
+        raise TypeError(
+            "This takes examples `(features, targets)`. Give it to data_streams as preprocess_fn, "
+            "not as bare_preprocess_fn."
+        )
+    if names:
+        check_features(dataset.element_spec[0], names)
 
 
 def _edit_features(

@@ -32,6 +32,16 @@ _LOADERS: dict[VocabType, Callable[[Path], Vocabulary]] = {
     "bert": lambda path: BertEncoder(path, do_lower_case=False),
     "bert-lowercase": BertEncoder,
 }
+_HOW_TO_GET_A_VOCABULARY = (
+    "Stackwise downloads no vocabularies: copy one of Trax's from gs://trax-ml/vocabs/ and give "
+    "its folder as vocab_dir, or make your own with `data.build_subword_vocab`."
+)
+_HOW_TO_GET_PIECES = (
+    "Stackwise downloads no vocabularies: copy T5's, which is Trax's default, from "
+    "gs://t5-data/vocabs/cc_all.32000/sentencepiece.model, or make your own with "
+    "`sentencepiece.SentencePieceTrainer.train(input='text.txt', model_prefix='pieces', "
+    "vocab_size=32000, pad_id=0, eos_id=1, unk_id=2, bos_id=-1)`."
+)
 
 
 def tokenize(
@@ -134,7 +144,7 @@ def sentencepiece_tokenize(
 
     `<extra_id_n>` has the n-th id from the end of `extra_ids` more that follow the model's own.
     """
-    vocabulary = SentencePieceEncoder(_local_file(spm_path, None, "spm_path"), extra_ids)
+    vocabulary = load_sentencepiece(spm_path, extra_ids)
     texts = mapped(lambda example: example[0] if isinstance(example, tuple) else example, stream)
     return mapped(lambda text: np.array(vocabulary.encode(text), np.int64), texts)
 
@@ -149,6 +159,13 @@ def SentencePieceTokenize(spm_path: FileName | None = None, extra_ids: int = 0) 
 def ConvertToUnicode(keys: Keys = None) -> Stage:
     """Decodes the UTF-8 bytes at `keys`, by default all. It drops invalid ones, with a warning."""
     return lambda stream: mapped(lambda x: _convert_at_keys(x, keys, native_to_unicode), stream)
+
+
+def load_sentencepiece(spm_path: FileName | None, extra_ids: int = 0) -> SentencePieceEncoder:
+    """Reads a local SentencePiece model, or raises an error that tells how to get one."""
+    if spm_path is None:
+        raise ValueError(f"Give spm_path, the path of a local model. {_HOW_TO_GET_PIECES}")
+    return SentencePieceEncoder(_local_file(spm_path, None, _HOW_TO_GET_PIECES), extra_ids)
 
 
 def _convert_at_keys(example: Example, keys: Keys, convert: Callable[[Any], Any]) -> Example:
@@ -167,12 +184,12 @@ def _load_vocabulary(kind: VocabType, file: FileName | None, folder: FileName | 
         return ByteTextEncoder(num_reserved_ids=0)
     if kind not in _LOADERS:
         raise ValueError(f"vocab_type must be one of {['char', *_LOADERS]}; got {kind!r}.")
-    return _LOADERS[kind](_local_file(file, folder, "vocab_file"))
-
-
-def _local_file(file: FileName | None, folder: FileName | None, parameter: str) -> Path:
     if file is None:
-        raise ValueError(f"Give {parameter}, the path of a local file. There is no default.")
+        raise ValueError("Give vocab_file, the path of a local file. There is no default.")
+    return _LOADERS[kind](_local_file(file, folder, _HOW_TO_GET_A_VOCABULARY))
+
+
+def _local_file(file: FileName, folder: FileName | None, remedy: str) -> Path:
     name = os.path.join(folder or "", file)  # noqa: PTH118 - a `Path` would spoil a URL.
     if "://" in name:
         raise ValueError(
@@ -181,9 +198,5 @@ def _local_file(file: FileName | None, folder: FileName | None, parameter: str) 
         )
     path = Path(name).expanduser()
     if not path.is_file():
-        raise FileNotFoundError(
-            f"There is no file {path.absolute()}. Stackwise downloads no vocabularies: copy one of "
-            "Trax's from gs://trax-ml/vocabs/ and give its folder as vocab_dir, or make your own "
-            "with `data.build_subword_vocab`."
-        )
+        raise FileNotFoundError(f"There is no file {path.absolute()}. {remedy}")
     return path
