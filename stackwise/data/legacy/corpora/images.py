@@ -4,6 +4,7 @@ NumPy's global generator seeds the augmentation.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from stackwise.data.legacy.datasets import random_seed
 from stackwise.data.legacy.preprocessing import (
@@ -51,8 +52,8 @@ def cifar10_augmentation_flatten_preprocess(
     pixel_weight = predict_image_train_weight if training else 0
 
     def flatten(features: Features, label: Tensor) -> tuple[Features, Tensor]:
-        pixels = _flat_ids(features["image"])
-        ids = tf.concat([pixels, _flat_ids(label)], axis=0)
+        pixels = _flat_ids(tf, features["image"])
+        ids = tf.concat([pixels, _flat_ids(tf, label)], axis=0)
         mask = tf.concat([pixel_weight * tf.ones_like(pixels, tf.float32), [1]], axis=0)
         return {"image": ids, "mask": mask}, ids
 
@@ -63,8 +64,9 @@ def cifar10_augmentation_flatten_preprocess(
 @preprocessor
 def downsampled_imagenet_flatten_bare_preprocess(dataset: Dataset, training: bool) -> Dataset:
     """Of a dict of features, keeps only the image, as int64 `[height * width * 3]`."""
+    tf = import_extra("tensorflow", "tfds")
     check_features(dataset.element_spec, ["image"])
-    return dataset.map(lambda features: {"image": _flat_ids(features["image"])})
+    return dataset.map(lambda features: {"image": _flat_ids(tf, features["image"])})
 
 
 @preprocessor
@@ -83,14 +85,16 @@ def imagenet_preprocess(dataset: Dataset, training: bool, *, size: int = 224) ->
         new_sides = tf.round(sides / tf.reduce_min(sides) * size * _IMAGENET_ZOOM)
         return tf.image.resize(image, tf.cast(new_sides, tf.int32), antialias=True) / 255
 
+    def random_square(image: Tensor, seed: Tensor) -> Tensor:
+        return tf.image.stateless_random_crop(image, [size, size, tf.shape(image)[2]], seed)
+
     images = _edit_images(dataset, scaled)
     if training:
-        return _augmented(images, lambda image, seed: _random_window(image, size, size, seed))
+        return _augmented(images, random_square)
     return _edit_images(images, lambda image: tf.image.resize_with_crop_or_pad(image, size, size))
 
 
-def _flat_ids(values: Tensor) -> Tensor:
-    tf = import_extra("tensorflow", "tfds")
+def _flat_ids(tf: Any, values: Tensor) -> Tensor:
     return tf.cast(tf.reshape(values, [-1]), tf.int64)
 
 
@@ -107,14 +111,9 @@ def _shifted_and_mirrored(dataset: Dataset) -> Dataset:
 
     def shifted(image: Tensor, seed: Tensor) -> Tensor:
         padded = tf.pad(image, [[_CIFAR_MARGIN] * 2, [_CIFAR_MARGIN] * 2, [0, 0]])
-        return _random_window(padded, tf.shape(image)[0], tf.shape(image)[1], seed)
+        return tf.image.stateless_random_crop(padded, tf.shape(image), seed)
 
     return _augmented(dataset, shifted)
-
-
-def _random_window(image: Tensor, height: Tensor, width: Tensor, seed: Tensor) -> Tensor:
-    tf = import_extra("tensorflow", "tfds")
-    return tf.image.stateless_random_crop(image, [height, width, tf.shape(image)[2]], seed)
 
 
 def _augmented(dataset: Dataset, crop: Callable[[Tensor, Tensor], Tensor]) -> Dataset:

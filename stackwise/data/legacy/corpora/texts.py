@@ -1,5 +1,6 @@
 """Preprocessors that turn the texts of a `tf.data.Dataset` into ids."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -39,7 +40,8 @@ def c4_preprocess(
         spm_path: For `'spc'`, the local file of the model.
     """
     tf = import_extra("tensorflow", "tfds")
-    encode = _piece_encoder(spm_path) if tokenization == "spc" else _code_points
+    code_points = functools.partial(tf.strings.unicode_decode, input_encoding="UTF-8")
+    encode = _piece_encoder(spm_path) if tokenization == "spc" else code_points
 
     def encoded(features: Features, targets: Tensor) -> tuple[Features, Tensor]:
         ids = tf.cast(encode(features["text"]), tf.int64)
@@ -120,10 +122,6 @@ def _piece_encoder(spm_path: FileName | None) -> Callable[[Tensor], Tensor]:
         return tf.ensure_shape(tf.numpy_function(ids, [text], tf.int32, stateful=False), [None])
 
     return encode
-
-
-def _code_points(text: Tensor) -> Tensor:
-    return import_extra("tensorflow", "tfds").strings.unicode_decode(text, "UTF-8")
 
 
 def _printing(dataset: Dataset, rate: float) -> Dataset:
