@@ -32,7 +32,7 @@ def test_columns_are_joined_in_the_order_given():
 @pytest.mark.parametrize("unit", ["the lazy dog ", "日本語", "a", "word" + " " * 500])
 def test_a_long_text_starts_with_the_ids_of_the_whole(unit):
     field, text = TextField("text", length=16, vocab_size=262), unit * (100_000 // len(unit))
-    field.load(field.fit([text]))
+    field.load(field.fit([text[:2000]]))
     assert field.encode([text])[0].tolist() == field.tokenizer.encode(text).ids[:16]
 
 
