@@ -52,6 +52,8 @@ class Traits:
         is_branch: It gives several layers a copy of its inputs, as `Branch` does.
         sees_whole_sequences: It gets whole sequences even while a decoder predicts, as an encoder
             does, so a predict view has it in eval mode.
+        prepends_source: It puts the source in front of the target, so that the decoder's caches
+            need room for both.
         state: 'cache' for what a layer remembers between calls in predict mode; 'fixed' for state
             whose shapes never change, and which all modes share. By default, the state of a layer
             that has a `mode` counts as a cache.
@@ -85,6 +87,7 @@ class Traits:
     is_residual: bool = False
     is_branch: bool = False
     sees_whole_sequences: bool = False
+    prepends_source: bool = False
 
     state: Literal["cache", "fixed"] | None = None
     has_sized_cache: bool = False

@@ -122,6 +122,10 @@ NAMES = {
     },
     "layers.reversible": {"ReversibleHalfResidualV2": "layers.ReversibleHalfResidual"},
     "models": {"model_configure": "compat.old_functions.model_configure"},
+    "models.reformer": {
+        "Reformer2": "models.Reformer2",
+        "ReformerShortenLM": "models.ReformerShortenLM",
+    },
     "optimizers": {"opt_configure": "compat.old_functions.opt_configure"},
     "supervised": {"Inputs": "data.Inputs"},
     "supervised.trainer_lib": {

@@ -43,9 +43,12 @@ class IncrementalModel:
     ) -> None:
         self._view, self._weights, self._rng, self._source = view, weights, rng, source
         layers = [place.layer for place in walk(view)]
+        n_positions = shape[1]
+        if source is not None and any(layer.traits.prepends_source for layer in layers):
+            n_positions += source.shape[1]
         for layer in layers:
             if layer.traits.has_sized_cache:
-                layer.fit_cache_to(shape[1])  # type: ignore[attr-defined]
+                layer.fit_cache_to(n_positions)  # type: ignore[attr-defined]
         with Binding(view, rng) as binding:
             values = scatter_weights(view, weights) | scatter_state(view, state)
             for variable, value in values.items():

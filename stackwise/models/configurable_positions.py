@@ -10,9 +10,9 @@ from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["EmbeddingAndPositionalEncodings", "PositionalEncoder"]
 
-PosType: TypeAlias = Literal["sin-cos", "axial", "no"]
+PosType: TypeAlias = Literal["sin-cos", "fixed-base", "axial", "no"]
 
-_UNSUPPORTED_POSITIONS = ("fixed-base", "infinite", "infinite-affine", "time-bin")
+_UNSUPPORTED_POSITIONS = ("infinite", "infinite-affine", "time-bin")
 
 
 def PositionalEncoder(
@@ -30,10 +30,11 @@ def PositionalEncoder(
 
     - None: a `PositionalEncoding` of `max_len` positions, which also gets the last three arguments.
     - 'sin-cos': a `SinCosPositionalEncoding`.
+    - 'fixed-base': a `FixedBasePositionalEncoding`.
     - 'no': nothing.
     - 'axial', or any other name: an `AxialPositionalEncoding(pos_axial_shape, pos_d_axial_embs)`.
 
-    'fixed-base', 'infinite', 'infinite-affine' and 'time-bin' are not supported.
+    'infinite', 'infinite-affine' and 'time-bin' are not supported.
     """
     layer: tl.Layer
     if not pos_type:
@@ -47,11 +48,14 @@ def PositionalEncoder(
         )
     elif pos_type == "sin-cos":
         layer = tl.SinCosPositionalEncoding(mode=mode)
+    elif pos_type == "fixed-base":
+        layer = tl.FixedBasePositionalEncoding(mode=mode)
     elif pos_type == "no":
         layer = tl.Serial([])
     elif pos_type in _UNSUPPORTED_POSITIONS:
         raise NotImplementedError(
-            f"pos_type={pos_type!r} is not supported. Use None, 'sin-cos', 'axial' or 'no'."
+            f"pos_type={pos_type!r} is not supported. Use None, 'sin-cos', 'fixed-base', 'axial' "
+            "or 'no'."
         )
     elif pos_axial_shape and pos_d_axial_embs:
         layer = tl.AxialPositionalEncoding(
@@ -64,13 +68,13 @@ def PositionalEncoder(
     else:
         raise ValueError(
             f"pos_type={pos_type!r} means axial positions, which need pos_axial_shape and "
-            "pos_d_axial_embs. The other types are None, 'sin-cos' and 'no'."
+            "pos_d_axial_embs. The other types are None, 'sin-cos', 'fixed-base' and 'no'."
         )
     return tl.AssertFunction("...d->...d", layer)
 
 
 def EmbeddingAndPositionalEncodings(
-    input_vocab_size: int,
+    input_vocab_size: int | None,
     d_model: int,
     mode: Mode,
     embedding_dropout: float,
@@ -87,14 +91,20 @@ def EmbeddingAndPositionalEncodings(
     """Returns layers that embed the source and the target, and the target's vocabulary size.
 
     Without `output_vocab_size`, both have one vocabulary and one embedding. Each has its own
-    positions.
+    positions. Without `input_vocab_size`, the source is vectors, which a `Dense` projects.
     """
+    n_logits = output_vocab_size or input_vocab_size
+    if n_logits is None:
+        raise ValueError("Without input_vocab_size, the target needs an output_vocab_size.")
 
-    def embedding(vocab_size: int) -> list[tl.Layer]:
-        return [
-            tl.Embedding(vocab_size, d_model, use_bfloat16=use_bfloat16),
-            tl.Dropout(embedding_dropout, dropout_shared_axes, whole_sequence_mode(mode)),
-        ]
+    def embedding(vocab_size: int | None) -> list[tl.Layer]:
+        layer: tl.Layer
+        if vocab_size is None:
+            layer = tl.Dense(d_model, use_bfloat16=use_bfloat16)
+        else:
+            layer = tl.Embedding(vocab_size, d_model, use_bfloat16=use_bfloat16)
+        dropout = tl.Dropout(embedding_dropout, dropout_shared_axes, whole_sequence_mode(mode))
+        return [layer, dropout]
 
     def with_positions(embedding: list[tl.Layer], mode: Mode) -> tl.Serial:
         positions = PositionalEncoder(
@@ -112,11 +122,7 @@ def EmbeddingAndPositionalEncodings(
 
     source = embedding(input_vocab_size)
     target = source if output_vocab_size is None else embedding(output_vocab_size)
-    return (
-        with_positions(source, whole_sequence_mode(mode)),
-        with_positions(target, mode),
-        output_vocab_size or input_vocab_size,
-    )
+    return with_positions(source, whole_sequence_mode(mode)), with_positions(target, mode), n_logits
 
 
 def _axial_pos_shape(value: str | Sequence[int] | None) -> dict[str, object]:

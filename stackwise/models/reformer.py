@@ -9,9 +9,7 @@ from collections.abc import Callable, Sequence
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
-from stackwise.base.traits import STOCK
 from stackwise.config import configurable
-from stackwise.fastmath.types import Array
 from stackwise.models.configurable_blocks import FFSparsity, flat_mask
 from stackwise.models.configurable_positions import (
     EmbeddingAndPositionalEncodings,
@@ -22,9 +20,12 @@ from stackwise.models.configurable_positions import (
 from stackwise.models.parts import as_encoder
 from stackwise.models.reformer_blocks import (
     ALONG_POSITIONS,
+    AttentionTypes,
     DecoderBlock,
     EncoderBlock,
     EncoderDecoderBlock,
+    in_turn,
+    mean_of_streams,
 )
 
 __all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock", "Reformer", "ReformerLM"]
@@ -42,7 +43,7 @@ def ReformerLM(
     n_heads: int = 8,
     dropout: float = 0.1,
     max_len: int = 2048,
-    attention_type: Callable[..., tl.Layer] | Sequence[Callable[..., tl.Layer]] = tl.SelfAttention,
+    attention_type: AttentionTypes = tl.SelfAttention,
     pos_type: PosType | None = None,
     pos_axial_shape: Sequence[int] | None = (),
     pos_d_axial_embs: Sequence[int] | None = None,
@@ -64,12 +65,6 @@ def ReformerLM(
     `d_attention_key` and `d_attention_value` are the depths in each head. If `attention_type` is a
     list, the blocks take its entries in turn.
     """
-    kinds = list(attention_type) if isinstance(attention_type, Sequence) else [attention_type]
-    if not kinds or n_layers % len(kinds):
-        raise ValueError(
-            f"n_layers ({n_layers}) must be a multiple of the number of attention types "
-            f"({len(kinds)})."
-        )
     blocks = [
         DecoderBlock(
             d_model,
@@ -87,7 +82,7 @@ def ReformerLM(
             attention_chunk_size=attention_chunk_size,
             mode=mode,
         )
-        for kind in kinds * (n_layers // len(kinds))
+        for kind in in_turn(attention_type, n_layers)
     ]
     return tl.Serial(
         tl.ShiftRight(mode=mode),
@@ -215,10 +210,6 @@ def _on_two_copies(blocks: Sequence[Sequence[tl.Layer]]) -> list[tl.Layer]:
     return [
         tl.Dup(),
         tl.ReversibleSerial(blocks),
-        tl.Fn("XYAvg", _average, traits=STOCK),
+        mean_of_streams(),
         tl.LayerNorm(),
     ]
-
-
-def _average(a: Array, b: Array) -> Array:
-    return (a + b) / 2

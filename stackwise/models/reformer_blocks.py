@@ -4,6 +4,7 @@ Each is a list of layers for a `ReversibleSerial`, whose stack starts with two a
 """
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
@@ -19,6 +20,8 @@ from stackwise.models.parts import whole_sequence_mode
 __all__ = ["DecoderBlock", "EncoderBlock", "EncoderDecoderBlock"]
 
 ALONG_POSITIONS = (-2,)  # Dropout has one mask for all positions, so masks stay small.
+
+AttentionTypes: TypeAlias = Callable[..., tl.Layer] | Sequence[Callable[..., tl.Layer]]
 
 
 def DecoderBlock(
@@ -202,6 +205,26 @@ def EncoderDecoderBlock(
         feed_forward(),
     ]
     return [layer for half in halves for layer in (half, tl.ReversibleSwap())]
+
+
+def in_turn(attention_type: AttentionTypes, n_layers: int) -> list[Callable[..., tl.Layer]]:
+    """Returns the attention type of each block, going round and round if there are several."""
+    kinds = list(attention_type) if isinstance(attention_type, Sequence) else [attention_type]
+    if not kinds or n_layers % len(kinds):
+        raise ValueError(
+            f"n_layers ({n_layers}) must be a multiple of the number of attention types "
+            f"({len(kinds)})."
+        )
+    return kinds * (n_layers // len(kinds))
+
+
+def mean_of_streams() -> tl.Layer:
+    """Maps the two arrays of vectors to their mean."""
+    return tl.Fn("XYAvg", _average, traits=STOCK)
+
+
+def _average(a: Array, b: Array) -> Array:
+    return (a + b) / 2
 
 
 def _attention_half(attention: tl.Layer, center: bool = True, name: str | None = None) -> tl.Layer:

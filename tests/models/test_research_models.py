@@ -152,7 +152,7 @@ def test_models_pickle(name):
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        (models.ReformerLM, {"pos_type": "fixed-base"}),
+        (models.ReformerLM, {"pos_type": "infinite"}),
     ],
 )
 def test_what_is_not_supported_says_so(make, options):

@@ -3,6 +3,7 @@
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.layers.research.experts import BlockSparseFF, SwitchSparseFF
 from stackwise.layers.research.favor import CausalFavor, CausalFavorAttention, Favor, FavorAttention
+from stackwise.layers.research.fixed_base import FixedBasePositionalEncoding
 from stackwise.layers.research.sparse_attention import (
     ConvCausalAttention,
     LowRankCausalAttention,
@@ -34,6 +35,7 @@ __all__ = [
     "FactoredDense",
     "Favor",
     "FavorAttention",
+    "FixedBasePositionalEncoding",
     "LocallyConnectedDense",
     "LocallyConvDense",
     "LowRankCausalAttention",
