@@ -45,14 +45,6 @@ def _look_up(path: str, own_getattr: Callable[[str], Any] | None, name: str) -> 
             raise own_error from None  # The module's own error says more.
 
 
-def refuse_ignored_overrides(subclass: type, base_name: str) -> None:
-    """Refuses a subclass that overrides a method which only Trax's base class would call."""
-    for name in unsupported.METHODS:
-        if name in vars(subclass):
-            remedy = "Override `forward` and `init_weights_and_state`."
-            raise NotImplementedError(unsupported.message(f"{base_name}.{name}", remedy))
-
-
 def unsupported_message(name: str) -> str | None:
     """Returns what to tell of `name` if Trax has it and Stackwise does not."""
     return unsupported.message(name) if unsupported.is_listed(name) else None

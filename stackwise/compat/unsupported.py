@@ -38,14 +38,6 @@ NAMES = {
     "supervised.trainer_lib": "load_trainer_state make_trainer_state_dict trainer_state_from_dict",
 }
 
-# Methods that Trax's efficient attention layers would call. Overriding one would do nothing here.
-METHODS = (
-    "create_state_unbatched",
-    "create_weights_unbatched",
-    "forward_and_or_backward",
-    "forward_unbatched",
-)
-
 
 def is_listed(name: str) -> bool:
     """Tells whether some module of Trax has `name`, and Stackwise does not."""

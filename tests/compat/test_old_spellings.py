@@ -96,10 +96,8 @@ def test_pickled_data_comes_back_and_code_does_not(tmp_path):
 @pytest.mark.parametrize(
     "code",
     [
-        "tl.PureLSHSelfAttention()",
         "from stackwise.layers.research.sparsity import SparseFF; SparseFF(8)",
         "type('Mine', (tl.RelativeAttention,), {})(False)",
-        "type('Mine', (tl.SelfAttention,), {'forward_unbatched': print})",
         "models.ConfigurableTerraformer(8)",
         "stackwise.AsKeras(tl.Relu())",
         "optimizers.trainer.ReversibleSerialTrainer([], None, None)",

@@ -12,7 +12,7 @@ from stackwise.layers.attention.dot_product import (
     DotProductCausalAttention,
     PureAttention,
 )
-from stackwise.layers.attention.efficient import EncDecAttention
+from stackwise.layers.attention.efficient import EfficientAttentionBase, EncDecAttention
 from stackwise.layers.attention.grouped import GroupedQueryAttention, RotaryPositions
 from stackwise.layers.attention.hashing import hash_vecs
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads
@@ -46,6 +46,7 @@ __all__ = [
     "DistanceBiases",
     "DotProductAttention",
     "DotProductCausalAttention",
+    "EfficientAttentionBase",
     "EncDecAttention",
     "EncoderDecoderMask",
     "GroupedQueryAttention",

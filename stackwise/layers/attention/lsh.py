@@ -1,7 +1,8 @@
 """Self-attention among the positions that hash alike, as in the Reformer (Kitaev et al., 2020)."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
+from typing import cast
 
 from stackwise import fastmath, shapes
 from stackwise.base.modes import Mode
@@ -9,7 +10,8 @@ from stackwise.base.stack import as_items
 from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.fastmath.types import Array, Function, Key, Tree
+from stackwise.layers.attention.efficient.overrides import built_in, overridden
 from stackwise.layers.attention.hashing import bucket_factors, default_bucket_factors, hash_vecs
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
@@ -18,12 +20,158 @@ from stackwise.layers.attention.self_attention import (
     SparseSelfAttention,
     Window,
 )
-from stackwise.layers.reversible.choices import ChoosingLayer
 from stackwise.layers.validation import require_size
 
 
+class HashedAttention(SparseSelfAttention):
+    """Attention among the positions that share a bucket, however its queries and values are made.
+
+    `LSHSelfAttention` describes it.
+    """
+
+    _n_unmasked_inputs = 1
+
+    def _set_hashing(
+        self,
+        causal: bool,
+        window: Window,
+        n_hashes: int,
+        n_buckets: int | Sequence[int] | None,
+        max_length: int | None,
+        memory_size: int | None,
+        n_to_drop: int | None,
+    ) -> None:
+        require_size("chunk_len", cast(int, window.chunk_len))
+        size = memory_size or DEFAULT_MEMORY_SIZE
+        self._set_pattern(
+            causal, window.checked(), Memory(size, n_to_drop and min(n_to_drop, size))
+        )
+        self._n_hashes, self._n_buckets = require_size("n_hashes", n_hashes), n_buckets
+        self._factors = None if n_buckets is None else bucket_factors(n_buckets)
+        self._max_length = self._max_length_for_buckets = max_length
+        self._predict_length = size  # Sets the number of buckets, even if the memory is resized.
+
+    @built_in
+    def hash_vectors(self, vecs: Array, rng: Key, mask: Array = None) -> Array:
+        """Maps one head's queries, `[length, d_qk]`, to their buckets, `[n_hashes * length]`.
+
+        Round `r` adds `r` times the number of buckets, so that sorting keeps the rounds apart. With
+        a mask, padding has one more bucket, the last, which keeps it out of the others' chunks.
+        """
+        return np.reshape(self._hashed(vecs, rng, mask), (-1,))
+
+    def _hashed(self, vectors: Array, key: Key, mask: Array = None) -> Array:
+        """Is `hash_vectors` with any leading axes; returns `[..., n_hashes, length]`."""
+        length = self._predict_length if self._is_incremental else vectors.shape[-2]
+        factors = self._factors or default_bucket_factors(length, cast(int, self._chunk_len))
+        buckets, n_buckets = hash_vecs(vectors, factors, self._n_hashes, key)
+        if mask is not None:
+            buckets = np.where(mask[..., None, :] != 0, buckets, n_buckets)
+            n_buckets += 1
+        return buckets + n_buckets * np.arange(self._n_hashes, dtype=np.int32)[:, None]
+
+    def _buckets(self, vectors: Array, is_real: Array = None, key: Key | None = None) -> Array:
+        """Returns the buckets of each row, `[rows, n_hashes, length]`; by default for this call."""
+        if key is None:
+            key = random.fold_in(self.rng, 2) if self.mode == "train" else random.get_prng(0)
+        arrays = [vectors]
+        if self.n_in > self._n_unmasked_inputs:
+            arrays.append(np.ones(vectors.shape[:2], bool) if is_real is None else is_real)
+        if not overridden(self, "hash_vectors"):
+            return self._in_groups(lambda x, *mask: self._hashed(x, key, *mask), *arrays)
+
+        def of_row(x: Array, *mask: Array) -> Array:
+            buckets = self.hash_vectors(x, key, *mask)
+            return np.reshape(buckets, (self._n_hashes, x.shape[0])).astype(np.int32)
+
+        return self._map(of_row, self._heads.n_parallel_heads, *arrays)
+
+    def _blank_state(self, inputs: Tree) -> Tree:
+        if self._is_incremental:
+            return super()._blank_state(inputs)
+        batch_size, length, _ = inputs[0].shape
+        return self._blank_record(batch_size, self._max_length or length)
+
+    def _attend_to_sequence(
+        self, queries: Array, keys: Array, values: Array, positions: Array
+    ) -> Array:
+        record = self._chosen(self._as_record(self._buckets(queries, positions >= 0)))
+        return self._attend_as_recorded(record, queries, values, positions)
+
+    def _as_record(self, buckets: Array) -> Array:
+        """Returns the buckets as the state has them, padded to `max_length_for_buckets`."""
+        n_rows, _, length = buckets.shape
+        n_spare = self._n_hashes * max(0, (self._max_length or 0) - length)
+        return np.pad(np.reshape(buckets, (n_rows, -1)), [(0, 0), (0, n_spare)])
+
+    def _attend_as_recorded(
+        self, record: Array, queries: Array, values: Array, positions: Array
+    ) -> Array:
+        attend = partial(self._attend_by_bucket, self._attend_fn(self._causal))
+        buckets = record[:, : self._n_hashes * queries.shape[1]]
+        return self._in_groups(attend, queries, values, positions, buckets)
+
+    def _attend_by_bucket(
+        self, attend: Function, queries: Array, values: Array, positions: Array, buckets: Array
+    ) -> Array:
+        """Sorts the positions by bucket, attends within chunks, and combines the rounds.
+
+        All rounds run as one sequence: `buckets` is `[rows, n_hashes * length]`.
+        """
+        n_rows, length, _ = queries.shape
+        indices = np.broadcast_to(np.arange(buckets.shape[1], dtype=np.int32), buckets.shape)
+        _, order = fastmath.sort_key_val(buckets, indices)
+        _, original_order = fastmath.sort_key_val(order, indices)
+        sorted_positions = order % length
+        results, log_totals = attend(
+            _rows_at(queries, sorted_positions),
+            v=_rows_at(values, sorted_positions),
+            q_info=sorted_positions,
+            kv_info=np.take_along_axis(positions, sorted_positions, 1),
+            **self._window.options(length),
+        )
+
+        def by_round(x: Array) -> Array:
+            return np.reshape(_rows_at(x, original_order), (n_rows, self._n_hashes, length, -1))
+
+        shares = kernels.softmax(by_round(log_totals[..., None]), axis=1)
+        return np.sum(shares * by_round(results), axis=1)
+
+    def _visibility_fn(self, keys: Array, hash_key: Key | None = None) -> Function:
+        memory = self._memory
+        n_to_see = self._n_hashes * cast(int, self._chunk_len) * (1 + self._window.n_chunks_before)
+        if n_to_see >= memory.size:
+            return lambda position, positions: positions >= 0
+        buckets = np.swapaxes(self._buckets(keys, key=hash_key), 1, 2)
+
+        def is_among_the_best(position: Array, positions: Array) -> Array:
+            query_buckets = fastmath.dynamic_slice_in_dim(buckets, position, 1, 1)
+            is_similar = np.any(memory.content_at(position, buckets) == query_buckets, axis=-1)
+            # Keys that share a bucket with the query rank first; after that, later keys do.
+            rank = np.where(is_similar, positions + keys.shape[1], positions)
+            rank = np.where((positions >= 0) & (positions <= position), rank, -1)
+            return rank >= fastmath.top_k(rank, n_to_see)[0][:, -1:]
+
+        return is_among_the_best
+
+    def _extra_state(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
+        """Returns the remembered keys' buckets, the number of those keys, and blank random keys."""
+        buckets, hash_keys = self._blank_record(batch_size, self._memory.size)
+        if keys is not None:
+            is_filled = np.arange(self._memory.size) < n_filled
+            by_round = np.where(is_filled, self._buckets(keys), 0)
+            buckets = np.reshape(by_round, buckets.shape)
+        return buckets, np.broadcast_to(n_filled, buckets.shape[:1]), hash_keys
+
+    def _blank_record(self, batch_size: int, length: int) -> tuple[Array, Array]:
+        """Returns zeros in the shapes of the state `(buckets, key)`."""
+        n_rows = batch_size * self._heads.n_heads
+        buckets = np.zeros((n_rows, self._n_hashes * length), np.int32)
+        return buckets, np.zeros((n_rows, 2), np.uint32)
+
+
 @configurable("trax.layers", denylist=["mode"])
-class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
+class LSHSelfAttention(HashedAttention):
     """Self-attention among similar positions, from `x` or `(x, mask)` to `[batch, length, depth]`.
 
     The keys are the queries, `length_normalized`, and a position sees itself only if it may see
@@ -40,7 +188,9 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
     each round shows every position equally often: when the sequence is one chunk, or is
     `1 + n_chunks_before` chunks with one round and no `n_chunks_after`.
 
-    `layers.attention.efficient` describes the weights and the other arguments.
+    `layers.attention.efficient` describes the weights and the other arguments. A subclass may
+    also override `hash_vectors`. One that overrides `forward_unbatched` can predict only if it
+    overrides `_incremental_forward_unbatched` too.
 
     Args:
         share_qk: No effect.
@@ -81,114 +231,63 @@ class LSHSelfAttention(SparseSelfAttention, ChoosingLayer):
         use_reference_code: bool = False,
     ) -> None:
         heads = Heads(n_heads, d_qk, d_v, n_parallel_heads, share_qk=True, bias=bias)
-        super().__init__(2 if masked else 1, heads, attention_dropout, output_dropout, mode)
-        self._causal = causal
-        self._chunk_len = require_size("chunk_len", chunk_len)
-        self._window = Window(chunk_len, n_chunks_before, n_chunks_after).checked()
-        self._n_hashes = require_size("n_hashes", n_hashes)
-        self._factors = None if n_buckets is None else bucket_factors(n_buckets)
-        self._max_length = max_length_for_buckets
-        size = predict_mem_len or DEFAULT_MEMORY_SIZE
-        self._memory = Memory(size, predict_drop_len and min(predict_drop_len, size))
-        self._predict_length = size  # Sets the number of buckets, even if the memory is resized.
+        dropouts, loops = (attention_dropout, output_dropout), (use_python_loop, use_reference_code)
+        super().__init__(1, heads, masked, *dropouts, mode, *loops)
+        window = Window(chunk_len, n_chunks_before, n_chunks_after)
+        lengths = max_length_for_buckets, predict_mem_len, predict_drop_len
+        self._set_hashing(causal, window, n_hashes, n_buckets, *lengths)
 
-    def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        super().init_weights_and_state(input_signature)
-        if not self._is_predicting:
-            batch_size, length, _ = as_items(input_signature)[0].shape
-            self.state = self._blank_record(batch_size, self._max_length or length)
+    @built_in
+    def create_state_unbatched(self, input_signature: shapes.Signature, rng: Key) -> Tree:
+        """Returns `(buckets, key)`, and in predict mode `(buckets, their number, key)`."""
+        if self._is_incremental:
+            buckets = np.zeros(self._n_hashes * self._memory.size, np.int32)
+            return buckets, np.zeros((), np.int32), rng
+        length = self._max_length or as_items(input_signature)[0].shape[0]
+        return np.zeros(self._n_hashes * length, np.int32), rng
 
-    def _attend_to_sequence(
-        self, queries: Array, keys: Array, values: Array, positions: Array
-    ) -> Array:
-        n_rows, length, _ = queries.shape
-        buckets = np.reshape(self._buckets(queries, length, positions), (n_rows, -1))
-        # The state records the buckets, padded to `max_length_for_buckets`, for a reverse pass.
-        n_spare = self._n_hashes * max(0, (self._max_length or 0) - length)
-        recorded = self._chosen(np.pad(buckets, [(0, 0), (0, n_spare)]))
-        buckets = recorded[:, : buckets.shape[1]]
-        attend = self._attend_fn(self._causal)
-        return self._heads.map(
-            lambda *arrays: self._attend_by_bucket(attend, *arrays),
-            queries,
-            values,
-            positions,
-            buckets,
-        )
+    @built_in
+    def forward_unbatched(  # type: ignore[override]
+        self,
+        x: Array,
+        mask: Array = None,
+        *,
+        weights: Tree,
+        state: Tree,
+        rng: Key,
+        update_state: bool,
+    ) -> tuple[Array, Tree]:
+        """Returns one head's output for one example, `[length, depth]`, and its new state.
 
-    def _attend_by_bucket(
-        self, attend: Function, queries: Array, values: Array, positions: Array, buckets: Array
-    ) -> Array:
-        """Sorts the positions by bucket, attends within chunks, and combines the rounds.
-
-        All rounds run as one sequence: `buckets` is `[rows, n_hashes * length]`.
+        Without `update_state`, the buckets are those in `state`.
         """
-        n_rows, length, _ = queries.shape
-        indices = np.broadcast_to(np.arange(buckets.shape[1], dtype=np.int32), buckets.shape)
-        _, order = fastmath.sort_key_val(buckets, indices)
-        _, original_order = fastmath.sort_key_val(order, indices)
-        sorted_positions = order % length
-        results, log_totals = attend(
-            _rows_at(queries, sorted_positions),
-            v=_rows_at(values, sorted_positions),
-            q_info=sorted_positions,
-            kv_info=np.take_along_axis(positions, sorted_positions, 1),
-            **self._window.options(length),
-        )
+        (record, key), hash_key = state, None
+        with self._one_head(weights, rng, x, x, mask) as (arrays, output_of):
+            queries, _, values, positions = arrays
+            if update_state:
+                if overridden(self, "create_state_unbatched"):  # Its key is meant to count.
+                    key, hash_key = random.split(key)
+                record = self._as_record(self._buckets(queries, positions >= 0, hash_key))[0]
+            results = self._attend_as_recorded(record[None], queries, values, positions)
+            return output_of(results), (record, key)
 
-        def by_round(x: Array) -> Array:
-            return np.reshape(_rows_at(x, original_order), (n_rows, self._n_hashes, length, -1))
-
-        shares = kernels.softmax(by_round(log_totals[..., None]), axis=1)
-        return np.sum(shares * by_round(results), axis=1)
-
-    def _buckets(self, vectors: Array, typical_length: int, positions: Array = None) -> Array:
-        """Returns the buckets, `[rows, n_hashes, length]`.
-
-        Each round has higher numbers than the one before, so that sorting keeps the rounds apart.
-        `typical_length` sets the default number of buckets.
-        """
-        factors = self._factors or default_bucket_factors(typical_length, self._chunk_len)
-        key = random.fold_in(self.rng, 2) if self.mode == "train" else random.get_prng(0)
-        buckets = self._heads.map(lambda x: hash_vecs(x, factors, self._n_hashes, key)[0], vectors)
-        n_buckets = math.prod(factors)
-        if self.n_in == 2:  # Padding gets a last bucket of its own, to keep it out of the chunks.
-            if positions is not None:
-                buckets = np.where(positions[:, None] < 0, n_buckets, buckets)
-            n_buckets += 1
-        return buckets + n_buckets * np.arange(self._n_hashes, dtype=np.int32)[:, None]
-
-    def _visibility_fn(self, keys: Array) -> Function:
-        memory = self._memory
-        n_to_see = self._n_hashes * self._chunk_len * (1 + self._window.n_chunks_before)
-        if n_to_see >= memory.size:
-            return lambda position, positions: positions >= 0
-        buckets = np.swapaxes(self._buckets(keys, self._predict_length), 1, 2)
-
-        def is_among_the_best(position: Array, positions: Array) -> Array:
-            query_buckets = fastmath.dynamic_slice_in_dim(buckets, position, 1, 1)
-            is_similar = np.any(memory.content_at(position, buckets) == query_buckets, axis=-1)
-            # Keys that share a bucket with the query rank first; after that, later keys do.
-            rank = np.where(is_similar, positions + keys.shape[1], positions)
-            rank = np.where((positions >= 0) & (positions <= position), rank, -1)
-            return rank >= fastmath.top_k(rank, n_to_see)[0][:, -1:]
-
-        return is_among_the_best
-
-    def _extra_state(self, batch_size: int, n_filled: Array, keys: Array = None) -> Tree:
-        """Returns the remembered keys' buckets, the number of those keys, and blank random keys."""
-        buckets, hash_keys = self._blank_record(batch_size, self._memory.size)
-        if keys is not None:
-            is_filled = np.arange(self._memory.size) < n_filled
-            by_round = np.where(is_filled, self._buckets(keys, self._predict_length), 0)
-            buckets = np.reshape(by_round, buckets.shape)
-        return buckets, np.broadcast_to(n_filled, buckets.shape[:1]), hash_keys
-
-    def _blank_record(self, batch_size: int, length: int) -> tuple[Array, Array]:
-        """Returns zeros in the shapes of the state `(buckets, key)`."""
-        n_rows = batch_size * self._heads.n_heads
-        buckets = np.zeros((n_rows, self._n_hashes * length), np.int32)
-        return buckets, np.zeros((n_rows, 2), np.uint32)
+    @built_in
+    def _incremental_forward_unbatched(  # type: ignore[override]
+        self,
+        x: Array,
+        mask: Array = None,
+        *,
+        q_start: Array,
+        q_len: int,
+        weights: Tree,
+        state: Tree,
+        rng: Key,
+        update_state: bool,
+    ) -> tuple[Array, Tree]:
+        """Hashes the whole memory again, and so leaves the state as it is."""
+        key = state[-1] if overridden(self, "create_state_unbatched") else None
+        visibility_fn = partial(self._visibility_fn, hash_key=key)
+        return self._continue_one_head(x, mask, q_start, q_len, weights, rng, visibility_fn), state
 
 
 def _rows_at(x: Array, indices: Array) -> Array:

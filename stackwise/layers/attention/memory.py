@@ -4,7 +4,7 @@ import dataclasses
 
 from stackwise import fastmath
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array
+from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.attention.limits import enforce_limit
 from stackwise.layers.validation import require_size
 
@@ -41,6 +41,21 @@ class Memory:
             "predict_drop_len to forget the oldest, or call `init` to start a new sequence."
         )
         return enforce_limit(n_filled, self.size - x.shape[1], x, problem)
+
+    def takes_at_once(self, length: int) -> bool:
+        """Tells whether so many positions can be `appended`."""
+        return self.n_to_drop is None or length <= min(self.n_to_drop, max(1, self.size - 1))
+
+    def appended(self, contents: Tree, n_filled: Array, new: Tree) -> tuple[Array, Tree]:
+        """Makes room for the `new` arrays; returns where they start, and the contents with them."""
+        n_dropped = np.minimum(self.oldest_at(n_filled + new[0].shape[1] - 1), n_filled)
+        extended = (self.extended(old, n_filled, x) for old, x in zip(contents, new, strict=True))
+        kept = tuple(fastmath.dynamic_slice_in_dim(x, n_dropped, self.size, 1) for x in extended)
+        return n_filled - n_dropped, kept
+
+    def last(self, x: Array) -> Array:
+        """Returns the content of an empty memory that gets all of `x` at once."""
+        return fastmath.dynamic_update_slice_in_dim(self.empty(x), x[:, -self.size :], 0, 1)
 
     def extended(self, content: Array, n_filled: Array, new: Array) -> Array:
         """Writes `new` after the filled positions, in an array long enough to drop none."""

@@ -5,7 +5,7 @@ import dataclasses
 from stackwise import fastmath
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.settings import in_compute_dtype
-from stackwise.fastmath.types import Array, Function, Key, Tree
+from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.attention.chunks import length_normalized
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
 from stackwise.layers.validation import require_size
@@ -51,7 +51,7 @@ class Heads:
         return (*input_matrices, w_o)
 
     def project(self, weights: Tree, x: Array, source: Array) -> tuple[Array, Array, Array]:
-        """Returns the queries for `x`, and the keys and values for `source`."""
+        """Returns the queries for `x`, and the keys and values for `source`; see `as_keys`."""
         n_matrices = self._n_input_matrices
 
         def projected(vectors: Array, i: int) -> Array:
@@ -61,8 +61,12 @@ class Heads:
                 y = y + biases[i][:, None, :]
             return np.reshape(y, (-1, *y.shape[2:]))
 
-        keys = length_normalized(projected(source, 0)) if self.share_qk else projected(source, 1)
+        keys = projected(source, 0 if self.share_qk else 1)
         return projected(x, 0), keys, projected(source, n_matrices - 1)
+
+    def as_keys(self, keys: Array) -> Array:
+        """Returns projected keys as the scores need them: normalized, if they are the queries."""
+        return length_normalized(keys) if self.share_qk else keys
 
     def combine(self, weights: Tree, results: Array) -> Array:
         """Projects the result of each head by `w_o`, and adds up the heads."""
@@ -76,17 +80,6 @@ class Heads:
         if mask is not None:
             positions = np.where(mask != 0, positions, -1)
         return np.repeat(positions, self.n_heads, axis=0)
-
-    def map(self, function: Function, *arrays: Array) -> Array:
-        """Applies `function` to at most `n_parallel_heads` rows of the arrays at a time."""
-        n_rows = arrays[0].shape[0]
-        if not self.n_parallel_heads or self.n_parallel_heads >= n_rows:
-            return function(*arrays)
-        size = max(n for n in range(1, self.n_parallel_heads + 1) if n_rows % n == 0)
-        groups = tuple(np.reshape(x, (-1, size, *x.shape[1:])) for x in arrays)
-        # Without `remat`, gradients would store the scores of every group after all.
-        results = fastmath.map(fastmath.remat(lambda group: function(*group)), groups)
-        return np.reshape(results, (n_rows, *results.shape[2:]))
 
     @property
     def _n_input_matrices(self) -> int:

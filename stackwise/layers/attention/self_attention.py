@@ -8,8 +8,9 @@ from stackwise.base.stack import as_items
 from stackwise.base.traits import Traits
 from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
-from stackwise.fastmath.types import Array, Function, Tree
+from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.layers.attention.efficient import HeadwiseAttention
+from stackwise.layers.attention.efficient.overrides import built_in, overridden
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
@@ -53,16 +54,35 @@ class SparseSelfAttention(HeadwiseAttention):
 
     traits = Traits(state="cache", has_sized_cache=True)
 
-    _causal: bool
-    _memory: Memory
-
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        inputs = as_items(input_signature)
-        require_sequences(*inputs)
+        self._check(*as_items(input_signature))
+        super().init_weights_and_state(input_signature)
+
+    def _set_pattern(self, causal: bool, window: Window, memory: Memory) -> None:
+        """Sets what a position sees, and what predict mode remembers."""
+        self._causal, self._window = causal, window
+        self._chunk_len, self._n_chunks_before, self._n_chunks_after = window
+        self._set_memory(memory)
+
+    def _set_memory(self, memory: Memory) -> None:
+        self._memory = memory
+        self._predict_mem_len, self._predict_drop_len = memory.size, memory.n_to_drop
+
+    def _drawn_weights(self, inputs: Tree, rng: Key) -> Tree:
         depth = inputs[0].shape[-1]
-        self.weights = self._heads.draw_weights(depth, depth, self.rng)
-        if self._is_predicting:
-            self.state = self._empty_memory(inputs)
+        return self._heads.draw_weights(depth, depth, rng)
+
+    def _blank_state(self, inputs: Tree) -> Tree:
+        return self._empty_memory(inputs) if self._is_incremental else ()
+
+    def _check(self, *inputs: Array) -> None:
+        """Raises a `ValueError` if the shapes of the inputs are wrong."""
+        require_sequences(*inputs)
+
+    def _projected(self, x: Array, source: Array, *mask: Array) -> Tree:
+        """Returns the queries for `x`, and the keys, values and positions for the other inputs."""
+        positions = self._heads.key_positions(source, *mask)
+        return *self._heads.project(self.weights, x, source), positions
 
     def _attend_to_sequence(
         self, queries: Array, keys: Array, values: Array, positions: Array
@@ -85,23 +105,22 @@ class SparseSelfAttention(HeadwiseAttention):
     def fit_cache_to(self, n_positions: int) -> None:
         """Sizes the next cache for a sequence of that length."""
         # A memory that would drop positions keeps its size, on which the results depend.
-        if self._memory.n_to_drop is None or n_positions <= self._memory.size:
-            self._memory = Memory(n_positions, None)
+        if self._memory.n_to_drop is None or n_positions <= self._memory.size or self._starts_over:
+            self._set_memory(Memory(n_positions, None))
 
     @property
-    def _is_predicting(self) -> bool:
+    def _is_incremental(self) -> bool:
         return self.mode == "predict" and self._causal  # An encoder gets whole sequences anyway.
 
     def _in_heads(self, *inputs: Array) -> Array:
-        require_sequences(*inputs)
-        if self._is_predicting:
+        self._check(*inputs)
+        if self._is_incremental:
             return self._continue_sequence(*inputs)
-        projected = self._heads.project(self.weights, inputs[0], inputs[0])
-        return self._attend_to_sequence(*projected, self._heads.key_positions(*inputs))
+        return self._attend_to_sequence(*self._projected(inputs[0], *inputs))
 
-    def _continue_sequence(self, x: Array, *mask: Array) -> Array:
+    def _continue_sequence(self, x: Array, *others: Array) -> Array:
         """Appends the inputs to the memory, and attends from each of them to what it holds."""
-        memory, inputs = self._memory, (x, *mask)
+        memory, inputs = self._memory, (x, *others)
         has_memory = len(self.state) == 3  # A new predict view has the state of another mode.
         n_filled, remembered, _ = self.state if has_memory else self._empty_memory(inputs)
         if remembered[0].shape[0] != x.shape[0]:  # An unused memory can serve any batch size.
@@ -112,8 +131,9 @@ class SparseSelfAttention(HeadwiseAttention):
         history = [
             memory.extended(old, n_filled, new) for old, new in zip(remembered, inputs, strict=True)
         ]
-        queries, keys, values = self._heads.project(self.weights, x, history[0])
-        results = self._attend_one_by_one(n_filled, queries, keys, values, history)
+        queries, keys, values, positions = self._projected(x, *history)
+        is_visible = self._visibility_fn(keys)
+        results = self._attend_one_by_one(n_filled, is_visible, queries, keys, values, positions)
 
         last = n_filled + x.shape[1] - 1
         n_filled = last + 1 - memory.oldest_at(last)
@@ -126,14 +146,14 @@ class SparseSelfAttention(HeadwiseAttention):
         return results
 
     def _attend_one_by_one(
-        self, start: Array, queries: Array, keys: Array, values: Array, history: list[Array]
+        self, start: Array, is_visible: Function, queries: Array, keys: Array, *others: Array
     ) -> Array:
         """Attends from each query to the memory as it was when that query's position arrived.
 
-        A prompt of many positions then gives the same results as one call for each.
+        A prompt of many positions then gives the same results as one call for each. The `others`
+        are the values and the positions of the keys.
         """
-        is_visible, attend = self._visibility_fn(keys), self._attend_fn(causal=True)
-        arrays = (keys, values, self._heads.key_positions(*history))
+        attend, arrays = self._attend_fn(causal=True), (self._heads.as_keys(keys), *others)
 
         def result_of(step: Tree) -> Array:
             position, query = step
@@ -152,12 +172,73 @@ class SparseSelfAttention(HeadwiseAttention):
         remembered = tuple(self._memory.empty(x) for x in inputs)
         return n_filled, remembered, self._extra_state(inputs[0].shape[0], n_filled)
 
+    # Predict mode, one head at a time
+
+    @property
+    def _starts_over(self) -> bool:
+        """Whether only `forward_unbatched` knows a head, so that it must get the whole sequence."""
+        methods = overridden(self, "forward_unbatched", "_incremental_forward_unbatched")
+        return methods == ["forward_unbatched"]
+
+    def _memory_of_heads(self) -> Memory:
+        if self._starts_over and self._memory.n_to_drop:  # An override may look back any distance.
+            return Memory(max(self._memory.size, DEFAULT_MEMORY_SIZE), None)
+        return self._memory
+
+    def _continue(
+        self, inputs: Tree, weights: Tree, state: Tree, rng: Key, update_state: bool
+    ) -> tuple[Array, Tree]:
+        """Adds one position at a time, if a later one could push out what an earlier one sees."""
+        advance = super()._continue
+        if inputs[0].shape[1] == 1 or self._memory_of_heads().n_to_drop is None:
+            return advance(inputs, weights, state, rng, update_state)
+
+        def step(state: Tree, position: Tree) -> Tree:
+            y, state = advance([x[:, None] for x in position], weights, state, rng, update_state)
+            return state, y[:, 0]
+
+        state, outputs = fastmath.scan(step, state, [np.swapaxes(x, 0, 1) for x in inputs])
+        return np.swapaxes(outputs, 0, 1), state
+
+    def _continue_head(self, *memories: Array, **arguments: Tree) -> tuple[Array, Tree]:
+        if not self._starts_over:
+            return super()._continue_head(*memories, **arguments)
+        start, length = arguments.pop("q_start"), arguments.pop("q_len")
+        if fastmath.tree_leaves(arguments["state"]):
+            raise NotImplementedError(
+                f"{type(self).__name__} overrides `forward_unbatched` and its heads have state, so "
+                "predict mode needs an override of `_incremental_forward_unbatched` too."
+            )
+        outputs, state = self.forward_unbatched(*memories, **arguments)
+        return fastmath.dynamic_slice_in_dim(outputs, start, length, 0), state
+
+    def _continue_one_head(
+        self,
+        x: Array,
+        mask: Array,
+        q_start: Array,
+        q_len: int,
+        weights: Tree,
+        rng: Key,
+        visibility_fn: Function,
+    ) -> Array:
+        """Returns the output of the library's own `_incremental_forward_unbatched`."""
+        if x.shape[0] != self._memory.size:
+            raise ValueError(
+                f"Pass the whole memory, {self._memory.size} positions; got {x.shape}."
+            )
+        new = fastmath.dynamic_slice_in_dim(x, q_start, q_len, 0)
+        with self._one_head(weights, rng, new, x, mask) as (arrays, output_of):
+            return output_of(self._attend_one_by_one(q_start, visibility_fn(arrays[1]), *arrays))
+
 
 @configurable("trax.layers", denylist=["mode"])
 class SelfAttention(SparseSelfAttention):
     """Self-attention from `x` or `(x, mask)` to `[batch, length, depth]`, optionally in chunks.
 
-    `layers.attention.efficient` describes the weights and the other arguments.
+    `layers.attention.efficient` describes the weights and the other arguments. If a subclass
+    overrides `forward_unbatched` but not `_incremental_forward_unbatched`, predict mode runs the
+    former on the whole memory at each call, which is slow. That memory forgets nothing.
 
     Args:
         share_qk: Whether the keys are the queries, `length_normalized`. A position then sees
@@ -196,16 +277,48 @@ class SelfAttention(SparseSelfAttention):
         use_reference_code: bool = False,
     ) -> None:
         heads = Heads(n_heads, d_qk, d_v, n_parallel_heads, share_qk, bias)
-        super().__init__(2 if masked else 1, heads, attention_dropout, output_dropout, mode)
-        self._causal = causal
-        self._window = Window(chunk_len, n_chunks_before, n_chunks_after).checked()
+        dropouts, loops = (attention_dropout, output_dropout), (use_python_loop, use_reference_code)
+        super().__init__(1, heads, masked, *dropouts, mode, *loops)
+        window = Window(chunk_len, n_chunks_before, n_chunks_after).checked()
         if chunk_len is None:
-            self._memory = Memory(predict_mem_len or DEFAULT_MEMORY_SIZE, predict_drop_len)
+            memory = Memory(predict_mem_len or DEFAULT_MEMORY_SIZE, predict_drop_len)
         else:
             size = max(chunk_len, predict_mem_len or chunk_len * (1 + n_chunks_before))
             # Dropping whole chunks keeps their borders where the full pass has them.
             n_chunks_to_drop = max(1, min(predict_drop_len or 0, size) // chunk_len)
-            self._memory = Memory(size, n_chunks_to_drop * chunk_len)
+            memory = Memory(size, n_chunks_to_drop * chunk_len)
+        self._set_pattern(causal, window, memory)
+
+    @built_in
+    def forward_unbatched(  # type: ignore[override]
+        self,
+        x: Array,
+        mask: Array = None,
+        *,
+        weights: Tree,
+        state: Tree,
+        rng: Key,
+        update_state: bool,
+    ) -> tuple[Array, Tree]:
+        """Returns one head's output for one example, `[length, depth]`, and `state`."""
+        with self._one_head(weights, rng, x, x, mask) as (arrays, output_of):
+            return output_of(self._attend_to_sequence(*arrays)), state
+
+    @built_in
+    def _incremental_forward_unbatched(  # type: ignore[override]
+        self,
+        x: Array,
+        mask: Array = None,
+        *,
+        q_start: Array,
+        q_len: int,
+        weights: Tree,
+        state: Tree,
+        rng: Key,
+        update_state: bool,
+    ) -> tuple[Array, Tree]:
+        y = self._continue_one_head(x, mask, q_start, q_len, weights, rng, self._visibility_fn)
+        return y, state
 
     def _attend_to_sequence(
         self, queries: Array, keys: Array, values: Array, positions: Array
@@ -220,7 +333,9 @@ class SelfAttention(SparseSelfAttention):
         def attend_in_heads(q: Array, k: Array, v: Array, positions: Array) -> Array:
             return attend(q, k, v, kv_info=positions, **options)[0]
 
-        return self._heads.map(attend_in_heads, queries, keys, values, positions)
+        return self._in_groups(
+            attend_in_heads, queries, self._heads.as_keys(keys), values, positions
+        )
 
     def _visibility_fn(self, keys: Array) -> Function:
         chunk_len, n_before, _ = self._window

@@ -6,11 +6,13 @@ in another order, gives each the key that it had in the forward pass.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer, nesting
 from stackwise.base.backward import is_differentiable
 from stackwise.base.binding import Binding
+from stackwise.base.paths import walk
 from stackwise.base.stack import as_items, as_stack, inputs_from_stack, outputs_onto_stack
 from stackwise.base.traits import STOCK
 from stackwise.base.variables import Variable
@@ -40,6 +42,16 @@ def _run_in_order(layer: Layer, stack: Tree) -> Tree:
 def _add_gradients(a: Tree, b: Tree) -> Tree:
     """Adds leaf by leaf; the gradients of integers and booleans are mere placeholders."""
     return fastmath.nested_map_multiarg(lambda x, y: x + y if is_differentiable(x) else x, a, b)
+
+
+def _floats(values: Tree, tree: Tree) -> list[Array]:
+    """Returns the leaves of `tree` that lie where `values` has floats."""
+    if not fastmath.tree_leaves(values):
+        return []
+    masked = fastmath.nested_map_multiarg(
+        lambda x, y: y if is_differentiable(x) else None, values, tree
+    )
+    return fastmath.tree_leaves(masked)
 
 
 def _without_interleaving(compute: Callable[[], Tree], like: Tree) -> Tree:
@@ -130,6 +142,7 @@ class ReversibleSerial(ReversibleLayer, Serial):
 
         Every use of a shared layer gets the arrays themselves, instead of a marker.
         """
+        self._refuse_lost_records()
         with bound(self, weights, new_state, rng):
             new_states = [() if is_empty(new_state) else layer.state for layer in self.sublayers]
         with bound(self, weights, state, rng):
@@ -140,6 +153,17 @@ class ReversibleSerial(ReversibleLayer, Serial):
             ]
         return steps[::-1]
 
+    def _refuse_lost_records(self) -> None:
+        """Refuses attention that repeats itself from its state, if a later use overwrites that."""
+        halves = [place.layer for layer in self.sublayers for place in walk(layer)]
+        repeating = [x._repeating for x in halves if isinstance(x, ReversibleHalfResidual)]
+        for layer in filter(None, repeating):
+            if repeating.count(layer) > 1 and fastmath.tree_leaves(layer.state):
+                raise ValueError(
+                    f"{layer.name} is used more than once, but its state can record only one call "
+                    "for the reverse pass. Give each block an attention layer of its own."
+                )
+
 
 @configurable("trax.layers")
 class ReversibleHalfResidual(ReversibleLayer):
@@ -147,6 +171,9 @@ class ReversibleHalfResidual(ReversibleLayer):
 
     `f` is the first output of `layers` followed by `attention_layer`. Alternate it with
     `ReversibleSwap`, so that `a` and `b` update each other.
+
+    If `attention_layer` has a `forward_and_or_backward` that a user wrote, or that runs a user's
+    heads, the reverse pass calls that on the layer's new state; see `EfficientAttentionBase`.
     """
 
     traits = STOCK.replace(is_residual=True)
@@ -184,6 +211,10 @@ class ReversibleHalfResidual(ReversibleLayer):
         rng: Key | None = None,
     ) -> Tree:
         total, *context = output
+        if attention := self._repeating_from(new_state):
+            arguments = self._attention_arguments(tuple(context), weights, state, new_state, rng)
+            residual, *_ = attention.forward_and_or_backward(*arguments, update_state=False)
+            return (total - residual, *context)
         with bound(self, weights, state, rng), replaying(self, new_state):
             return (total - self._residual(tuple(context)), *context)
 
@@ -202,10 +233,21 @@ class ReversibleHalfResidual(ReversibleLayer):
             with bound(self, weights, state, rng), replaying(self, new_state):
                 return self._residual(context)
 
+        def arguments_of(context: Tree, weights: Tree) -> Tree:
+            arguments = self._attention_arguments(context, weights, state, new_state, rng)
+            return _floats(arguments[:2], arguments[:2]), arguments
+
         total, context = output[0], tuple(output[1:])
         weights = own_unless_given(self.weights, weights)
 
         def step_back() -> Tree:
+            if attention := self._repeating_from(new_state):
+                _, pull_back, arguments = fastmath.vjp(arguments_of, context, weights, has_aux=True)
+                residual, _, input_grad, weight_grad = attention.forward_and_or_backward(
+                    *arguments, output_grad=grad[0], compute_output=True, update_state=False
+                )
+                gradients = _floats(arguments[0], input_grad) + _floats(arguments[1], weight_grad)
+                return total - residual, tuple(pull_back(gradients))
             residual, pull_back = fastmath.vjp(residual_of, context, weights)
             return total - residual, tuple(pull_back(grad[0]))
 
@@ -222,3 +264,35 @@ class ReversibleHalfResidual(ReversibleLayer):
 
     def _residual(self, context: tuple[Tree, ...]) -> Array:
         return as_items(_run_in_order(self, as_stack(context)))[0]
+
+    @property
+    def _repeating(self) -> Any:
+        """The attention layer, if a reverse pass is to call its `forward_and_or_backward`."""
+        layer = self.sublayers[-1]
+        has_method = hasattr(layer, "forward_and_or_backward")
+        return layer if getattr(layer, "repeats_itself", has_method) else None
+
+    def _repeating_from(self, new_state: Tree) -> Any:
+        """The same, unless the layer has state and the reverse pass was not given the new one."""
+        layer = self._repeating
+        return (
+            None if layer and is_empty(new_state) and fastmath.tree_leaves(layer.state) else layer
+        )
+
+    def _attention_arguments(
+        self, context: Tree, weights: Tree, state: Tree, new_state: Tree, rng: Key | None
+    ) -> Tree:
+        """Returns the attention layer's inputs, weights, new state and key in the forward pass."""
+        attention, stack = self.sublayers[-1], as_stack(context)
+        with bound(self, weights, new_state, rng):
+            record = attention.state
+        with bound(self, weights, state, rng), replaying(self, new_state), recording():
+            *steps, (_, attention_key) = _sublayers_with_keys(self)
+            for layer, key in steps:
+                stack = apply_on_stack(layer, stack, partial(layer, rng=key), "forward")
+            return (
+                inputs_from_stack(stack, attention.n_in),
+                attention.weights,
+                record,
+                attention_key,
+            )

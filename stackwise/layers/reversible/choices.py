@@ -28,12 +28,24 @@ _records: ContextVar[dict[Variable, Tree] | None] = ContextVar("records", defaul
 
 
 class ChoosingLayer(Layer):
-    """A layer whose state is `(choices [rows, n], the key of their call [rows, 2])`."""
+    """A layer whose state records its choices.
+
+    With `_chosen`, that state is `(choices [rows, n], the key of their call [rows, 2])`.
+    """
+
+    @property
+    def _state_is_a_record(self) -> bool:
+        """Whether the state is to keep its shapes, which a cache need not."""
+        return vars(self).get("mode") != "predict"
+
+    def _earlier_state(self) -> Tree:
+        """In a reverse pass, returns the state that the forward pass left; otherwise `()`."""
+        return (_records.get() or {}).get(self.own_state, ())
 
     def _chosen(self, choices: Array) -> Array:
         """Records and returns `choices`; in a reverse pass, returns those of the forward pass."""
         keys = np.broadcast_to(self.rng, (choices.shape[0], 2))
-        earlier = (_records.get() or {}).get(self.own_state, ())
+        earlier = self._earlier_state()
         if _shapes(earlier) == _shapes((choices, keys)):
             # Of a layer that runs several times, only the last use has left its record.
             choices = np.where(np.all(earlier[1] == keys), earlier[0], choices)
@@ -69,7 +81,7 @@ def keeping_state_shapes(layer: Layer) -> Iterator[None]:
     before = [
         (inner, inner.state)
         for inner in inside
-        if isinstance(inner, ChoosingLayer) and vars(inner).get("mode") != "predict"
+        if isinstance(inner, ChoosingLayer) and inner._state_is_a_record
     ]
     yield
     for inner, state in before:
