@@ -96,7 +96,7 @@ def test_pickled_data_comes_back_and_code_does_not(tmp_path):
 @pytest.mark.parametrize(
     "code",
     [
-        "from stackwise.layers.research.sparsity import SparseFF; SparseFF(8)",
+        "from stackwise.layers.research.sparsity import ReversibleRandomPermute as P; P()",
         "type('Mine', (tl.RelativeAttention,), {})(False)",
         "models.ConfigurableTerraformer(8)",
         "stackwise.AsKeras(tl.Relu())",
