@@ -98,7 +98,7 @@ class ConcatWithPadding(_Concat):
 
 
 class ConcatWithPadding2(_Concat):
-    """A `ConcatWithPadding` for the two streams of a reversible encoder, and so with two results."""
+    """A `ConcatWithPadding` for the two streams of a reversible encoder; it has two results."""
 
     traits = ConcatWithPadding.traits
 
