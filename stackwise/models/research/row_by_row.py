@@ -4,8 +4,8 @@ Layers count positions once for the whole batch, and remember all that they are 
 row is a batch of its own, with its own caches, and the places after its target are never fed.
 """
 
-import functools
 import math
+from functools import partial
 
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
@@ -62,10 +62,10 @@ class RowByRow(Wrapper):
         batch, length, _ = xs[0].shape
         if not is_traced(n_source) and np.all(n_source == n_source[0]):
             return _padded(self._decode(_piece(xs, 0, int(n_source[0]) + n_target)), length)
-        unused = fastmath.nested_map(functools.partial(_first_row, batch=batch), self._caches())
+        unused = fastmath.nested_map(partial(_first_row, batch=batch), self._caches())
 
         def read_row(row: Tree) -> Tree:
-            return self._read(*row, n_target, unused)
+            return self._read(row[0], row[1], n_target, unused)
 
         return self._in_each_row(read_row, (_as_batches(xs), n_source), is_vectorised=False)
 
@@ -88,12 +88,12 @@ class RowByRow(Wrapper):
         def feed_next(size: int, carry: Tree) -> Tree:
             start, ys, caches = carry
             new, caches = self._feed(_piece(xs, start, size), caches)
-            update = functools.partial(fastmath.dynamic_update_slice_in_dim, axis=1)
+            update = partial(fastmath.dynamic_update_slice_in_dim, axis=1)
             return start + size, tuple(map(update, ys, new, [start] * len(ys))), caches
 
         carry = np.asarray(n_first, np.int32), ys, caches
         for size in sorted({math.isqrt(length - n_target), 1}, reverse=True):
-            carry = while_loop(*(functools.partial(f, size) for f in (fits, feed_next)), carry)
+            carry = while_loop(partial(fits, size), partial(feed_next, size), carry)
         return carry[1:]
 
     def _continue(self, xs: Tree) -> Tree:
@@ -111,7 +111,7 @@ class RowByRow(Wrapper):
         batch = len(rows[0][0])
         if batch == 1 or not is_traced(rows):  # Uncompiled, a layer can say that its cache is full.
             results = [f(fastmath.nested_map(lambda x, i=i: x[i], rows)) for i in range(batch)]
-            ys, caches = stack_leaves(results)
+            ys, caches = stack_leaves(results, np.stack)
         else:
             ys, caches = fastmath.vmap(f)(rows) if is_vectorised else fastmath.map(f, rows)
         pairs = zip(self._cache_variables(), caches, strict=True)

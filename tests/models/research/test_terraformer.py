@@ -110,6 +110,13 @@ def test_compiled_predict_mode_is_exact():
     assert_close(in_steps(ready(make, "predict"), cuts=(3, 4), transform=jax.jit), whole(make))
 
 
+@pytest.mark.slow
+def test_compiled_generation_from_one_padded_source():
+    make, source = MODELS["local"], SOURCE[2:]
+    ids = decoding.generate(ready(make, "train"), source, max_new_tokens=4, temperature=0)
+    assert_array_equal(ids, whole(make, source, ids).argmax(-1))
+
+
 @pytest.mark.parametrize("lengths", [(4, 4, 4), (0, 6, 2)])
 def test_equally_padded_and_empty_sources(lengths, on_numpy):
     source = np.where(np.arange(6) < np.array(lengths)[:, None], SOURCE[0], 0)
