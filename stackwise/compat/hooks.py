@@ -46,14 +46,6 @@ def _look_up(path: str, own_getattr: Callable[[str], Any] | None, name: str) -> 
             raise own_error from None  # The module's own error says more.
 
 
-def refuse_ignored_overrides(subclass: type, base_name: str) -> None:
-    """Refuses a subclass that overrides a method which only Trax's base class would call."""
-    for name in unsupported.METHODS:
-        if name in vars(subclass):
-            remedy = "Override `forward` and `init_weights_and_state`."
-            raise NotImplementedError(unsupported.message(f"{base_name}.{name}", remedy))
-
-
 def explain_missing_members(loop_class: type) -> None:
     """Makes the private members of Trax's `Loop` say that they are missing, and what to use."""
     remedy = "Use callbacks, such as `EarlyStopping(restore_best=True)`, and the public properties."

@@ -132,6 +132,10 @@ NAMES = {
         "_EncoderDecoderBlock": "compat.private_names.EncoderDecoderBlock",
         "_FeedForwardBlock": "layers.research.FeedForwardBlock",
     },
+    "models.reformer": {
+        "Reformer2": "models.Reformer2",
+        "ReformerShortenLM": "models.ReformerShortenLM",
+    },
     "optimizers": {"opt_configure": "compat.old_functions.opt_configure"},
     "supervised": {"Inputs": "data.Inputs"},
     "supervised.lr_schedules": {

@@ -82,14 +82,6 @@ REMEDIES = {
     "c4_bare_preprocess_fn": "`data.MLM` corrupts spans.",
 }
 
-# Methods that Trax's efficient attention layers would call. Overriding one would do nothing here.
-METHODS = (
-    "create_state_unbatched",
-    "create_weights_unbatched",
-    "forward_and_or_backward",
-    "forward_unbatched",
-)
-
 
 def is_listed(name: str) -> bool:
     """Tells whether some module of Trax has `name`, and Stackwise does not."""

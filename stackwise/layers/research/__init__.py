@@ -3,6 +3,10 @@
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
 from stackwise.layers.research.experts import BlockSparseFF, SwitchSparseFF
 from stackwise.layers.research.favor import CausalFavor, CausalFavorAttention, Favor, FavorAttention
+from stackwise.layers.research.fixed_base import FixedBasePositionalEncoding
+from stackwise.layers.research.lsh_wrapper import PureLSHSelfAttentionWrapper
+from stackwise.layers.research.permutations import permute_via_gather, permute_via_sort
+from stackwise.layers.research.pure_lsh import MixedLSHSelfAttention, PureLSHSelfAttention
 from stackwise.layers.research.relative_attention import (
     CreateAttentionMaskLayer,
     PositionalEmbeddings,
@@ -58,6 +62,7 @@ __all__ = [
     "Favor",
     "FavorAttention",
     "FeedForwardBlock",
+    "FixedBasePositionalEncoding",
     "LinearPooling",
     "LinearUpsampling",
     "LocallyConnectedDense",
@@ -65,6 +70,7 @@ __all__ = [
     "LowRankCausalAttention",
     "LowRankDense",
     "MergeLastTwoAxes",
+    "MixedLSHSelfAttention",
     "ModularCausalAttention",
     "MultiplicativeCausalAttention",
     "MultiplicativeConvCausalAttention",
@@ -73,6 +79,8 @@ __all__ = [
     "NaiveUpsampling",
     "NoUpsampling",
     "PositionalEmbeddings",
+    "PureLSHSelfAttention",
+    "PureLSHSelfAttentionWrapper",
     "RandomLayer",
     "RelativeAttention",
     "RelativeAttentionLMLayer",
@@ -85,6 +93,8 @@ __all__ = [
     "SwitchSparseFF",
     "calc_funnel_ratio",
     "get_rel_att_inputs",
+    "permute_via_gather",
+    "permute_via_sort",
 ]
 
 _serve_old_names(__name__)
