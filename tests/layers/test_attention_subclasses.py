@@ -101,14 +101,14 @@ def gradients(model, inputs):
 
 
 def test_gradients_are_those_of_plain_autodiff_in_reversible_blocks_too(monkeypatch):
-    layers = Gated(2, n_in=2, n_parallel_heads=1), Gated(2)
+    layers = Gated(2, n_in=2, n_parallel_heads=1), Gated(1, use_python_loop=True)
     half = tl.ReversibleHalfResidual(tl.Dense(4), attention_layer=layers[0])
     model = tl.Serial(layers[1], tl.Dup(), tl.ReversibleSerial(half))
-    ready(model, (X[:, :4], MASK[:, :4]))
-    found = gradients(model, (X, MASK))
+    ready(model, (X[:1, :4], MASK[:1, :4]))
+    found = gradients(model, (X[:2], MASK[:2]))
     monkeypatch.setattr(tl.ReversibleLayer, "has_backward", False)
     monkeypatch.setattr(tl.EfficientAttentionBase, "has_backward", False)
-    assert_trees_close(found, gradients(model, (X, MASK)), atol=1e-4)
+    assert_trees_close(found, gradients(model, (X[:2], MASK[:2])), atol=1e-4)
 
 
 def test_the_reverse_pass_reads_the_choices_in_the_new_state(on_numpy):
@@ -259,6 +259,10 @@ def test_lsh_hashes_with_the_key_of_a_state_that_a_subclass_made(on_numpy):
 
 
 class Stateless(Gated):
+    def __init__(self):
+        super().__init__(1)
+        self.mode = "train"
+
     def forward_unbatched(self, x, **unused):
         return x
 
@@ -273,7 +277,8 @@ DoubledLSH = doubling(tl.LSHSelfAttention, "forward_unbatched")
         (lambda: Gated(1, incremental=True), "pass predict_mem_len"),
         (lambda: Summing(n_to_drop=5), "predict_drop_len"),
         (lambda: ready(tl.EfficientAttentionBase(1)), "define `create_weights_unbatched`"),
-        (lambda: ready(Stateless(1))(X), "and its new state"),
+        (lambda: ready(Stateless())(X), "and its new state"),
+        (lambda: ready(Stateless()).with_mode("predict")(X), "To continue a sequence"),
         (lambda: ready(Gated(1, 1, 1, True, 4, 2))(X), "define `_incremental_forward_unbatched`"),
         (lambda: ready(DoubledLSH(causal=True)).with_mode("predict")(X), "needs an override"),
     ],

@@ -84,7 +84,7 @@ class HashedAttention(SparseSelfAttention):
             buckets = self.hash_vectors(x, key, *mask)
             return np.reshape(buckets, (self._n_hashes, x.shape[0])).astype(np.int32)
 
-        return self._map(of_row, self._heads.n_parallel_heads, *arrays)
+        return self._map_rows(of_row, self._heads.n_parallel_heads, *arrays)
 
     def _blank_state(self, inputs: Tree) -> Tree:
         if self._is_incremental:

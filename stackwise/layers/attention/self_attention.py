@@ -55,7 +55,7 @@ class SparseSelfAttention(HeadwiseAttention):
     traits = Traits(state="cache", has_sized_cache=True)
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
-        self._check(*as_items(input_signature))
+        self._check_shapes(*as_items(input_signature))
         super().init_weights_and_state(input_signature)
 
     def _set_pattern(self, causal: bool, window: Window, memory: Memory) -> None:
@@ -75,7 +75,7 @@ class SparseSelfAttention(HeadwiseAttention):
     def _blank_state(self, inputs: Tree) -> Tree:
         return self._empty_memory(inputs) if self._is_incremental else ()
 
-    def _check(self, *inputs: Array) -> None:
+    def _check_shapes(self, *inputs: Array) -> None:
         """Raises a `ValueError` if the shapes of the inputs are wrong."""
         require_sequences(*inputs)
 
@@ -113,7 +113,7 @@ class SparseSelfAttention(HeadwiseAttention):
         return self.mode == "predict" and self._causal  # An encoder gets whole sequences anyway.
 
     def _in_heads(self, *inputs: Array) -> Array:
-        self._check(*inputs)
+        self._check_shapes(*inputs)
         if self._is_incremental:
             return self._continue_sequence(*inputs)
         return self._attend_to_sequence(*self._projected(inputs[0], *inputs))
@@ -185,11 +185,11 @@ class SparseSelfAttention(HeadwiseAttention):
             return Memory(max(self._memory.size, DEFAULT_MEMORY_SIZE), None)
         return self._memory
 
-    def _continue(
+    def _continue_heads(
         self, inputs: Tree, weights: Tree, state: Tree, rng: Key, update_state: bool
     ) -> tuple[Array, Tree]:
         """Adds one position at a time, if a later one could push out what an earlier one sees."""
-        advance = super()._continue
+        advance = super()._continue_heads
         if inputs[0].shape[1] == 1 or self._memory_of_heads().n_to_drop is None:
             return advance(inputs, weights, state, rng, update_state)
 

@@ -134,7 +134,7 @@ class PureLSHSelfAttention(_Core, HashedAttention):  # type: ignore[misc]
                 "`PureLSHSelfAttentionWrapper` makes them from [batch, length, depth]."
             )
 
-    def _check(self, *inputs: Array) -> None:
+    def _check_shapes(self, *inputs: Array) -> None:
         """Leaves it to `_check_call`, which sees the mask before each head has got a copy."""
 
     def _projected(self, x: Array, source: Array, *others: Array) -> Tree:

@@ -155,7 +155,7 @@ def test_reversible_gradients_are_those_of_plain_autodiff(monkeypatch):
 
 
 def test_bindings_of_the_pure_layer_reach_it_inside_the_mixed_one(on_numpy):
-    layer = tl.MixedLSHSelfAttention
+    layer = tl.MixedLSHSelfAttention  # Using it registers the research layers.
     gin.bind_parameter("PureLSHSelfAttention.n_hashes", 3)
     _, ((buckets, _), _) = layer().init(shapes.signature((QK, V)))
     assert buckets.shape == (4, 24)

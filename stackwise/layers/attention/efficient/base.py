@@ -8,11 +8,10 @@ from stackwise.base.stack import as_items
 from stackwise.base.traits import declare
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
-from stackwise.fastmath.trees import stack_leaves
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.layers.attention.efficient.gradients import outputs_and_gradients
 from stackwise.layers.attention.efficient.overrides import built_in, overridden
-from stackwise.layers.attention.efficient.rows import in_groups, one_by_one
+from stackwise.layers.attention.efficient.rows import as_rows, in_groups, one_by_one
 from stackwise.layers.attention.limits import enforce_limit
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.reversible.choices import ChoosingLayer, keeping_state_shapes
@@ -141,15 +140,15 @@ class EfficientAttentionBase(ChoosingLayer):
         To repeat a call, pass its key and its new state, and `update_state=False`.
         """
         rng = self.rng if rng is None else rng
-        apply = partial(self._apply, state=state, rng=rng, update_state=update_state)
+        apply = partial(self._output_and_state, state=state, rng=rng, update_state=update_state)
         return outputs_and_gradients(
             apply, inputs, weights, output_grad, compute_output, update_state
         )
 
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         inputs = as_items(input_signature)
-        self.weights = self._new_weights(inputs)
-        self.state = self._new_state(inputs, random.fold_in(self.rng, 2**29))
+        self.weights = self._weights_of_heads(inputs)
+        self.state = self._state_of_heads(inputs, random.fold_in(self.rng, 2**29))
 
     def __call__(
         self, x: Tree, weights: Tree = None, state: Tree = None, rng: Key | None = None
@@ -205,8 +204,9 @@ class EfficientAttentionBase(ChoosingLayer):
     @property
     def _is_incremental(self) -> bool:
         if has_own_caches(self) and mode_of(self):  # A view, whose mode the constructor never saw.
-            can_continue = overridden(self, "_incremental_forward_unbatched")
-            return mode_of(self) == "predict" and bool(can_continue)
+            # Attention with several inputs may be to a source, and then needs no memory.
+            can_continue = bool(overridden(self, "_incremental_forward_unbatched"))
+            return mode_of(self) == "predict" and (can_continue or self.n_in == 1)
         return self._incremental
 
     @property
@@ -215,19 +215,22 @@ class EfficientAttentionBase(ChoosingLayer):
 
     def _memory_of_heads(self) -> Memory:
         if self._predict_mem_len is None or self._predict_drop_len is None:
-            raise ValueError("To continue a sequence, pass predict_mem_len and predict_drop_len.")
+            raise ValueError(
+                "To continue a sequence, pass predict_mem_len and predict_drop_len, and define "
+                "`_incremental_forward_unbatched`."
+            )
         return Memory(self._predict_mem_len, self._predict_drop_len)
 
-    def _new_weights(self, inputs: Tree) -> Tree:
+    def _weights_of_heads(self, inputs: Tree) -> Tree:
         create = partial(self.create_weights_unbatched, _of_one_example(inputs))
-        return stack_leaves([create(key) for key in random.split(self.rng, self._n_heads)])
+        return as_rows([create(key) for key in random.split(self.rng, self._n_heads)])
 
-    def _new_state(self, inputs: Tree, rng: Key) -> Tree:
+    def _state_of_heads(self, inputs: Tree, rng: Key) -> Tree:
         create = partial(self.create_state_unbatched, _of_one_example(inputs))
         keys = random.split(rng, inputs[0].shape[0] * self._n_heads)
         state = create(keys[0])
         if fastmath.tree_leaves(state):
-            state = stack_leaves([state, *map(create, keys[1:])])
+            state = as_rows([state, *map(create, keys[1:])])
         if not self._is_incremental:
             return state
         return np.zeros((), np.int32), tuple(map(self._memory_of_heads().empty, inputs)), state
@@ -240,11 +243,11 @@ class EfficientAttentionBase(ChoosingLayer):
             fits = sizes[:2] == [(), (batch_size,)]
         else:
             fits = set(sizes) == {(batch_size * self._n_heads,)}
-        return state if fits else self._new_state(inputs, rng)
+        return state if fits else self._state_of_heads(inputs, rng)
 
     # Running the heads
 
-    def _apply(
+    def _output_and_state(
         self, inputs: Tree, weights: Tree, state: Tree, rng: Key, update_state: bool
     ) -> tuple[Array, Tree]:
         """Returns the output and the new state."""
@@ -253,14 +256,14 @@ class EfficientAttentionBase(ChoosingLayer):
         if not self._is_incremental:
             head = partial(self.forward_unbatched, rng=rng, update_state=update_state)
             return self._sum_of_heads(head, inputs[0], inputs, weights, state)
-        output, new_state = self._continue(inputs, weights, state, rng, update_state)
+        output, new_state = self._continue_heads(inputs, weights, state, rng, update_state)
         leaves = fastmath.tree_leaves(given_state)
         if state is not given_state and leaves and not np.shape(leaves[0]):
             problem = "The batch size changed within a sequence. Call `init` to start a new one."
             output = enforce_limit(leaves[0], 0, output, problem)
         return output, new_state
 
-    def _continue(
+    def _continue_heads(
         self, inputs: Tree, weights: Tree, state: Tree, rng: Key, update_state: bool
     ) -> tuple[Array, Tree]:
         """Appends the inputs to the memories, and runs the heads on the new positions."""
@@ -299,15 +302,17 @@ class EfficientAttentionBase(ChoosingLayer):
                 return _checked(head(*inputs, weights=weights, state=state), like.shape[1:])
 
             indices = np.arange(n_heads)  # Heads may have neither weights nor state to count.
-            outputs, states = self._map(of_head, n_heads_at_once, indices, weights, states)
+            outputs, states = self._map_rows(of_head, n_heads_at_once, indices, weights, states)
             return np.sum(outputs, axis=0), states
 
         state = fastmath.nested_map(lambda x: np.reshape(x, (-1, n_heads, *x.shape[1:])), state)
-        output, state = self._map(of_example, max(1, n_heads_at_once // n_heads), inputs, state)
+        output, state = self._map_rows(
+            of_example, max(1, n_heads_at_once // n_heads), inputs, state
+        )
         state = fastmath.nested_map(lambda x: np.reshape(x, (-1, *x.shape[2:])), state)
         return output.astype(np.result_type(like.dtype)), state
 
-    def _map(self, function: Function, n_at_once: int | None, *trees: Tree) -> Tree:
+    def _map_rows(self, function: Function, n_at_once: int | None, *trees: Tree) -> Tree:
         """Calls `function` on each row of the trees, and stacks the results."""
         if self._use_python_loop or self._use_reference_code:
             return one_by_one(function, *trees)

@@ -69,7 +69,7 @@ class EncDecAttention(HeadwiseAttention):
     ) -> tuple[Array, Tree]:
         """Returns one head's output for one example's `x` and `source`, and `state`."""
         with self._one_head(weights, rng, q_antecedent, kv_antecedent, mask) as (arrays, output_of):
-            return output_of(self._attend(*arrays)), state
+            return output_of(self._attend_to_source(*arrays)), state
 
     def _drawn_weights(self, inputs: Tree, rng: Key) -> Tree:
         return self._heads.draw_weights(inputs[0].shape[-1], inputs[1].shape[-1], rng)
@@ -79,12 +79,12 @@ class EncDecAttention(HeadwiseAttention):
         require_sequences(x)
         require_sequences(source, *mask)
         return self._in_groups(
-            self._attend,
+            self._attend_to_source,
             *self._heads.project(self.weights, x, source),
             self._heads.key_positions(source, *mask),
         )
 
-    def _attend(self, q: Array, k: Array, v: Array, positions: Array) -> Array:
+    def _attend_to_source(self, q: Array, k: Array, v: Array, positions: Array) -> Array:
         if not self._is_exact:
             return self._attend_as_trax(q, k, v, positions)
         return self._attend_fn(causal=False)(q, k, v, kv_info=positions)[0]

@@ -87,7 +87,7 @@ class HeadwiseAttention(EfficientAttentionBase):
             super().init_weights_and_state(input_signature)
         else:
             inputs = as_items(input_signature)
-            self.weights, self.state = self._new_weights(inputs), self._blank_state(inputs)
+            self.weights, self.state = self._weights_of_heads(inputs), self._blank_state(inputs)
 
     @built_in
     def create_weights_unbatched(self, input_signature: shapes.Signature, rng: Key) -> Tree:
@@ -113,13 +113,13 @@ class HeadwiseAttention(EfficientAttentionBase):
 
     def _all_heads(self, inputs: Tree) -> Array:
         results = self._in_heads(*as_items(inputs))
-        return self._with_dropout(self._heads.combine(self.weights, results))
+        return self._with_output_dropout(self._heads.combine(self.weights, results))
 
     def _in_groups(self, function: Function, *arrays: Array) -> Array:
         """Applies `function` to at most `n_parallel_heads` rows of the arrays at a time."""
         return in_groups(function, self._heads.n_parallel_heads, *arrays)
 
-    def _with_dropout(self, y: Array) -> Array:
+    def _with_output_dropout(self, y: Array) -> Array:
         if not self._output_dropout:
             return y
         return apply_broadcasted_dropout(y, self._output_dropout, random.fold_in(self.rng, 0))
@@ -152,16 +152,16 @@ class HeadwiseAttention(EfficientAttentionBase):
     def _state_is_a_record(self) -> bool:
         return super()._state_is_a_record if self._runs_head_by_head else self.mode != "predict"
 
-    def _new_weights(self, inputs: Tree) -> Tree:
+    def _weights_of_heads(self, inputs: Tree) -> Tree:
         if overridden(self, "create_weights_unbatched"):
-            return super()._new_weights(inputs)
+            return super()._weights_of_heads(inputs)
         return self._drawn_weights(inputs, self.rng)
 
-    def _apply(
+    def _output_and_state(
         self, inputs: Tree, weights: Tree, state: Tree, rng: Key, update_state: bool
     ) -> tuple[Array, Tree]:
         if self._runs_head_by_head:
-            return super()._apply(inputs, weights, state, rng, update_state)
+            return super()._output_and_state(inputs, weights, state, rng, update_state)
         return run_apart(self, self._all_heads, inputs, weights, state, rng, update_state)
 
     @contextlib.contextmanager
@@ -178,5 +178,5 @@ class HeadwiseAttention(EfficientAttentionBase):
         with bound(self, (), (), rng):
             yield (
                 (*head.project(weights, x, source), head.key_positions(source, mask)),
-                lambda results: self._with_dropout(head.combine(weights, results))[0],
+                lambda results: self._with_output_dropout(head.combine(weights, results))[0],
             )

@@ -20,7 +20,12 @@ def in_groups(function: Function, n_at_once: int | None, *trees: Tree) -> Tree:
 
 def one_by_one(function: Function, *trees: Tree) -> Tree:
     """Calls `function` on each row in a Python loop, and stacks the results."""
-    return stack_leaves([function(*row_of(trees, i)) for i in range(_n_rows(trees))])
+    return as_rows([function(*row_of(trees, i)) for i in range(_n_rows(trees))])
+
+
+def as_rows(trees: list[Tree]) -> Tree:
+    """Stacks the trees' arrays along a new first axis."""
+    return stack_leaves(trees, lambda leaves: np.stack([np.asarray(x) for x in leaves]))
 
 
 def row_of(tree: Tree, index: int) -> Tree:
