@@ -1,5 +1,6 @@
 """Makes every test, doctests included, start from the same global state and compile quickly."""
 
+import gc
 import random
 from unittest import mock
 
@@ -15,6 +16,12 @@ collect_ignore = [  # These need extras.
     "stackwise/interop/as_keras.py",
     "tests/interop/keras_program.py",
 ]
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector, which would take a tenth of the time on what is imported."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from stackwise.base.layer import Layer
 
 Kind = Literal["weights", "state"]
+_INSIDE_A_CACHE = ".Cache/0."  # How a path leads into the layer that a `Cache` wraps.
 
 
 def named_variables(
@@ -127,6 +130,7 @@ def load(
             record = saved.named_like(model_record(model, weights_only))
             if averaged:
                 record = with_averaged_weights(record)
+            _move_past_caches(record, model)
             write(fitted_values(model, record, path, weights_only))
         warn_about_changed_assumptions(model, record, path)
     if signature is not None:
@@ -134,6 +138,37 @@ def load(
     elif model.init_signature is None and saved_signature is not None:
         model.init_signature = _inputs_for(model, saved_signature, path)
     return record
+
+
+def _move_past_caches(record: Record, model: Layer) -> None:
+    """Renames the record's trees, if only one of the two models has `Cache`s around some layers.
+
+    An encoder-decoder that is built in predict mode has them, and the trained one does not.
+    """
+    own_paths = {
+        name: place.path
+        for kind in _kinds(has_state=True)
+        for name, (place, _) in named_variables(model, kind).items()
+    }
+    if _has_cache(own_paths.values()) == _has_cache(record.labels.values()):
+        return
+
+    def place_without_caches(name: str, path: str) -> tuple[str, ...]:
+        indices = re.findall(r"/(\d+)\.", path.replace(_INSIDE_A_CACHE, "."))
+        return name.partition("/")[0], *indices
+
+    # A layer comes after the cache around it, and so takes the place that they share.
+    own_names = {place_without_caches(name, path): name for name, path in own_paths.items()}
+    moved = {
+        own_names.get(place_without_caches(name, path), name): record.trees.pop(name)
+        for name, path in record.labels.items()
+        if name in record.trees and name.startswith(("weights/", "state/"))
+    }
+    record.trees.update(moved)
+
+
+def _has_cache(paths: Iterable[str]) -> bool:
+    return any(_INSIDE_A_CACHE in path for path in paths)
 
 
 def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Signature:

@@ -21,6 +21,7 @@ from stackwise.combinators.serial import (
     require_layer,
 )
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.collectives import same_on_all_devices
@@ -78,7 +79,9 @@ class Cond(Layer):
     ) -> None:
         cond, true = require_layer(cond), require_layer(true)
         if cond.n_out != 1:
-            raise ValueError(f"Cond's `cond` must have one output; {cond.name} has {cond.n_out}.")
+            raise ArgumentError(
+                f"Cond's `cond` must have one output; {cond.name} has {cond.n_out}."
+            )
         true_counts = (true.n_in, true.n_out)
         if false is None:
             false_counts = (true.n_in, true.n_in)
@@ -86,7 +89,7 @@ class Cond(Layer):
             false = require_layer(false)
             false_counts = (false.n_in, false.n_out)
         if true_counts != false_counts:
-            raise ValueError(
+            raise ArgumentError(
                 "Cond's `true` and `false` need the same (n_in, n_out); got "
                 f"{true_counts} and {false_counts}."
             )
@@ -139,9 +142,9 @@ class SkippingSerial(Serial):
         sublayers: Sequence[Layers] = (),
     ) -> None:
         if not 0 <= skip_fraction <= 1:
-            raise ValueError(f"skip_fraction must lie between 0 and 1; got {skip_fraction}.")
+            raise ArgumentError(f"skip_fraction must lie between 0 and 1; got {skip_fraction}.")
         if skipping_warmup_steps < 0:
-            raise ValueError(f"skipping_warmup_steps is negative: {skipping_warmup_steps}.")
+            raise ArgumentError(f"skipping_warmup_steps is negative: {skipping_warmup_steps}.")
         super().__init__(layers or sublayers, name=None)
         self._skip_fraction = skip_fraction
         self._warmup_steps = skipping_warmup_steps

@@ -22,6 +22,7 @@ from stackwise.combinators.serial import (
     flatten_layers,
 )
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 
@@ -41,10 +42,10 @@ class Parallel(Layer):
     ) -> None:
         parts = [as_one_layer(layer) for layer in layers or sublayers]
         if len(parts) < 2:
-            raise ValueError(f"Parallel needs at least two sublayers; got {len(parts)}.")
+            raise ArgumentError(f"Parallel needs at least two sublayers; got {len(parts)}.")
         for part in parts:
             if part.n_in == 0:
-                raise ValueError(
+                raise ArgumentError(
                     f"Each sublayer of Parallel needs an input, but {part.name} takes none."
                 )
         super().__init__(sum(p.n_in for p in parts), sum(p.n_out for p in parts), name)

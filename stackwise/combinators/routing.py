@@ -9,6 +9,7 @@ from stackwise.base.stack import as_items, as_stack
 from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Serial
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Tree
 
 
@@ -24,10 +25,10 @@ def Select(indices: Sequence[int], n_in: int | None = None, name: str | None = N
     indices = tuple(indices)
     if n_in is None:
         if not indices:
-            raise ValueError("Select needs `n_in` when its `indices` are empty.")
+            raise ArgumentError("Select needs `n_in` when its `indices` are empty.")
         n_in = max(indices) + 1
     if not all(-n_in <= index < n_in for index in indices):
-        raise ValueError(f"Select's indices {list(indices)} must lie below n_in={n_in}.")
+        raise ArgumentError(f"Select's indices {list(indices)} must lie below n_in={n_in}.")
     name = f"Select[{','.join(map(str, indices))}]" if name is None else name
     return PureLayer(functools.partial(_select, indices), n_in, len(indices), name, traits=STOCK)
 
@@ -84,7 +85,7 @@ def SerialWithSideOutputs(
     """
     counts = [n_side_outputs] * len(layers) if isinstance(n_side_outputs, int) else n_side_outputs
     if len(counts) != len(layers):
-        raise ValueError(f"n_side_outputs has {len(counts)} entries for {len(layers)} layers.")
+        raise ArgumentError(f"n_side_outputs has {len(counts)} entries for {len(layers)} layers.")
     # Side outputs must go below every input that a layer will take, so count those inputs first.
     depth = n_available = 0
     for layer, n_side in zip(layers, counts, strict=True):

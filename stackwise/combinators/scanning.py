@@ -16,6 +16,7 @@ from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Serial
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.settings import optimizations_are_on
 from stackwise.fastmath.trees import is_empty
@@ -51,7 +52,7 @@ class Scan(Wrapper):
     ) -> None:
         super().__init__(layer)
         if not 0 <= n_carry <= min(layer.n_in - 1, layer.n_out):
-            raise ValueError(
+            raise ArgumentError(
                 f"Scan cannot have n_carry={n_carry} with a layer of {layer.n_in} input(s) and "
                 f"{layer.n_out} output(s): the layer takes a slice and the carry, and returns the "
                 "carry. Pass n_carry=0 if there is none."

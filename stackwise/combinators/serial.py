@@ -11,6 +11,7 @@ from stackwise.base.paths import label
 from stackwise.base.stack import as_items, inputs_from_stack, outputs_onto_stack
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Tree
 
 # A layer, or lists of layers nested to any depth, which run in order. None does nothing.
@@ -105,7 +106,7 @@ def require_layer(value: object) -> Layer:
     if callable(value) and (name := getattr(value, "__name__", None)):
         advice = f" Call it, as in `{name}()`; or wrap a function of arrays in `Fn`."
         value = name
-    raise ValueError(f"A combinator's sublayers must be layers; got {value!r}.{advice}")
+    raise ArgumentError(f"A combinator's sublayers must be layers; got {value!r}.{advice}")
 
 
 def as_one_layer(layers: Layers) -> Layer:

@@ -15,8 +15,8 @@ def install() -> None:
     `Loop` then writes `model.pkl.gz`, as Trax's does, and some bad arguments of layers are refused
     only by `init`. Call it before anything imports Trax; calling it again does nothing.
     """
+    from stackwise import validation
     from stackwise.checkpoints import formats, trax_format
-    from stackwise.layers import validation
 
     alias_imports()
     formats.default_suffix = trax_format.SUFFIX

@@ -128,10 +128,3 @@ class FingerprintedStream:
         self._data.warn_of_another_order(saved)
         self._batches = self._start()
         self._batches.set_state(state)
-
-
-def require_positive(**sizes: int) -> None:
-    """Refuses any of the named arguments that is no positive integer."""
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer; got {size!r}.")

@@ -23,7 +23,7 @@ from stackwise.data.batchers import Batcher, ParsedRow, Rows
 from stackwise.data.examples import Examples, values_at
 from stackwise.data.fields import Field
 from stackwise.data.fields.registry import file_name_of
-from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.file_inputs import FileInputs
 from stackwise.data.readers.arrays import ArrayNames, array_splits, is_array_source
 from stackwise.data.readers.input_columns import choose_inputs
 from stackwise.data.readers.rows import Row
@@ -38,6 +38,7 @@ from stackwise.data.split_rows import SplitRows
 from stackwise.data.streams.orders import seed_or_random
 from stackwise.data.streams.spooling import LazySequence, spooled
 from stackwise.storage import local_path
+from stackwise.validation import require_positive
 
 
 @dataclasses.dataclass(frozen=True)

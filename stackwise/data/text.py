@@ -15,12 +15,13 @@ from stackwise import fastmath
 from stackwise.config import configurable
 from stackwise.data import run_files
 from stackwise.data.bpe import Tokenizer, tokenizer_from, train_bpe
-from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.file_inputs import FileInputs
 from stackwise.data.fingerprints import Fingerprint, SplitData, hex_digest
 from stackwise.data.readers.text_files import text_pieces
 from stackwise.data.streams.orders import seed_or_random
 from stackwise.data.streams.positions import Example
 from stackwise.data.streams.spooling import LazySequence, spooled_bytes
+from stackwise.validation import require_positive
 
 _BYTES_AT_ONCE = 2**16
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")

@@ -10,6 +10,7 @@ from stackwise.base.initialising import init_sublayer
 from stackwise.base.traits import STOCK
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.backends import active
 from stackwise.fastmath.types import Array, Axes, Function, Key, Tree
@@ -39,7 +40,7 @@ class Accelerate(Wrapper):
         super().__init__(layer)
         self._n_devices = n_devices or 1
         if self._n_devices != 1 and not 1 < self._n_devices <= fastmath.local_device_count():
-            raise ValueError(
+            raise ArgumentError(
                 f"n_devices must lie between 1 and {fastmath.local_device_count()}, the number of "
                 f"devices on the {fastmath.backend_name()!r} backend; got {n_devices}."
             )

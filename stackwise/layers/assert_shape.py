@@ -12,6 +12,7 @@ from stackwise.base.traits import STOCK, portable
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import with_check
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Tree
 
 __all__ = ["AssertFunction", "AssertShape", "assert_shape"]
@@ -39,7 +40,7 @@ class AssertShape(Layer):
         self._spec, self._message = spec.replace(" ", ""), message
         patterns = self._spec.split(",")
         if any(_AXIS.sub("", pattern) or pattern.count("...") > 1 for pattern in patterns):
-            raise ValueError(
+            raise ArgumentError(
                 f"The shape spec {spec!r} may hold only letters, digits and one '...' per input."
             )
         super().__init__(len(patterns), len(patterns), "AssertShape" if visible_layer else "")
@@ -55,7 +56,7 @@ def _checked(specification: str, layer: Layer, message: str | None) -> Serial:
     """Puts a layer between two `AssertShape`s, and also makes their letters agree."""
     before, arrow, after = specification.partition("->")
     if not arrow:
-        raise ValueError(f"The shape spec {specification!r} needs the form 'inputs->outputs'.")
+        raise ArgumentError(f"The shape spec {specification!r} needs the form 'inputs->outputs'.")
     checked = Serial(AssertShape(before, message), layer, AssertShape(after, message), name=None)
     check = functools.partial(_check_both, specification.replace(" ", ""), message)
     return with_check(checked, check)

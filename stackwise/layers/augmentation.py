@@ -12,10 +12,11 @@ from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
 from stackwise.fastmath.types import Array, Key, Shape
-from stackwise.layers.validation import require_size, require_sizes
+from stackwise.validation import require_size, require_sizes
 
 __all__ = ["CutMix", "MixUp", "RandomCrop", "RandomFlip", "Resize"]
 
@@ -70,7 +71,7 @@ class RandomCrop(Layer):
 def Resize(size: tuple[int, int]) -> PureLayer:
     """Resizes images bilinearly to `(height, width)`, as floats. Shrinking does not alias."""
     if len(require_sizes("size", size)) != 2:
-        raise ValueError(f"size must be (height, width); got {size!r}.")
+        raise ArgumentError(f"size must be (height, width); got {size!r}.")
     return Fn("Resize", partial(_resize, size=tuple(size)), traits=STOCK)
 
 
@@ -97,9 +98,11 @@ class _Mixing(Layer):
         from scipy.special import betaincinv  # SciPy is slow to import.
 
         if not alpha > 0:
-            raise ValueError(f"alpha must be above 0; got {alpha!r}.")
+            raise ArgumentError(f"alpha must be above 0; got {alpha!r}.")
         if n_in < 2:
-            raise ValueError(f"n_in counts the images and their labels, so is at least 2: {n_in}.")
+            raise ArgumentError(
+                f"n_in counts the images and their labels, so is at least 2: {n_in}."
+            )
         super().__init__(n_in, n_in)
         levels = (numpy.arange(_N_QUANTILES) + 0.5) / _N_QUANTILES
         self._beta_quantiles = betaincinv(alpha, alpha, levels).astype(numpy.float32)

@@ -5,12 +5,13 @@ from stackwise.base import Layer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.collectives import summed_over_devices
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.metrics.weighting import ratio
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @configurable("trax.layers")
@@ -34,7 +35,7 @@ class KMeans(Layer):
     def __init__(self, n_clusters: int, decay: float = 0.999, *, mode: Mode = "train") -> None:
         super().__init__(2, 2, f"KMeans_{n_clusters}")
         if not 0 <= decay <= 1:
-            raise ValueError(f"decay must lie between 0 and 1; got {decay}.")
+            raise ArgumentError(f"decay must lie between 0 and 1; got {decay}.")
         self._n_clusters = require_size("n_clusters", n_clusters)
         self._decay, self.mode = decay, checked_mode(mode)
 

@@ -23,7 +23,7 @@ from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.metrics.auxiliary import without_auxiliary_losses
 from stackwise.layers.metrics.weighting import mean
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @configurable("trax.layers")

@@ -7,6 +7,7 @@ from stackwise.base import Layer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array
@@ -18,7 +19,7 @@ from stackwise.layers.initializers import (
     LeCunNormalInitializer,
     draw,
 )
-from stackwise.layers.validation import require_size, require_sizes
+from stackwise.validation import require_size, require_sizes
 
 __all__ = ["CausalConv", "CausalDepthwiseConv", "Conv", "Conv1d"]
 
@@ -62,7 +63,7 @@ class Conv(Layer):
         self._padding, self._axes = padding, tuple(dimension_numbers)
         kernel_axes = self._axes[1]
         if len(kernel_axes) != len(kernel_size) + 2:
-            raise ValueError(
+            raise ArgumentError(
                 f"kernel_size {self._kernel_size} does not suit the axes '{kernel_axes}'. Pass "
                 "`dimension_numbers`, or use `Conv1d`."
             )

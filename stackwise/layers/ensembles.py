@@ -19,7 +19,7 @@ from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import ordered_like, stack_leaves
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.metrics.auxiliary import with_new_losses_scaled
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @configurable("trax.layers")

@@ -12,6 +12,7 @@ import numpy
 from stackwise.base.initialising import needs_only_shapes
 from stackwise.base.traits import portable, portable_functions
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
 from stackwise.fastmath.types import Array, DType, Function, Key
@@ -91,11 +92,11 @@ def ScaledInitializer(
         distribution: 'uniform', 'normal', or 'truncated_normal' (cut at two deviations).
     """
     if scale <= 0:
-        raise ValueError(f"scale must be positive; got {scale}.")
+        raise ArgumentError(f"scale must be positive; got {scale}.")
     if mode not in ("fan_in", "fan_out", "fan_avg"):
-        raise ValueError(f"mode must be 'fan_in', 'fan_out' or 'fan_avg'; got {mode!r}.")
+        raise ArgumentError(f"mode must be 'fan_in', 'fan_out' or 'fan_avg'; got {mode!r}.")
     if distribution not in ("uniform", "normal", "truncated_normal"):
-        raise ValueError(
+        raise ArgumentError(
             f"distribution must be 'uniform', 'normal' or 'truncated_normal'; got {distribution!r}."
         )
     return partial(_scaled, out_dim, in_dim, scale, mode, distribution)

@@ -11,7 +11,7 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.collectives import BATCH, pmean, summed_over_devices
 from stackwise.fastmath.types import Array
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 __all__ = ["BatchNorm", "FilterResponseNorm", "LayerNorm", "LayerScale", "RMSNorm"]
 

@@ -12,7 +12,7 @@ from stackwise.base import Fn, PureLayer
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
 from stackwise.fastmath.types import Function
-from stackwise.layers.validation import require_sizes
+from stackwise.validation import require_sizes
 
 __all__ = ["AvgPool", "MaxPool", "SumPool"]
 

@@ -5,7 +5,8 @@ Besides the arguments in `models.transformer`, they share these:
 - `attention_type`: makes the self-attention layers. It is called like `SelfAttention`, or else
   like `CausalAttention`; set its other options with gin or `functools.partial`.
 - `attention_chunk_size`: how many examples attention handles at a time; 0 for all.
-- `ff_dropout`: the rate of dropout on the hidden layer of the feed-forward blocks.
+- `ff_dropout`: the rate of dropout on the hidden layer of the feed-forward blocks; None for
+  `dropout`.
 - `ff_chunk_size`: how many positions a feed-forward block handles at a time; 0 for all.
 - `ff_use_sru`: the number of `SRU`s, of 32 units each, that run beside each feed-forward block; or
   the pair `(number of SRUs, units of each)`.
@@ -30,6 +31,7 @@ from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers
 from stackwise.config.registry import suggestion
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.attention.multi_head import ProjectionSparsity
 from stackwise.models.parts import Parts
@@ -54,7 +56,7 @@ def FeedForwardWithOptions(
     dropout: float,
     dropout_shared_axes: Sequence[int] | None,
     ff_activation: Callable[[], tl.Layer],
-    ff_dropout: float,
+    ff_dropout: float | None,
     ff_chunk_size: int,
     ff_use_sru: int | Sequence[int],
     ff_sparsity: FFSparsity,
@@ -85,7 +87,9 @@ def FeedForwardWithOptions(
         else:
             hidden = [
                 tl.Dense(d_ff, use_bfloat16=use_bfloat16),
-                tl.Dropout(ff_dropout, shared_axes=[-2], mode=mode),
+                tl.Dropout(
+                    dropout if ff_dropout is None else ff_dropout, shared_axes=[-2], mode=mode
+                ),
                 ff_activation(),
                 tl.Dense(d_model, use_bfloat16=use_bfloat16),
             ]
@@ -122,13 +126,13 @@ def _sparse_ff_options(ff_sparsity: FFSparsity, d_ff: int) -> dict[str, Any]:
         try:
             numbers = [int(word) if word.isdigit() else float(word) for word in ff_sparsity.split()]
         except ValueError as error:
-            raise ValueError(problem) from error
+            raise ArgumentError(problem) from error
     elif isinstance(ff_sparsity, (tuple, list)):
         numbers = ff_sparsity
     else:
         numbers = [ff_sparsity]
     if len(numbers) not in (1, 2, 4) or numbers[0] < 1:
-        raise ValueError(problem)
+        raise ArgumentError(problem)
     names = "n_elements_in_block", "d_lowrank", "temperature", "quant_prob"
     return {"d_lowrank": d_ff // numbers[0]} | dict(zip(names, numbers, strict=False))
 
@@ -171,11 +175,15 @@ def ApplyAttentionLayer(
             attention_dropout=attention_dropout,
             mode=mode,
         )
+    except ArgumentError:  # A `TypeError` too, but about a value: the call itself fitted.
+        raise
     except TypeError as first_error:
         try:
             attention = attention_type(
                 d_model, n_heads=n_heads, dropout=attention_dropout, mode=mode
             )
+        except ArgumentError:
+            raise
         except TypeError as second_error:
             raise TypeError(
                 "attention_type failed with both sets of arguments.\n"

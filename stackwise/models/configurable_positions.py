@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.config.keywords import old_keywords
+from stackwise.errors import ArgumentError
 from stackwise.models.parts import whole_sequence_mode
 
 __all__ = ["EmbeddingAndPositionalEncodings", "PositionalEncoder"]
@@ -66,7 +67,7 @@ def PositionalEncoder(
             mode=mode,
         )
     else:
-        raise ValueError(
+        raise ArgumentError(
             f"pos_type={pos_type!r} means axial positions, which need pos_axial_shape and "
             "pos_d_axial_embs. The other types are None, 'sin-cos', 'fixed-base' and 'no'."
         )
@@ -95,7 +96,7 @@ def EmbeddingAndPositionalEncodings(
     """
     n_logits = output_vocab_size or input_vocab_size
     if n_logits is None:
-        raise ValueError("Without input_vocab_size, the target needs an output_vocab_size.")
+        raise ArgumentError("Without input_vocab_size, the target needs an output_vocab_size.")
 
     def embedding(vocab_size: int | None) -> list[tl.Layer]:
         layer: tl.Layer

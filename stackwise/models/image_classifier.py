@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 
 __all__ = ["ImageClassifier", "ImageFeatures"]
 
@@ -30,7 +31,9 @@ def ImageFeatures(
         mode: 'train' or 'eval'.
     """
     if not stages or not all(isinstance(widths, Sequence) and widths for widths in stages):
-        raise ValueError(f"stages must be lists of widths, as in [[32], [64, 64]]; got {stages!r}.")
+        raise ArgumentError(
+            f"stages must be lists of widths, as in [[32], [64, 64]]; got {stages!r}."
+        )
     return tl.Serial(
         tl.RandomFlip(mode=mode) if flip else [],
         tl.RandomCrop(shift, mode=mode) if shift else [],

@@ -14,6 +14,7 @@ from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.models.parts import Parts
@@ -84,7 +85,7 @@ def EveryOtherLayerDropTransformerLM(
         "2half": range(middle, n_layers),
     }
     if skip_mode not in halves:
-        raise ValueError(f"skip_mode must be one of {list(halves)}; got {skip_mode!r}.")
+        raise ArgumentError(f"skip_mode must be one of {list(halves)}; got {skip_mode!r}.")
     rates = [
         (skip_fraction, eval_skip_fraction) if i in halves[skip_mode] else (0.0, 0.0)
         for i in range(n_layers)
@@ -145,7 +146,7 @@ class _Skippable(tl.Cond):
     def __init__(self, parts: Parts, train_rate: float, eval_rate: float) -> None:
         for name, rate in {"skip_fraction": train_rate, "eval_skip_fraction": eval_rate}.items():
             if not 0 <= rate <= 1:
-                raise ValueError(f"{name} must lie between 0 and 1; got {rate}.")
+                raise ArgumentError(f"{name} must lie between 0 and 1; got {rate}.")
         block = tl.Serial(parts.decoder_block())
         super().__init__(LargerThan(train_rate), block, tl.Serial([]), name="Cond")
         self._train_rate, self._eval_rate = train_rate, eval_rate
@@ -195,5 +196,5 @@ def _one_per_block(name: str, rates: float | Sequence[float] | str, n_layers: in
     if isinstance(rates, numbers.Real):
         return [float(rates)] * n_layers
     if not isinstance(rates, (list, tuple)) or len(rates) != n_layers:
-        raise ValueError(f"{name} must be a number, or a list of {n_layers}; got {rates!r}.")
+        raise ArgumentError(f"{name} must be a number, or a list of {n_layers}; got {rates!r}.")
     return list(rates)

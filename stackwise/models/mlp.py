@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 
 __all__ = ["MLP"]
 
@@ -27,7 +28,7 @@ def MLP(
         mode: Makes no difference to this model.
     """
     if len(layer_widths) == 0:
-        raise ValueError("layer_widths needs at least one entry, the width of the output.")
+        raise ArgumentError("layer_widths needs at least one entry, the width of the output.")
     layers = [layer for width in layer_widths for layer in (tl.Dense(width), activation_fn())]
     if not out_activation:
         layers.pop()

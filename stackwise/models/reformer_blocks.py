@@ -9,6 +9,7 @@ from typing import TypeAlias
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Array
 from stackwise.models.configurable_blocks import (
     ApplyAttentionLayer,
@@ -211,7 +212,7 @@ def in_turn(attention_type: AttentionTypes, n_layers: int) -> list[Callable[...,
     """Returns the attention type of each block, going round and round if there are several."""
     kinds = list(attention_type) if isinstance(attention_type, Sequence) else [attention_type]
     if not kinds or n_layers % len(kinds):
-        raise ValueError(
+        raise ArgumentError(
             f"n_layers ({n_layers}) must be a multiple of the number of attention types "
             f"({len(kinds)})."
         )

@@ -25,6 +25,7 @@ from stackwise.data.readers.images import IMAGE_SUFFIXES, has_image_suffix
 from stackwise.data.readers.rows import Row
 from stackwise.extras import require_extra
 from stackwise.storage import local_path
+from stackwise.validation import require_positive
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -70,7 +71,7 @@ class ImageField(Field[np.ndarray]):
         if shape is None or np.shape(shape) != (3,) or shape[2] not in (1, 3):
             raise ValueError(f"shape must be (height, width, 1 or 3 channels); got {shape!r}.")
         height, width, channels = shape
-        _require_pixels(height=height, width=width)
+        require_positive(height=height, width=width)
         self.shape = height, width, channels
 
     def parse(self, row: Row) -> np.ndarray:
@@ -105,7 +106,7 @@ def suitable_shape(
     It has their median height and width, shrunk alike until neither exceeds `most`; or else `size`
     for both. It has one channel if they are all grey.
     """
-    _require_pixels(most=most, size=1 if size is None else size)
+    require_positive(most=most, size=1 if size is None else size)
     if not rows:
         raise ValueError(f"The data has no rows, so there are no images in {column!r}.")
     sizes, has_colour = [], False
@@ -128,12 +129,6 @@ def is_image(cell: object) -> bool:
     if isinstance(cell, bytes):
         return _SIGNATURE.match(cell) is not None
     return _are_pixels(cell) or is_instance(cell, "PIL.Image", "Image")
-
-
-def _require_pixels(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive number of pixels; got {size!r}.")
 
 
 def _are_pixels(cell: object) -> bool:

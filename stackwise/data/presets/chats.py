@@ -11,10 +11,11 @@ from stackwise.data.batchers import ChatBatcher
 from stackwise.data.bpe import Tokenizer, tokenizer_from
 from stackwise.data.chat_templates import ChatTemplate
 from stackwise.data.fields import AnswerField, PromptField
-from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.file_inputs import FileInputs
 from stackwise.data.readers.rows import abridged, as_names
 from stackwise.data.readers.sources import Reading, Source
 from stackwise.data.task import Task, read_task
+from stackwise.validation import require_positive
 
 
 @configurable("trax.data")

@@ -15,12 +15,13 @@ from stackwise.data.fields import (
     TargetSequenceField,
     TextPairField,
 )
-from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.file_inputs import FileInputs
 from stackwise.data.presets.labelled import text_field
 from stackwise.data.readers.meanings import truth_in
 from stackwise.data.readers.rows import abridged, as_names
 from stackwise.data.readers.sources import Reading, Source, StoredRows, require_a_source
 from stackwise.data.task import Task, read_task
+from stackwise.validation import require_positive
 
 
 @configurable("trax.data")

@@ -12,7 +12,7 @@ from stackwise.data import run_files
 from stackwise.data.fields import Field, ImageField, TableField
 from stackwise.data.fields.features.kinds import KINDS, field_of_kind, infer_kind, why_useless
 from stackwise.data.fields.images import suitable_shape
-from stackwise.data.file_inputs import FileInputs, require_positive
+from stackwise.data.file_inputs import FileInputs
 from stackwise.data.fingerprints import other_columns
 from stackwise.data.presets.targets import TaskName, infer_task, known_task, target_field
 from stackwise.data.readers.meanings import is_a_list
@@ -20,6 +20,7 @@ from stackwise.data.readers.numbers import DecimalMark, Marks, number_marks, wit
 from stackwise.data.readers.rows import abridged, as_names, match_columns
 from stackwise.data.readers.sources import Reading, Source, StoredRows, require_a_source
 from stackwise.data.task import Task, read_task
+from stackwise.validation import require_positive
 
 _MANY_ROWS = 10_000
 _MOST_BINS = 1024  # Of all columns together.

@@ -18,7 +18,7 @@ from stackwise.data.streams.positions import (
     mapped,
     run_stateful,
 )
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 def pad_to_max_dims(

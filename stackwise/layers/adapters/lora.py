@@ -16,7 +16,7 @@ from stackwise.fastmath.types import Array, Key, Shape
 from stackwise.layers.adapters.quantization import Int8Dense
 from stackwise.layers.adapters.surgery import freeze, unfreeze, with_replacements
 from stackwise.layers.core import Dense
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 class Factors(NamedTuple):

@@ -16,7 +16,7 @@ from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.attention.heads import heads_as_rows, in_heads, rows_as_heads
 from stackwise.layers.attention.limits import enforce_limit
-from stackwise.layers.validation import require_dropout_rate
+from stackwise.validation import require_dropout_rate
 
 
 class _DotProduct(Layer):

@@ -10,6 +10,7 @@ from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Branch, Serial
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.attention.dot_product import MultiHeadDotProduct
@@ -119,7 +120,7 @@ def GroupedQueryAttention(
     """
     n_kv_heads = n_heads if n_kv_heads is None else n_kv_heads
     if n_kv_heads < 1 or n_heads % n_kv_heads:
-        raise ValueError(f"n_kv_heads ({n_kv_heads}) must divide n_heads ({n_heads}).")
+        raise ArgumentError(f"n_kv_heads ({n_kv_heads}) must divide n_heads ({n_heads}).")
     if d_head is None:
         require_whole_heads(d_feature, n_heads)
     depth = d_head or d_feature // n_heads

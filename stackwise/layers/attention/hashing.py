@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from stackwise import fastmath
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key
 
@@ -40,7 +41,9 @@ def bucket_factors(n_buckets: int | Sequence[int]) -> tuple[int, ...]:
     """Returns `n_buckets` as a tuple of factors, and refuses any that is not even and positive."""
     factors = tuple(n_buckets) if isinstance(n_buckets, Sequence) else (n_buckets,)
     if not factors or any(factor < 2 or factor % 2 for factor in factors):
-        raise ValueError(f"n_buckets must be an even number, or a list of them; got {n_buckets!r}.")
+        raise ArgumentError(
+            f"n_buckets must be an even number, or a list of them; got {n_buckets!r}."
+        )
     return factors
 
 

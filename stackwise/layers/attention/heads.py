@@ -5,6 +5,7 @@ from functools import partial
 from stackwise.base import Fn, Layer
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.assert_shape import AssertFunction
@@ -13,7 +14,9 @@ from stackwise.layers.assert_shape import AssertFunction
 def require_whole_heads(d_feature: int, n_heads: int) -> None:
     """Raises a `ValueError` unless the features divide evenly among the heads."""
     if n_heads < 1 or d_feature % n_heads:
-        raise ValueError(f"n_heads ({n_heads}) must divide the number of features ({d_feature}).")
+        raise ArgumentError(
+            f"n_heads ({n_heads}) must divide the number of features ({d_feature})."
+        )
 
 
 def in_heads(x: Array, n_heads: int) -> Array:

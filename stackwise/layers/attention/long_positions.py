@@ -10,13 +10,14 @@ from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.positions import advance_position, random_start
 from stackwise.layers.initializers import Initializer, RandomNormalInitializer, draw
-from stackwise.layers.validation import require_dropout_rate, require_size, require_sizes
+from stackwise.validation import require_dropout_rate, require_size, require_sizes
 
 _STANDARD_NORMAL = RandomNormalInitializer(1.0)
 
@@ -52,7 +53,9 @@ class AxialPositionalEncoding(Layer):
         super().__init__()
         self._grid, self._depths = require_sizes("shape", shape), require_sizes("d_embs", d_embs)
         if not shape or len(shape) != len(d_embs):
-            raise ValueError(f"shape and d_embs need one entry per axis; got {shape} and {d_embs}.")
+            raise ArgumentError(
+                f"shape and d_embs need one entry per axis; got {shape} and {d_embs}."
+            )
         self._kernel_initializer = kernel_initializer
         self._dropout = require_dropout_rate("dropout", dropout)
         self._dropout_shared_axes = tuple(dropout_broadcast_dims)

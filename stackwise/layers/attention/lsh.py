@@ -20,7 +20,7 @@ from stackwise.layers.attention.self_attention import (
     SparseSelfAttention,
     Window,
 )
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 class HashedAttention(SparseSelfAttention):

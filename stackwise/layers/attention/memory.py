@@ -3,10 +3,11 @@
 import dataclasses
 
 from stackwise import fastmath
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.attention.limits import enforce_limit
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Memory:
     def __post_init__(self) -> None:
         require_size("predict_mem_len", self.size)
         if self.n_to_drop is not None and not 0 < self.n_to_drop <= self.size:
-            raise ValueError(
+            raise ArgumentError(
                 f"predict_drop_len must lie between 1 and predict_mem_len ({self.size}); got "
                 f"{self.n_to_drop}."
             )

@@ -2,11 +2,13 @@
 
 from typing import Literal, TypeAlias
 
+from stackwise import validation
 from stackwise.base import Layer
 from stackwise.base.modes import Mode
 from stackwise.base.traits import declare
 from stackwise.combinators import Branch, Cache, Parallel, Select, Serial
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Tree
 from stackwise.layers.assert_shape import AssertFunction
 from stackwise.layers.attention.dot_product import MultiHeadDotProduct, PureAttention
@@ -72,7 +74,8 @@ def AttentionQKV(
             `FactoredDense` and a causal `LocallyConvDense`, with that many modules.
         result_sparsity: The same for the projection of the result.
     """
-    require_whole_heads(d_feature, n_heads)
+    if not validation.waits_for_init:  # Splitting into heads checks it too.
+        require_whole_heads(d_feature, n_heads)
 
     def projection(name: str, sparsity: ProjectionSparsity) -> Layer:
         if sparsity is None:
@@ -80,7 +83,7 @@ def AttentionQKV(
         if sparsity == "noop":
             return Serial([])
         if isinstance(sparsity, str):
-            raise ValueError(f"{name} must be None, 'noop' or a number; got {sparsity!r}.")
+            raise ArgumentError(f"{name} must be None, 'noop' or a number; got {sparsity!r}.")
         from stackwise.layers import research  # Which is imported only on first use.
 
         return Serial(

@@ -11,7 +11,7 @@ from stackwise.config import configurable
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.initializers import RandomNormalInitializer, draw
-from stackwise.layers.validation import require_sizes
+from stackwise.validation import require_sizes
 
 
 @configurable("trax.layers")

@@ -19,7 +19,7 @@ from stackwise.fastmath.types import Array, Key
 from stackwise.layers.assert_shape import AssertFunction
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
-from stackwise.layers.validation import require_dropout_rate, require_size
+from stackwise.validation import require_dropout_rate, require_size
 
 
 @configurable("trax.layers")

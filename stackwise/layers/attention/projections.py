@@ -8,7 +8,7 @@ from stackwise.fastmath.settings import in_compute_dtype
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.attention.chunks import length_normalized
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @dataclasses.dataclass(frozen=True)

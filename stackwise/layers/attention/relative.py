@@ -10,6 +10,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Branch, Serial
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.kernels.dot_product import attention_scores, weighted_values
@@ -24,7 +25,7 @@ from stackwise.layers.attention.heads import (
 )
 from stackwise.layers.core import Dense
 from stackwise.layers.initializers import DEFAULT_KERNEL, draw
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @configurable("trax.layers")
@@ -46,7 +47,7 @@ class DistanceBiases(Layer):
         self._shape = require_size("n_buckets", n_buckets), require_size("n_heads", n_heads)
         self._n_each_way = n_buckets if is_causal else n_buckets // 2
         if not 0 < self._n_each_way // 2 < max_distance:
-            raise ValueError(
+            raise ArgumentError(
                 f"Each direction needs from 2 to 2 * max_distance - 1 buckets; got "
                 f"{self._n_each_way}, with max_distance={max_distance}."
             )

@@ -12,12 +12,13 @@ from stackwise.base.binding import current_binding
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.traits import STOCK, Traits
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 from stackwise.layers.core import Dense
-from stackwise.layers.validation import require_size
 from stackwise.storage import local_path
+from stackwise.validation import require_size
 
 ArrayOrFile: TypeAlias = Array | str | os.PathLike[str]
 
@@ -102,9 +103,9 @@ class _MemoryTable(Layer):
         sizes = [numpy.shape(x) for x in (keys, values, documents) if x is not None]
         ranks, expected_ranks = [len(shape) for shape in sizes], [2, 2, 1][: len(sizes)]
         if ranks != expected_ranks or len({shape[0] for shape in sizes}) > 1:
-            raise ValueError(f"keys, values and documents need the same rows; got {sizes}.")
+            raise ArgumentError(f"keys, values and documents need the same rows; got {sizes}.")
         if require_size("k", k) > len(keys):
-            raise ValueError(f"k={k} is more than the table's {len(keys)} rows. Lower it.")
+            raise ArgumentError(f"k={k} is more than the table's {len(keys)} rows. Lower it.")
         self.arrays, self._documents, self._k = (keys, values), documents, k
         self.own_weights.is_frozen = True
 

@@ -7,6 +7,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.stack import as_items
 from stackwise.base.traits import Traits
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function, Key, Tree
 from stackwise.layers.attention.efficient import HeadwiseAttention
@@ -14,7 +15,7 @@ from stackwise.layers.attention.efficient.overrides import built_in, overridden
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 DEFAULT_MEMORY_SIZE = 2048
 
@@ -29,7 +30,7 @@ class Window(NamedTuple):
     def checked(self) -> "Window":
         """Refuses invalid sizes. Returns the window, with no neighbours if it has no chunks."""
         if min(self.n_chunks_before, self.n_chunks_after) < 0:
-            raise ValueError(f"A number of chunks cannot be negative; got {self}.")
+            raise ArgumentError(f"A number of chunks cannot be negative; got {self}.")
         if self.chunk_len is None:
             return Window(None, 0, 0)
         require_size("chunk_len", self.chunk_len)
@@ -281,7 +282,9 @@ class SelfAttention(SparseSelfAttention):
         super().__init__(1, heads, masked, *dropouts, mode, *loops)
         window = Window(chunk_len, n_chunks_before, n_chunks_after).checked()
         if chunk_len is None:
-            memory = Memory(predict_mem_len or DEFAULT_MEMORY_SIZE, predict_drop_len)
+            size = predict_mem_len or DEFAULT_MEMORY_SIZE
+            is_too_long = mode != "predict" and (predict_drop_len or 0) > size  # But unused.
+            memory = Memory(size, size if is_too_long else predict_drop_len)
         else:
             size = max(chunk_len, predict_mem_len or chunk_len * (1 + n_chunks_before))
             # Dropping whole chunks keeps their borders where the full pass has them.

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias, get_args
 from stackwise.base import Fn, PureLayer
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 
@@ -20,7 +21,7 @@ def TokenPooling(method: Pooling = "mean") -> PureLayer:
     'sum_over_root' is `sum(x) / sqrt(n_tokens)`; 'weighted_mean' gives the k-th token weight k.
     """
     if method not in get_args(Pooling):
-        raise ValueError(f"method must be one of {list(get_args(Pooling))}; got {method!r}.")
+        raise ArgumentError(f"method must be one of {list(get_args(Pooling))}; got {method!r}.")
     return Fn(f"TokenPooling({method})", partial(_pool, method=method), traits=STOCK)
 
 

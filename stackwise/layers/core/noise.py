@@ -13,7 +13,7 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.collectives import same_on_all_devices
 from stackwise.fastmath.types import Array, DType, Tree
-from stackwise.layers.validation import require_dropout_rate
+from stackwise.validation import require_dropout_rate
 
 
 @configurable("trax.layers")

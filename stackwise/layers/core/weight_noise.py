@@ -9,6 +9,7 @@ from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers, as_one_layer
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.collectives import same_on_all_devices
 from stackwise.fastmath.types import Array, Tree
 
@@ -26,7 +27,7 @@ class WeightNoise(Wrapper):
     def __init__(self, layer: Layers, stddev: float, *, mode: Mode = "train") -> None:
         super().__init__(as_one_layer(layer))
         if not stddev >= 0:
-            raise ValueError(f"stddev must be at least 0; got {stddev}.")
+            raise ArgumentError(f"stddev must be at least 0; got {stddev}.")
         self._stddev, self.mode = stddev, checked_mode(mode)
 
     def forward(self, inputs: Tree) -> Tree:

@@ -10,6 +10,7 @@ from stackwise.base import Layer
 from stackwise.base.compiled import problems
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
@@ -21,7 +22,7 @@ from stackwise.layers.initializers import (
     ScaledInitializer,
     draw,
 )
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 _DEFAULT_TABLE = ScaledInitializer(-1, -2, 1.0, "fan_out", "uniform")
 
@@ -183,9 +184,11 @@ class LocallyConnected1d(Layer):
     ) -> None:
         super().__init__(name=f"LocallyConnected1d_{filters}_{kernel_size}")
         if padding not in ("VALID", "SAME", "WRAP"):
-            raise ValueError(f"padding must be 'VALID', 'SAME' or 'WRAP'; got {padding!r}.")
+            raise ArgumentError(f"padding must be 'VALID', 'SAME' or 'WRAP'; got {padding!r}.")
         if padding != "VALID" and kernel_size % 2 == 0:
-            raise ValueError(f"kernel_size must be odd for {padding} padding; got {kernel_size}.")
+            raise ArgumentError(
+                f"kernel_size must be odd for {padding} padding; got {kernel_size}."
+            )
         self._filters = require_size("filters", filters)
         self._kernel_size = require_size("kernel_size", kernel_size)
         self._kernel_initializer = kernel_initializer

@@ -10,6 +10,7 @@ from functools import partial
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Function
@@ -48,7 +49,7 @@ def WeightedCategoryCrossEntropy(
 
 def _checked_options(label_smoothing: float | None, cutoff: float) -> dict[str, float]:
     if label_smoothing is not None and not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must lie between 0 and 1; got {label_smoothing}.")
+        raise ArgumentError(f"label_smoothing must lie between 0 and 1; got {label_smoothing}.")
     return {"smoothing": label_smoothing or 0.0, "cutoff": cutoff}
 
 

@@ -9,13 +9,14 @@ from stackwise.base import Layer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
 from stackwise.fastmath.types import Array
 from stackwise.layers.attention.limits import enforce_limit, require_sequences
 from stackwise.layers.attention.positions import advance_position
 from stackwise.layers.initializers import Initializer, RandomUniformInitializer, draw
-from stackwise.layers.validation import require_size, require_sizes
+from stackwise.validation import require_size, require_sizes
 
 _TINY_UNIFORM = RandomUniformInitializer(1e-4)
 
@@ -52,7 +53,7 @@ class FixedBasePositionalEncoding(Layer):
     ) -> None:
         super().__init__()
         if min(bases, default=0) < 2:
-            raise ValueError(f"bases must be one or more integers from 2; got {bases}.")
+            raise ArgumentError(f"bases must be one or more integers from 2; got {bases}.")
         self._bases = require_sizes("bases", bases)
         self._n_digits = require_size("n_digits", n_digits)
         self._zero_share = 1 / require_size("start_from_zero_one_in", start_from_zero_one_in)

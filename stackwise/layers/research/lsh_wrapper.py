@@ -9,6 +9,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.attention.efficient.gradients import outputs_and_gradients, run_apart
 from stackwise.layers.attention.efficient.overrides import built_in, overridden
@@ -55,9 +56,11 @@ class PureLSHSelfAttentionWrapper(tl.Serial):
         **pure_lsh_implementation_kwargs: Any,
     ) -> None:
         if weights_format not in ("model", "sparse"):
-            raise ValueError(f"weights_format must be 'model' or 'sparse'; got {weights_format!r}.")
+            raise ArgumentError(
+                f"weights_format must be 'model' or 'sparse'; got {weights_format!r}."
+            )
         if num_weights not in (2, 3):
-            raise ValueError(f"num_weights must be 2 or 3; got {num_weights!r}.")
+            raise ArgumentError(f"num_weights must be 2 or 3; got {num_weights!r}.")
         core = (pure_lsh_implementation or PureLSHSelfAttention)(
             n_heads=n_heads,
             d_qk=d_qk,
@@ -127,7 +130,7 @@ def _sparse_projections(
     depth: int, split: Callable[[], tl.Layer], num_weights: int, sparsity: int, mode: Mode
 ) -> tl.Layer:
     if sparsity < 1 or depth % sparsity:
-        raise ValueError(f"sparsity ({sparsity}) must divide d_qk * n_heads ({depth}).")
+        raise ArgumentError(f"sparsity ({sparsity}) must divide d_qk * n_heads ({depth}).")
 
     def heads(kernel_size: int) -> Layers:
         units = depth // sparsity

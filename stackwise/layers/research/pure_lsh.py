@@ -23,7 +23,7 @@ from stackwise.layers.attention.memory import Memory
 from stackwise.layers.attention.projections import Heads
 from stackwise.layers.attention.self_attention import Window
 from stackwise.layers.reversible.choices import ChoosingLayer, replaying
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 class _Core(Layer):

@@ -23,6 +23,7 @@ from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Branch, Parallel, Select, Serial
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.kernels.dot_product import attention_scores, weighted_values
@@ -33,7 +34,7 @@ from stackwise.layers.attention.heads import in_heads, require_whole_heads
 from stackwise.layers.attention.limits import enforce_limit
 from stackwise.layers.core import Dense, Weights
 from stackwise.layers.initializers import RandomNormalInitializer
-from stackwise.layers.validation import require_dropout_rate, require_size
+from stackwise.validation import require_dropout_rate, require_size
 
 
 @configurable("trax.layers")
@@ -227,7 +228,7 @@ def _by_key(scores: Array, n_keys: int) -> Array:
 def refuse_predict_mode(name: str, mode: Mode) -> None:
     """Raises a `ValueError` in predict mode, for which what is called `name` has no cache."""
     if mode == "predict":
-        raise ValueError(
+        raise ArgumentError(
             f"{name} has no cache, so it cannot run in predict mode or in `generate`. Decode the "
             "model in eval mode, with `autoregressive_sample(..., eval_mode=True)`."
         )
@@ -243,7 +244,7 @@ def PositionalEmbeddings(
     to 0. See `RelativeAttentionLayer` for the other arguments.
     """
     if d_feature % 2:
-        raise ValueError(f"The depth must be even, for sines and cosines; got {d_feature}.")
+        raise ArgumentError(f"The depth must be even, for sines and cosines; got {d_feature}.")
     distances = partial(
         _distances,
         pooling=require_size("total_kv_pooling", total_kv_pooling),
@@ -280,7 +281,7 @@ def calc_funnel_ratio(keys_len: int, queries_len: int) -> tuple[int, bool]:
     """Returns the greater length divided by the other, and whether that of the queries is it."""
     shorter, longer = sorted((keys_len, queries_len))
     if shorter < 1 or longer % shorter:
-        raise ValueError(
+        raise ArgumentError(
             f"One length must be a multiple of the other; got {queries_len} queries and {keys_len} "
             "keys. Pad the longer sequence."
         )

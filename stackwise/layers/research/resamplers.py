@@ -19,7 +19,7 @@ from stackwise.layers.core import Dense, Dropout
 from stackwise.layers.normalization import LayerNorm
 from stackwise.layers.pooling import AvgPool
 from stackwise.layers.research.relative_attention import RelativeAttentionLMLayer
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 @configurable("trax.layers")

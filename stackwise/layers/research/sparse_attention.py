@@ -14,6 +14,7 @@ from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Concatenate, Dup, Parallel, Select, Serial
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.layers.assert_shape import AssertFunction
 from stackwise.layers.attention.dot_product import MultiHeadDotProduct
 from stackwise.layers.attention.heads import MergeHeads, SplitIntoHeads, require_whole_heads
@@ -187,7 +188,7 @@ def MultiplicativeConvCausalAttention(
         "multconv": [factored, convolution],
     }
     if output_layer_type not in outputs:
-        raise ValueError(
+        raise ArgumentError(
             f"output_layer_type must be one of {list(outputs)}; got {output_layer_type!r}."
         )
     values = [_joined(v_concat_type, n_modules), heads(1)]

@@ -13,6 +13,7 @@ from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import Add, Cond, Serial
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.settings import in_compute_dtype
@@ -26,7 +27,7 @@ from stackwise.layers.initializers import (
     Initializer,
     RandomNormalInitializer,
 )
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 _DEFAULT_GATES = RandomNormalInitializer(0.5)
 
@@ -34,7 +35,7 @@ _DEFAULT_GATES = RandomNormalInitializer(0.5)
 def module_size(n_features: int, n_modules: int) -> int:
     """Returns `n_features / n_modules`, or raises a `ValueError` if that is not whole."""
     if n_features % require_size("The number of modules", n_modules):
-        raise ValueError(
+        raise ArgumentError(
             f"{n_features} features do not divide into {n_modules} equal modules. Choose a "
             "sparsity that divides them."
         )
@@ -199,7 +200,7 @@ def LocallyConvDense(
     if n_modules == 1:
         return _projection("LocallyConvDense", Dense(n_units))
     if require_size("kernel_size", kernel_size) % 2 == 0:
-        raise ValueError(f"kernel_size must be odd, so that it has a middle; got {kernel_size}.")
+        raise ArgumentError(f"kernel_size must be odd, so that it has a middle; got {kernel_size}.")
     layer = Serial(
         SplitLastAxis(n_modules),
         Fn("PadModules", partial(_with_zero_modules, n=kernel_size // 2), traits=STOCK),
@@ -332,22 +333,24 @@ def _stand_in(
 ) -> Layer:
     def needed(name: str, size: int | None) -> int:
         if not size:
-            raise ValueError(f"The sparsity type {kind!r} needs {name}; got {size!r}.")
+            raise ArgumentError(f"The sparsity type {kind!r} needs {name}; got {size!r}.")
         return size
 
     if kind == "mult":
         return FactoredDense(sparsity, needed("d_input", d_input), n_units, use_bias, use_bfloat16)
     if kind not in ("lowrank", "einsum", "local", "local3"):
-        raise ValueError(
+        raise ArgumentError(
             "The sparsity type must be 'mult', 'lowrank', 'einsum', 'local', 'local3' or None; "
             f"got {kind!r}."
         )
     if use_bfloat16:
-        raise ValueError(f"The sparsity type {kind!r} has no bfloat16 weights. Use 'mult'.")
+        raise ArgumentError(f"The sparsity type {kind!r} has no bfloat16 weights. Use 'mult'.")
     if kind == "einsum":
         return EinsumDense(needed("d_input", d_input), n_units, use_bias)
     if not use_bias:
-        raise ValueError(f"The sparsity type {kind!r} always has a bias. Use 'mult' or 'einsum'.")
+        raise ArgumentError(
+            f"The sparsity type {kind!r} always has a bias. Use 'mult' or 'einsum'."
+        )
     if kind == "lowrank":
         return LowRankDense(n_units, needed("d_lowrank", d_lowrank))
     kernel_size = 3 if kind == "local3" else 1

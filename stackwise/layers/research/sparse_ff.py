@@ -10,13 +10,14 @@ from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators import BatchLeadingAxes, Chunk, Select, Serial, Swap
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.core import Dropout, one_hot
 from stackwise.layers.initializers import DEFAULT_BIAS, DEFAULT_KERNEL, Initializer, draw
 from stackwise.layers.reversible.choices import ChoosingLayer
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 _UNDECIDED = -1
 _FLOATS_PER_FETCH = 32  # Reading one number from memory brings about this many neighbours.
@@ -95,7 +96,7 @@ def SparseFF(
 def equal_groups(d_ff: int, name: str, divisor: int) -> int:
     """Returns `d_ff / divisor`, or raises a `ValueError` that calls the divisor `name`."""
     if require_size("d_ff", d_ff) % require_size(name, divisor):
-        raise ValueError(f"{name} ({divisor}) must divide d_ff ({d_ff}).")
+        raise ArgumentError(f"{name} ({divisor}) must divide d_ff ({d_ff}).")
     return d_ff // divisor
 
 

@@ -19,6 +19,7 @@ from stackwise.base.variables import Variable
 from stackwise.combinators import Serial
 from stackwise.combinators.serial import Layers, apply_on_stack, flatten_layers, init_on_stack
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.trees import is_empty
@@ -86,7 +87,7 @@ class ReversibleSerial(ReversibleLayer, Serial):
     def __init__(self, *layers: Layers, sublayers: Sequence[Layers] = ()) -> None:
         flat = flatten_layers(layers or sublayers)
         if others := [layer.name for layer in flat if not isinstance(layer, ReversibleLayer)]:
-            raise ValueError(
+            raise ArgumentError(
                 f"The sublayers of ReversibleSerial must be reversible, and {others[0]} is not. "
                 "Put it in a `ReversibleHalfResidual`."
             )

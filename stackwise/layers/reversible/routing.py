@@ -6,6 +6,7 @@ from stackwise import fastmath
 from stackwise.base.stack import as_items, as_stack
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.core.probes import print_shapes
@@ -40,7 +41,9 @@ class ReversibleSelect(_Rearranging):
     ) -> None:
         n_in = max(indices) + 1 if n_in is None else n_in
         if set(indices) != set(range(n_in)):
-            raise ValueError(f"indices must name each of the {n_in} inputs; got {list(indices)}.")
+            raise ArgumentError(
+                f"indices must name each of the {n_in} inputs; got {list(indices)}."
+            )
         name = f"ReversibleSelect[{','.join(map(str, indices))}]" if name is None else name
         super().__init__(n_in, len(indices), name)
         self._indices = tuple(indices)

@@ -22,7 +22,7 @@ from stackwise.layers.initializers import (
     RandomUniformInitializer,
     draw,
 )
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 _SMALL_UNIFORM = RandomUniformInitializer(0.01)
 

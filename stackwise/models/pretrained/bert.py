@@ -9,6 +9,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.attention.token_pooling import Pooling
@@ -76,12 +77,14 @@ def BERTEncoder(
         mode: 'train' or 'eval'.
     """
     if head not in get_args(EncoderHead):
-        raise ValueError(f"head must be one of {list(get_args(EncoderHead))}; got {head!r}.")
+        raise ArgumentError(f"head must be one of {list(get_args(EncoderHead))}; got {head!r}.")
     if isinstance(pooling, str) or not pooling:
-        raise ValueError(f"pooling must be a list of methods, such as ['mean']; got {pooling!r}.")
+        raise ArgumentError(
+            f"pooling must be a list of methods, such as ['mean']; got {pooling!r}."
+        )
     n_needed = max_len + (pad_id + 1 if positions_follow_pad_id else 0)
     if n_positions is not None and n_positions < n_needed:
-        raise ValueError(f"max_len={max_len} needs {n_needed} positions; got {n_positions}.")
+        raise ArgumentError(f"max_len={max_len} needs {n_needed} positions; got {n_positions}.")
 
     norm = partial(tl.LayerNorm, center=True, epsilon=epsilon)
     drop = partial(tl.Dropout, dropout, mode=mode)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.models.pretrained.image_heads import ImageHead, head_layers
 
 __all__ = ["ResNet"]
@@ -43,7 +44,9 @@ def ResNet(
         mode: 'train' or 'eval'.
     """
     if len(widths) != len(depths):
-        raise ValueError(f"widths {widths} and depths {depths} must each have one entry per stage.")
+        raise ArgumentError(
+            f"widths {widths} and depths {depths} must each have one entry per stage."
+        )
 
     def conv(filters: int, size: int, stride: int = 1) -> tl.Layer:
         padding = [(size // 2, size // 2)] * 2

@@ -12,6 +12,7 @@ from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.attention.limits import require_sequences
@@ -78,7 +79,9 @@ def HourglassLM(
     """
     refuse_predict_mode("HourglassLM", mode)
     if not isinstance(vanilla_layers, Sequence) or len(vanilla_layers) != 2:
-        raise ValueError(f"vanilla_layers must be a pair, such as (1, 1); got {vanilla_layers!r}.")
+        raise ArgumentError(
+            f"vanilla_layers must be a pair, such as (1, 1); got {vanilla_layers!r}."
+        )
     parts = Parts(d_model, d_ff, n_heads, dropout, dropout_shared_axes, ff_activation, mode)
     context_bias, location_bias = get_rel_att_inputs(d_model, n_heads)
     biases = {"context_bias_layer": context_bias, "location_bias_layer": location_bias}
@@ -157,8 +160,8 @@ class _Level(NamedTuple):
 def _levels_in(hierarchy: str) -> list[_Level]:
     """Returns the levels from the outermost to the middle one."""
 
-    def refusal(rule: str) -> ValueError:
-        return ValueError(f"hierarchy must {rule}, as in '2@2 4@6 2@2'; got {hierarchy!r}.")
+    def refusal(rule: str) -> ArgumentError:
+        return ArgumentError(f"hierarchy must {rule}, as in '2@2 4@6 2@2'; got {hierarchy!r}.")
 
     entries = str(hierarchy).split()
     if not all(re.fullmatch(r"[0-9]+@[1-9][0-9]*", entry) for entry in entries):

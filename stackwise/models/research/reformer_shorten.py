@@ -7,9 +7,9 @@ from stackwise import layers as tl
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.traits import STOCK
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
-from stackwise.layers.validation import require_size
 from stackwise.models.configurable_blocks import FFSparsity
 from stackwise.models.configurable_positions import (
     PositionalEncoder,
@@ -17,6 +17,7 @@ from stackwise.models.configurable_positions import (
     old_position_keywords,
 )
 from stackwise.models.reformer_blocks import ALONG_POSITIONS, AttentionTypes, DecoderBlock, in_turn
+from stackwise.validation import require_size
 
 _NO_PREDICT_MODE = (
     "ReformerShortenLM has no predict mode. Decode it in eval mode, with "
@@ -55,7 +56,7 @@ def ReformerShortenLM(
     then combine those with the ids' own embeddings. It has no predict mode.
     """
     if mode == "predict":
-        raise ValueError(_NO_PREDICT_MODE)
+        raise ArgumentError(_NO_PREDICT_MODE)
     factor = require_size("shorten_factor", shorten_factor)
     blocks = [
         DecoderBlock(

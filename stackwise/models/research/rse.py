@@ -12,6 +12,7 @@ from stackwise import layers as tl
 from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.layers.research.resamplers import JoinPositions, SplitPositions
@@ -104,7 +105,7 @@ def ResidualSwitchUnit(
     `s` is learnt, and `sigmoid(s)` starts at `r`.
     """
     if not 0 < residual_weight < 1:
-        raise ValueError(f"residual_weight must lie between 0 and 1; got {residual_weight}.")
+        raise ArgumentError(f"residual_weight must lie between 0 and 1; got {residual_weight}.")
     scale = partial(_scaled, factor=0.25 * math.sqrt(1 - residual_weight**2))
     unit = tl.Serial(
         JoinPositions(2),

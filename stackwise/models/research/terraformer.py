@@ -9,6 +9,7 @@ from stackwise.base.modes import Mode
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators.serial import Layers
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
 from stackwise.models.configurable_blocks import FFSparsity, flat_mask
@@ -112,7 +113,7 @@ def ConfigurableTerraformer(
         double_after_layer: All after this block has twice those. None or 0 doubles nothing.
     """
     if d_model % (2 * n_heads):
-        raise ValueError(f"n_heads ({n_heads}) must divide half of d_model ({d_model}).")
+        raise ArgumentError(f"n_heads ({n_heads}) must divide half of d_model ({d_model}).")
     d_head = d_model // n_heads
     sizes = d_model, d_ff, d_attention_key or d_head, d_attention_value or d_head
     options: dict[str, Any] = {

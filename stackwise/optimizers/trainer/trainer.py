@@ -21,7 +21,6 @@ from stackwise.fastmath.trees import ordered_like
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.layers.acceleration import Accelerate
 from stackwise.layers.metrics.auxiliary import refuse_losses_without_gradients
-from stackwise.layers.validation import require_size
 from stackwise.optimizers.arrays import WeightArrays
 from stackwise.optimizers.base import Optimizer
 from stackwise.optimizers.trainer.diagnosis import first_culprit
@@ -40,6 +39,7 @@ from stackwise.optimizers.trainer.trainable import TrainableMask, warn_about_mov
 from stackwise.optimizers.wrappers.base import AnyOptimizer, as_optimizer
 from stackwise.rewriting import joined
 from stackwise.rewriting.fallback import with_fallback
+from stackwise.validation import require_size
 
 Result = TypeVar("Result")
 

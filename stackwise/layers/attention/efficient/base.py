@@ -6,6 +6,7 @@ from stackwise import fastmath, shapes
 from stackwise.base.modes import has_own_caches, mode_of
 from stackwise.base.stack import as_items
 from stackwise.base.traits import declare
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath import random
 from stackwise.fastmath.types import Array, Function, Key, Tree
@@ -15,7 +16,7 @@ from stackwise.layers.attention.efficient.rows import as_rows, in_groups, one_by
 from stackwise.layers.attention.limits import enforce_limit
 from stackwise.layers.attention.memory import Memory
 from stackwise.layers.reversible.choices import ChoosingLayer, keeping_state_shapes
-from stackwise.layers.validation import require_size
+from stackwise.validation import require_size
 
 
 class EfficientAttentionBase(ChoosingLayer):
@@ -66,7 +67,7 @@ class EfficientAttentionBase(ChoosingLayer):
         self._n_heads = require_size("n_heads", n_heads)
         n_at_once = require_size("n_parallel_heads", n_parallel_heads or 1)
         if n_at_once % n_heads and n_heads % n_at_once:
-            raise ValueError(
+            raise ArgumentError(
                 f"n_parallel_heads ({n_at_once}) must divide n_heads ({n_heads}), or be a multiple."
             )
         self._n_parallel_heads = n_parallel_heads
@@ -215,7 +216,7 @@ class EfficientAttentionBase(ChoosingLayer):
 
     def _memory_of_heads(self) -> Memory:
         if self._predict_mem_len is None or self._predict_drop_len is None:
-            raise ValueError(
+            raise ArgumentError(
                 "To continue a sequence, pass predict_mem_len and predict_drop_len, and define "
                 "`_incremental_forward_unbatched`."
             )
@@ -327,7 +328,7 @@ def _checked(result: Tree, shape: tuple[int, ...]) -> tuple[Array, Tree]:
     """Returns a head's `(output, new state)`, if that is what it is."""
     items = as_items(result)
     if len(items) != 2 or tuple(np.shape(items[0])) != tuple(shape):
-        raise ValueError(
+        raise ArgumentError(
             f"A head must return an output of shape {tuple(shape)}, and its new state; got "
             f"{shapes.describe(result)}."
         )

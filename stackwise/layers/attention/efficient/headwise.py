@@ -23,7 +23,7 @@ from stackwise.layers.attention.efficient.overrides import built_in, overridden
 from stackwise.layers.attention.efficient.rows import as_one_row, in_groups, row_of
 from stackwise.layers.attention.projections import Heads
 from stackwise.layers.reversible.layer import bound
-from stackwise.layers.validation import require_dropout_rate
+from stackwise.validation import require_dropout_rate
 
 PER_HEAD_METHODS = ("forward_unbatched", "_incremental_forward_unbatched", "create_state_unbatched")
 

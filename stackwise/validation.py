@@ -1,4 +1,4 @@
-"""Checks of constructor arguments, so that a mistake is named where it is made."""
+"""Checks of arguments, so that a mistake is named where it is made."""
 
 import numbers
 from collections.abc import Sequence
@@ -22,6 +22,13 @@ def require_size(name: str, value: int, *, may_wait: bool = False) -> int:
     if may_wait and waits_for_init:
         return value
     raise ArgumentError(f"{name} must be a positive integer; got {value!r}.")
+
+
+def require_positive(**sizes: int) -> None:
+    """Refuses any of the named arguments that is no positive `int`."""
+    for name, size in sizes.items():
+        if not isinstance(size, int) or size < 1:
+            raise ArgumentError(f"{name} must be a positive integer; got {size!r}.")
 
 
 def require_sizes(name: str, values: Sequence[int]) -> tuple[int, ...]:
