@@ -56,7 +56,7 @@ def explain_missing_members(loop_class: type) -> None:
 
 def stand_in_for_gin(name: str) -> Callable[..., NoReturn] | None:
     """If Trax has `name` and Stackwise does not, returns a function that says so when called."""
-    if not unsupported.is_listed(name):
+    if not unsupported.is_listed(name) and name not in unsupported.GIN_NAMES.split():
         return None
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -113,4 +113,5 @@ NAMES: dict[str, dict[str, str]] = {
         "_GroupedDotProduct": "layers.attention.dot_product.MultiHeadDotProduct"
     },
     "layers.blocks": {"_zeros": "layers.adapters.lora._zeros"},
+    "models.reformer": {"_average": "models.reformer_blocks._average"},
 }

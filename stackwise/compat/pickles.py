@@ -77,6 +77,9 @@ def _declare_serial(layer: Layer) -> None:
         layer.traits = getattr(tl, layer.name)().traits
     if kinds == [PureLayer, tl.Parallel] and shown is not None:
         declare(layer, is_branch=True)
+    is_checked_dense = kinds == [tl.AssertShape, tl.Dense, tl.AssertShape]
+    if is_checked_dense and vars(layer.sublayers[2])["_spec"] == "...v":  # A model's last layer.
+        declare(layer, is_positionwise=True)
     if members.get("_title") == "Residual":
         declare(layer, is_residual=True)
     if not members.pop("_can_predict", True):

@@ -25,6 +25,7 @@ MODULES = {
     "layers.rotary_pe": "layers",
     "layers.shapes": "shapes",
     "layers.sp": "layers",
+    "layers.sparsity": "layers",
     "layers.tl": "layers",
     "layers.trax": "",
     "lr": "supervised.lr_schedules",

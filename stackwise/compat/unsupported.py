@@ -85,7 +85,7 @@ REMEDIES = {
 
 def is_listed(name: str) -> bool:
     """Tells whether some module of Trax has `name`, and Stackwise does not."""
-    return any(name in names.split() for names in (*NAMES.values(), GIN_NAMES))
+    return any(name in names.split() for names in NAMES.values())
 
 
 def message(name: str, remedy: str = "") -> str:

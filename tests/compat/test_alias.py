@@ -71,8 +71,9 @@ def test_plain_gin_takes_the_configs_of_trax(python):
         assert Dense() == 3 and "Tanh" in str(trax.models.MLP())
         assert "AxialPositionalEncoding" in str(trax.models.ReformerLM(5, 4, n_layers=1))
         assert "trax.data.Dup" == gin.query_parameter("make_inputs.train_stream")[0].config_key[1]
-        with pytest.raises(NotImplementedError, match="BERT is not supported"):
-            gin.parse_config("train.model = @trax.models.BERT")
+        gin.parse_config("MLP.activation_fn = @trax.models.AtariCnn")
+        with pytest.raises(NotImplementedError, match="AtariCnn is not supported"):
+            trax.models.MLP()
     """
     python("-c", INSTALL + textwrap.dedent(code))
 

@@ -6,6 +6,7 @@ import pytest
 
 from stackwise import config, data, optimizers, shapes
 from stackwise import layers as tl
+from stackwise.errors import ArgumentError
 
 X = shapes.ShapeDtype((1, 2))
 
@@ -178,12 +179,14 @@ def test_without_imports_no_package_is_searched(load):
         load("include 'stackwise/configs/siamese.gin'", allow_imports=False)
 
 
-@pytest.mark.parametrize("make", [lambda: tl.Dense(0), lambda: data.Prefetch(0)])
-def test_an_error_has_its_args_and_without_gin_no_note_from_it(make):
+@pytest.mark.parametrize(
+    ("make", "kind"), [(lambda: tl.Dense(0), ArgumentError), (lambda: data.Prefetch(0), ValueError)]
+)
+def test_an_error_has_its_args_and_without_gin_no_note_from_it(make, kind):
     with pytest.raises(ValueError, match="got 0") as caught:
         make()
     plain = caught.value
-    assert (type(plain), plain.args, plain.__context__) == (ValueError, (str(plain),), None)
+    assert (type(plain), plain.args, plain.__context__) == (kind, (str(plain),), None)
     assert "configurable" not in str(plain)
     gin.bind_parameter("Adam.b1", 0.5)
     with pytest.raises(ValueError, match="In call to configurable") as caught:

@@ -8,7 +8,7 @@ import pytest
 from helpers import with_random_weights
 from numpy.testing import assert_allclose
 
-from stackwise import fastmath, models
+from stackwise import fastmath, models, shapes
 from stackwise import layers as tl
 
 SOURCE = np.array([[3, 1, 4, 1], [2, 6, 0, 0]], np.int32)
