@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
     from stackwise.base.layer import Layer
 
 Kind = Literal["weights", "state"]
-_INSIDE_A_CACHE = ".Cache/0."  # How a path leads into the layer that a `Cache` wraps.
 
 
 def named_variables(
@@ -40,10 +38,11 @@ def named_variables(
     for place in walk(model):
         variable = place.layer.own_weights if kind == "weights" else place.layer.own_state
         found.setdefault(variable, place)
-    return {
-        f"{prefix}{kind}/{'.'.join(map(str, place.indices)) or 'root'}": (place, variable)
-        for variable, place in found.items()
-    }
+    return {_name(prefix, kind, place.indices): (place, x) for x, place in found.items()}
+
+
+def _name(prefix: str, kind: Kind, indices: Iterable[int]) -> str:
+    return f"{prefix}{kind}/{'.'.join(map(str, indices)) or 'root'}"
 
 
 def model_record(model: Layer, weights_only: bool = False, prefix: str = "") -> Record:
@@ -130,7 +129,7 @@ def load(
             record = saved.named_like(model_record(model, weights_only))
             if averaged:
                 record = with_averaged_weights(record)
-            _move_past_caches(record, model)
+            _move_into_predict_wrappers(record, model)
             write(fitted_values(model, record, path, weights_only))
         warn_about_changed_assumptions(model, record, path)
     if signature is not None:
@@ -140,35 +139,25 @@ def load(
     return record
 
 
-def _move_past_caches(record: Record, model: Layer) -> None:
-    """Renames the record's trees, if only one of the two models has `Cache`s around some layers.
+def _move_into_predict_wrappers(record: Record, model: Layer) -> None:
+    """Renames the record's trees, if it lacks the wrappers that the model has for predict mode.
 
-    An encoder-decoder that is built in predict mode has them, and the trained one does not.
+    An encoder-decoder that is built in that mode has its encoder in a `Cache`, one level deeper.
     """
-    own_paths = {
-        name: place.path
-        for kind in _kinds(has_state=True)
-        for name, (place, _) in named_variables(model, kind).items()
-    }
-    if _has_cache(own_paths.values()) == _has_cache(record.labels.values()):
+    wrappers = {place.indices for place in walk(model) if place.layer.traits.wraps_for_predicting}
+    if not wrappers:
         return
-
-    def place_without_caches(name: str, path: str) -> tuple[str, ...]:
-        indices = re.findall(r"/(\d+)\.", path.replace(_INSIDE_A_CACHE, "."))
-        return name.partition("/")[0], *indices
-
-    # A layer comes after the cache around it, and so takes the place that they share.
-    own_names = {place_without_caches(name, path): name for name, path in own_paths.items()}
-    moved = {
-        own_names.get(place_without_caches(name, path), name): record.trees.pop(name)
-        for name, path in record.labels.items()
-        if name in record.trees and name.startswith(("weights/", "state/"))
-    }
-    record.trees.update(moved)
-
-
-def _has_cache(paths: Iterable[str]) -> bool:
-    return any(_INSIDE_A_CACHE in path for path in paths)
+    own_names = {}
+    for kind in _kinds(has_state=True):
+        for name, (place, _) in named_variables(model, kind).items():
+            unwrapped = [
+                x for i, x in enumerate(place.indices) if place.indices[:i] not in wrappers
+            ]
+            if place.indices not in wrappers:
+                own_names[_name("", kind, unwrapped)] = name
+    expected = model_record(model, weights_only=True).trees
+    if not expected.keys() <= record.trees.keys():
+        record.trees = {own_names.get(name, name): tree for name, tree in record.trees.items()}
 
 
 def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Signature:

@@ -67,6 +67,8 @@ class Traits:
         starts_frozen: Its weights are frozen until `unfreeze` is called.
         n_ensemble_axes: How many of the first axes of its weights count members of ensembles.
         is_transparent: Its weights, state and paths are those of its one sublayer.
+        wraps_for_predicting: It has one sublayer, which stands in its place if the model is built
+            in another mode. The checkpoints of such a model can then be loaded.
         is_in_paths: False for a layer that only joins a model to its loss or its metrics.
         title: What paths, summaries and diagrams call it, where its `name` has to stay Trax's.
         origin: For a pretrained model, JSON with its `folder`, `config` and `head`; its settings
@@ -98,6 +100,7 @@ class Traits:
     n_ensemble_axes: int = 0
 
     is_transparent: bool = False
+    wraps_for_predicting: bool = False
     is_in_paths: bool = True
     title: str | None = None
     origin: str | None = None

@@ -155,8 +155,8 @@ def test_every_model_that_can_predict_is_covered():
 
 @pytest.mark.usefixtures("on_numpy")
 @pytest.mark.parametrize("make", [models.Transformer, models.Transformer2])
-@pytest.mark.parametrize("modes", [("eval", "predict"), ("predict", "eval")])
-def test_an_encoder_decoder_loads_what_was_saved_in_another_mode(make, modes, tmp_path):
+@pytest.mark.parametrize("modes", [("eval", "predict"), ("predict", "predict")])
+def test_an_encoder_decoder_in_predict_mode_loads_what_was_saved(make, modes, tmp_path):
     ids = np.array([[3, 1, 2]]), np.array([[0]])
     saved, loaded = (make(5, None, 4, 4, 1, 1, 2, max_len=8, mode=mode) for mode in modes)
     saved.init(shapes.signature(ids))

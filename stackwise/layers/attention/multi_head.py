@@ -27,7 +27,7 @@ class PredictionCache(Cache):
     In a view in another mode each call has a new source, so the layer runs every time.
     """
 
-    traits = Cache.traits
+    traits = Cache.traits.replace(wraps_for_predicting=True)
 
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
