@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -37,10 +38,11 @@ def named_variables(
     for place in walk(model):
         variable = place.layer.own_weights if kind == "weights" else place.layer.own_state
         found.setdefault(variable, place)
-    return {
-        f"{prefix}{kind}/{'.'.join(map(str, place.indices)) or 'root'}": (place, variable)
-        for variable, place in found.items()
-    }
+    return {_name(prefix, kind, place.indices): (place, x) for x, place in found.items()}
+
+
+def _name(prefix: str, kind: Kind, indices: Iterable[int]) -> str:
+    return f"{prefix}{kind}/{'.'.join(map(str, indices)) or 'root'}"
 
 
 def model_record(model: Layer, weights_only: bool = False, prefix: str = "") -> Record:
@@ -127,6 +129,7 @@ def load(
             record = saved.named_like(model_record(model, weights_only))
             if averaged:
                 record = with_averaged_weights(record)
+            _move_into_predict_wrappers(record, model)
             write(fitted_values(model, record, path, weights_only))
         warn_about_changed_assumptions(model, record, path)
     if signature is not None:
@@ -134,6 +137,27 @@ def load(
     elif model.init_signature is None and saved_signature is not None:
         model.init_signature = _inputs_for(model, saved_signature, path)
     return record
+
+
+def _move_into_predict_wrappers(record: Record, model: Layer) -> None:
+    """Renames the record's trees, if it lacks the wrappers that the model has for predict mode.
+
+    An encoder-decoder that is built in that mode has its encoder in a `Cache`, one level deeper.
+    """
+    wrappers = {place.indices for place in walk(model) if place.layer.traits.wraps_for_predicting}
+    if not wrappers:
+        return
+    own_names = {}
+    for kind in _kinds(has_state=True):
+        for name, (place, _) in named_variables(model, kind).items():
+            unwrapped = [
+                x for i, x in enumerate(place.indices) if place.indices[:i] not in wrappers
+            ]
+            if place.indices not in wrappers:
+                own_names[_name("", kind, unwrapped)] = name
+    expected = model_record(model, weights_only=True).trees
+    if not expected.keys() <= record.trees.keys():
+        record.trees = {own_names.get(name, name): tree for name, tree in record.trees.items()}
 
 
 def _inputs_for(model: Layer, saved: shapes.Signature, path: Path) -> shapes.Signature:

@@ -25,6 +25,7 @@ MODULES = {
     "layers.rotary_pe": "layers",
     "layers.shapes": "shapes",
     "layers.sp": "layers",
+    "layers.sparsity": "layers",
     "layers.tl": "layers",
     "layers.trax": "",
     "lr": "supervised.lr_schedules",
@@ -131,6 +132,10 @@ NAMES = {
         "_EncoderBlock": "compat.private_names.EncoderBlock",
         "_EncoderDecoderBlock": "compat.private_names.EncoderDecoderBlock",
         "_FeedForwardBlock": "layers.research.FeedForwardBlock",
+    },
+    "models.reformer": {
+        "Reformer2": "models.Reformer2",
+        "ReformerShortenLM": "models.ReformerShortenLM",
     },
     "optimizers": {"opt_configure": "compat.old_functions.opt_configure"},
     "supervised": {"Inputs": "data.Inputs"},

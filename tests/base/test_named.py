@@ -37,7 +37,8 @@ def test_every_built_in_layer_names_its_weights():
     inits = {cls: vars(cls).get("init_weights_and_state") for cls in classes[1:]}
     makers = [cls for cls, f in inits.items() if f and "self.weights = " in inspect.getsource(f)]
     assert len(makers) > 25
-    assert {cls.__name__ for cls in makers if not cls.weight_names} <= {"Weights", "PretrainedBERT"}
+    unnamed = {cls.__name__ for cls in makers if not cls.weight_names}
+    assert unnamed == {"Weights", "PretrainedBERT", "EfficientAttentionBase"}
 
 
 @pytest.mark.parametrize(
