@@ -38,7 +38,7 @@ def test_every_built_in_layer_names_its_weights():
     makers = [cls for cls, f in inits.items() if f and "self.weights = " in inspect.getsource(f)]
     assert len(makers) > 25
     unnamed = {cls.__name__ for cls in makers if not cls.weight_names}
-    assert unnamed == {"Weights", "PretrainedBERT", "EfficientAttentionBase"}
+    assert unnamed == {"Weights", "EfficientAttentionBase"}
 
 
 @pytest.mark.parametrize(
