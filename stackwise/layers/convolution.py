@@ -43,6 +43,7 @@ class Conv(Layer):
     """
 
     traits = STOCK
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -93,6 +94,10 @@ class Conv(Layer):
         w_key, b_key = fastmath.random.split(self.rng)
         w = draw(self._kernel_initializer, w_shape, w_key)
         self.weights = (w, draw(self._bias_initializer, b_shape, b_key)) if self._use_bias else w
+
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return ("".join("o" if axis == "O" else "i" for axis in self._axes[1]),)
 
     def _convolve(self, x: Array, w: Array) -> Array:
         return fastmath.conv(x, w, self._strides, self._padding, self._axes)
@@ -190,6 +195,7 @@ class CausalDepthwiseConv(Layer):
     """
 
     traits = STOCK.replace(state="cache")
+    weight_names = ("kernel",)
 
     def __init__(
         self,

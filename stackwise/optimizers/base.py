@@ -189,8 +189,9 @@ class Optimizer:
             plain = fastmath.jit(update)
             per_slice = fastmath.jit(fastmath.vmap(update, (0, 0, 0, None, None)))
             updates = [per_slice if is_stacked else plain for is_stacked in are_stacked]
-        each = zip(updates, grads, weights, slots, strict=True)
-        new = [f(g, w, s, step, opt_params) for f, g, w, s in each]
+        params = self._params_by_array(weights, opt_params)
+        each = zip(updates, grads, weights, slots, params, strict=True)
+        new = [f(g, w, s, step, p) for f, g, w, s, p in each]
         rounded = [rounded_like(old, w) for old, (w, _) in zip(weights, new, strict=True)]
         new_weights = fastmath.tree_unflatten(rounded, weight_tree, [None])[0]
         return new_weights, tuple(s for _, s in new), norms
@@ -226,6 +227,10 @@ class Optimizer:
     ) -> Tree:
         """Returns the objective's `(loss, (state, metrics))`, and its gradients for `weights`."""
         return fastmath.value_and_grad(objective, has_aux=True)(weights, state, batch, key)
+
+    def _params_by_array(self, weights: Sequence[Array], opt_params: Params) -> list[Params]:
+        """Returns the `opt_params` that `update` gets for each array."""
+        return [opt_params] * len(weights)
 
     def _keep(self, slots: Tree) -> None:
         if not is_traced(slots):

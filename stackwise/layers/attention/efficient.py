@@ -17,6 +17,7 @@ The weights are `(w_q, w_k, w_v, w_o)`, with the heads on the first axis. `share
 
 import math
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -58,11 +59,20 @@ class HeadwiseAttention(Layer):
         super().__init_subclass__(**options)
         refuse_ignored_overrides(cls, cls.__mro__[1].__name__)
 
+    @property
+    def weight_names(self) -> Sequence[str]:  # type: ignore[override]
+        inputs = ["query", "value"] if self._heads.share_qk else ["query", "key", "value"]
+        return [f"{x}/kernel" for x in [*inputs, "output"]] + [f"{x}/bias" for x in inputs]
+
     def forward(self, inputs: Tree) -> Array:
         y = self._heads.combine(self.weights, self._in_heads(*as_items(inputs)))
         if self.mode != "train":
             return y
         return apply_broadcasted_dropout(y, self._output_dropout, random.fold_in(self.rng, 0))
+
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return self._heads.matrix_axes
 
     def _in_heads(self, *inputs: Array) -> Array:
         """Maps the layer's inputs to the results of the heads, `[batch * n_heads, length, d_v]`."""

@@ -39,6 +39,7 @@ class Dense(Layer):
     """
 
     traits = STOCK.replace(is_positionwise=True)
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -66,6 +67,10 @@ class Dense(Layer):
         # One 2-D product is faster than a batched product, above all in the gradient.
         return np.reshape(self._affine(np.reshape(x, (-1, n_in)), w, b), (*x.shape[:-1], n_out))
 
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return ("io",)
+
     def _affine(self, rows: Array, w: Array, b: Array) -> Array:
         return kernels.dense(rows, w, b)
 
@@ -88,6 +93,7 @@ class Embedding(Layer):
     """
 
     traits = STOCK
+    weight_names = ("table",)
 
     def __init__(
         self,
@@ -171,6 +177,7 @@ class LocallyConnected1d(Layer):
     """
 
     traits = STOCK
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,

@@ -37,6 +37,10 @@ class _Cell(Layer):
         self._n_units, self._forget_bias = require_size("n_units", n_units), forget_bias
         self._kernel_initializer, self._bias_initializer = kernel, bias
 
+    @property
+    def matrix_axes(self) -> tuple[str | None, ...]:
+        return "io", None, "io"
+
     def _dense_weights(self, index: int, x: shapes.ShapeDtype, n_parts: int) -> tuple[Array, Array]:
         """Returns `(w, b)` for the cell's dense map `index`, of `n_parts * n_units` units."""
         w_key, b_key = fastmath.random.split(fastmath.random.fold_in(self.rng, index))
@@ -68,6 +72,7 @@ class LSTMCell(_Cell):
     """
 
     traits = STOCK.replace(scans_itself=True)
+    weight_names = ("kernel", "bias")
 
     def __init__(
         self,
@@ -109,6 +114,7 @@ class GRUCell(_Cell):
     """
 
     traits = STOCK
+    weight_names = ("gates/kernel", "gates/bias", "candidate/kernel", "candidate/bias")
 
     def __init__(
         self,
