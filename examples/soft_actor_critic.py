@@ -50,7 +50,9 @@ critics = tl.Serial(
 # The same with a moving average of the weights, which each call in training updates.
 target_critics = tl.MomentumEncoder(critics, momentum=0.99)
 # Nothing -> temperature
-temperature = tl.Serial(tl.Weights(lambda shape, rng: fnp.zeros(shape)), tl.Exp(), name="Temperature")
+temperature = tl.Serial(
+    tl.Weights(lambda shape, rng: fnp.zeros(shape)), tl.Exp(), name="Temperature"
+)
 
 
 def soft_value(q_functions):

@@ -3,8 +3,13 @@
 import runpy
 from pathlib import Path
 
+import jax
+import jax.flatten_util
 import numpy as np
 import pytest
+import scipy.stats
+
+from stackwise import layers as tl
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -48,6 +53,88 @@ def test_sequence_to_sequence(run):
     script = run("sequence_to_sequence")
     assert script["loop"].metrics["eval/SequenceAccuracy"] > 0.95
     assert script["translations"][0] == "1989-07-14"
+
+
+def mlp(x, arrays, activation):
+    """An MLP from its kernels and biases in turn. They may have a first axis of members."""
+    for kernel, bias in zip(arrays[:-2:2], arrays[1:-2:2], strict=True):
+        x = activation(x @ kernel + bias[..., None, :])
+    return x @ arrays[-2] + arrays[-1][..., None, :]
+
+
+@pytest.mark.slow
+def test_hessian_eigenvalues(run, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["example", "5000", "0.1"])
+    script = run("hessian_eigenvalues")
+    loop, (x, y, _) = script["loop"], script["batch"]
+    top = np.array([loop.history.get("train", f"hessian/eigenvalue_{i}") for i in (1, 2, 3)])
+    steps, sharpness = top[0].T
+    assert list(steps) == [1, *range(250, 5001, 250)]
+    assert sharpness[0] < 15
+    np.testing.assert_allclose(sharpness[-5:], 2 / 0.1, rtol=0.05)
+
+    point, as_arrays = jax.flatten_util.ravel_pytree(jax.tree.leaves(loop.model.weights))
+    hessian = jax.hessian(lambda w: ((mlp(x, as_arrays(w), jax.numpy.tanh) - y) ** 2).mean())
+    dense = np.linalg.eigvalsh(np.asarray(jax.jit(hessian)(point), np.float64))
+    np.testing.assert_allclose(top[:, -1, 1], dense[::-1][:3], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_soft_actor_critic(run, monkeypatch):
+    """Swinging up takes too long to learn, so this checks the parts after 200 updates."""
+    pytest.importorskip("gymnasium")
+    monkeypatch.setattr("sys.argv", ["example", "700"])
+    script = run("soft_actor_critic")
+    state, action, reward, goes_on, next_state = batch = script["batch"]
+    parts = [script[name] for name in ("critics", "actor", "temperature")]
+
+    def arrays(tree):
+        return [np.asarray(x, np.float64) for x in jax.tree.leaves(tree)]
+
+    def relu_mlp(x, weights):
+        return mlp(x, weights, lambda x: np.maximum(x, 0))
+
+    def q(weights, state, action):
+        return relu_mlp(np.hstack([state, action]), weights)[..., 0]
+
+    def log_prob(state, action):
+        mean, log_std = relu_mlp(state, actor).T
+        density = scipy.stats.norm.pdf(np.arctanh(action[:, 0]), mean, np.exp(log_std))
+        return np.log(density / (1 - action[:, 0] ** 2))
+
+    def mean_action(state):
+        return np.tanh(relu_mlp(state, actor)[:, :1])
+
+    def soft_value(weights, state):
+        action = mean_action(state)
+        return q(weights, state, action).min(0) - np.exp(log_alpha) * log_prob(state, action)
+
+    critics, actor, [log_alpha] = (arrays(part.weights) for part in parts)
+    targets = arrays(script["target_critics"].state)[: len(critics)]
+    assert log_alpha < -0.3
+    assert np.corrcoef(q(critics, state, action).mean(0), reward)[0, 1] > 0.8
+
+    drawn, log_probs = arrays(tl.Accelerate(script["actor"])(state))
+    assert np.std(drawn - mean_action(state)) > 0.1
+    np.testing.assert_allclose(log_probs, log_prob(state, drawn), atol=1e-3)
+
+    errors = q(critics, state, action) - reward - 0.99 * goes_on * soft_value(targets, next_state)
+    expected = [
+        np.mean(errors**2),
+        -np.mean(soft_value(critics, state)),
+        log_alpha * (1 - np.mean(log_prob(state, mean_action(state)))),
+    ]
+    without_noise = tl.Accelerate(tl.Branch(*script["losses"].values()).with_mode("eval"))
+    np.testing.assert_allclose(without_noise(batch), expected, rtol=1e-4)
+
+    for trainer, own_part in zip(script["trainers"], parts, strict=True):
+        before = [arrays(part.weights) for part in parts]
+        trainer.one_step(batch, script["init_key"], 200)
+        for part, old in zip(parts, before, strict=True):
+            assert all(map(np.array_equal, arrays(part.weights), old)) == (part is not own_part)
+    moved = arrays(script["target_critics"].state)
+    for new, target, critic in zip(moved, targets, critics, strict=False):
+        np.testing.assert_allclose(new, 0.99 * target + 0.01 * critic, atol=1e-6)
 
 
 @pytest.fixture
