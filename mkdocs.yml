@@ -32,6 +32,7 @@ nav:
       - chat.md
       - inspecting.md
       - methods.md
+      - extending.md
       - checkpoints.md
       - distributed.md
       - backends.md

@@ -46,7 +46,12 @@ batches = data.Serial(
     data.AddLossWeights(id_to_mask=0),
 )
 
-model = tl.Serial(tl.Embedding(128, 16), tl.LSTM(32), tl.Dense(len(TAGS)), tl.LogSoftmax())
+model = tl.Serial(
+    tl.Branch(tl.Embedding(128, 16), []),  # The ids go on as the mask, since padding has id 0.
+    tl.Bidirectional(tl.LSTM(16, takes_mask=True)),  # Backwards, it starts at the line's real end.
+    tl.Dense(len(TAGS)),
+    tl.LogSoftmax(),
+)
 loop = Loop(
     model,
     TrainTask(

@@ -209,6 +209,9 @@ class Layer:
 
         Equal blocks are shown once, and no weights are made. The paths are indices, which serve as
         selectors. The signature defaults to that of the last `init`.
+
+        Raises:
+            LayerError: If a layer fails. The rows up to it are printed first.
         """
         from stackwise import inspection
 

@@ -50,6 +50,7 @@ class Traits:
         predicts_next_token: It is a language model whose logits at a position are for the next one.
         is_residual: It adds a block's output to a shortcut, as `Residual` does.
         is_branch: It gives several layers a copy of its inputs, as `Branch` does.
+        takes_mask: Its last input is a padding mask, which `Bidirectional` must reverse too.
         sees_whole_sequences: It gets whole sequences even while a decoder predicts, as an encoder
             does, so a predict view has it in eval mode.
         prepends_source: It puts the source in front of the target, so that the decoder's caches
@@ -86,6 +87,7 @@ class Traits:
     predicts_next_token: bool = False
     is_residual: bool = False
     is_branch: bool = False
+    takes_mask: bool = False
     sees_whole_sequences: bool = False
     prepends_source: bool = False
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from stackwise import shapes
-from stackwise.base import Fn, Layer
+from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.paths import label, walk
 from stackwise.base.stack import as_items, as_stack
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators.merging import Add, Concatenate
@@ -102,16 +103,59 @@ def Residual(*layers: Layers, shortcut: Layers = None, sublayers: Sequence[Layer
 
 
 @configurable("trax.layers")
-def Bidirectional(forward_layer: Layer, axis: int = 1, merge_layer: Layer | None = None) -> Serial:
+def Bidirectional(
+    forward_layer: Layer,
+    axis: int = 1,
+    merge_layer: Layer | None = None,
+    *,
+    takes_mask: bool | None = None,
+) -> Serial:
     """Runs a layer along `axis`, and a copy with weights of its own along the reversed axis.
 
     The second result is reversed back, and `merge_layer` (by default `Concatenate`) joins the two.
+    If the layer has further outputs, such as its last carry, `merge_layer` gets all those of the
+    forward direction, and then all those of the backward one.
+
+    `Bidirectional(LSTM(n, takes_mask=True))` takes `(x, mask)`, and skips the padding both ways.
+
+    Args:
+        takes_mask: Whether the layer's last input is a padding mask, which is then reversed too,
+            along its last axis. The recurrent layers say so themselves; for a `Serial` of them, or
+            a layer of your own, pass True.
     """
-    flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis), traits=STOCK)
-    backward = Serial(flip, copy.deepcopy(forward_layer), flip)
+    takes_mask = _takes_mask(forward_layer, takes_mask)
+    flip = first_flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis), traits=STOCK)
+    if takes_mask:
+        flip_both, n_in = functools.partial(_flip_with_mask, axis=axis), forward_layer.n_in
+        first_flip = PureLayer(flip_both, n_in, n_in, flip.name, traits=STOCK)
+    backward = Serial(first_flip, copy.deepcopy(forward_layer), flip)
     both = Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
-    return declare(both, sees_whole_sequences=True)
+    return declare(both, sees_whole_sequences=True, takes_mask=takes_mask)
+
+
+def _takes_mask(layers: Layers, given: bool | None) -> bool:
+    """Settles whether `Bidirectional` reverses a mask. It refuses to guess."""
+    layer = as_one_layer(layers)
+    if given and layer.n_in < 2:
+        raise ArgumentError(
+            f"{label(layer)} takes no mask. Give the option to that layer, as in "
+            "`Bidirectional(LSTM(n, takes_mask=True))`."
+        )
+    if given is not None:
+        return given
+    masked = [place.layer for place in walk(layer) if place.layer.traits.takes_mask]
+    if masked and layer.n_in > 1 and not layer.traits.takes_mask:
+        raise ArgumentError(
+            f"{label(layer)} holds {label(masked[0])}, which takes a mask. Tell `Bidirectional` "
+            f"whether the last input of {label(layer)} is one: pass takes_mask=True or False."
+        )
+    return layer.traits.takes_mask
 
 
 def _flip(x: Array, axis: int) -> Array:
     return np.flip(x, axis)
+
+
+def _flip_with_mask(inputs: Tree, axis: int) -> Tree:
+    x, *others, mask = inputs
+    return np.flip(x, axis), *others, np.flip(mask, -1)

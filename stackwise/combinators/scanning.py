@@ -12,7 +12,8 @@ from stackwise.base.initialising import init_sublayer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.nesting import check_length
 from stackwise.base.stack import as_items, as_stack
-from stackwise.base.traits import STOCK
+from stackwise.base.traits import STOCK, declare
+from stackwise.combinators.padding import padding_replaced, real_positions
 from stackwise.combinators.serial import Serial
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
@@ -38,9 +39,12 @@ class Scan(Wrapper):
         remat: Whether to recompute each step for gradients, to save memory.
         mode: In 'predict' mode, a call goes on from the carry that the last call ended with.
             The state is `(the layer's state, that carry)`.
+        takes_mask: Whether a last input is a mask `[batch, length]`, for `axis=1`. Where it is 0,
+            a row keeps its carry, and its `ys` are 0. The layer's own state changes at every step.
     """
 
     traits = STOCK.replace(state="cache")
+    _takes_mask = False
 
     def __init__(
         self,
@@ -49,6 +53,8 @@ class Scan(Wrapper):
         n_carry: int = 1,
         remat: bool = False,
         mode: Mode = "train",
+        *,
+        takes_mask: bool = False,
     ) -> None:
         super().__init__(layer)
         if not 0 <= n_carry <= min(layer.n_in - 1, layer.n_out):
@@ -59,12 +65,24 @@ class Scan(Wrapper):
             )
         self._axis, self._n_carry, self._remat = axis, n_carry, remat
         self.mode = checked_mode(mode)
+        if takes_mask:
+            if axis != 1:
+                raise ArgumentError(f"A mask is [batch, length], so it needs axis=1; got {axis}.")
+            self._takes_mask = True
+            self._n_in += 1
+            declare(self, takes_mask=True)
 
     def forward(self, inputs: Tree) -> Tree:
+        inputs, mask = self._split_off_mask(inputs)
         xs, carry = self._split_off_carry(inputs)
         if self.mode == "predict" and not is_empty(read(self.own_state)):
             carry = tuple(read(self.own_state))
-        ys, carry = self._all_at_once(xs, carry) or self._step_by_step(xs, carry)
+        if self._takes_mask:
+            is_real = real_positions(mask, fastmath.tree_leaves(xs)[0])
+            ys, carry = self._step_by_step(xs, carry, (is_real,))
+            ys = fastmath.nested_map(lambda y: padding_replaced(y, is_real), ys)
+        else:
+            ys, carry = self._all_at_once(xs, carry) or self._step_by_step(xs, carry)
         if self.mode == "predict":
             write_state({self.own_state: carry})
         return as_stack(ys + carry)
@@ -79,22 +97,29 @@ class Scan(Wrapper):
         results = self.sublayer.scan(*xs, *carry)  # type: ignore[attr-defined]
         return results and (results[:1], results[1:])
 
-    def _step_by_step(self, xs: Tree, carry: Tree) -> tuple[Tree, Tree]:
+    def _step_by_step(self, xs: Tree, carry: Tree, masks: Tree = ()) -> tuple[Tree, Tree]:
+        """Runs the layer on each slice. `masks` is a tuple, with one mask or none."""
         carrier, rng = StateCarrier(self.sublayer), self.rng
         call = problems.counted(carrier.call)
 
         def step(carried: Tree, current: Tree) -> Tree:
             carry, states = carried
-            index, slices = current
+            index, slices, masks = current
             key = fastmath.random.fold_in(rng, index)
             (outputs, states), counts = call(self.sublayer, as_stack(slices + carry), states, key)
-            ys, carry = self._split_off_carry(outputs)
-            return (carry, states), (ys, counts)
+            ys, new_carry = self._split_off_carry(outputs)
+            if masks:
+                new_carry = fastmath.nested_map_multiarg(
+                    lambda new, old: padding_replaced(new, masks[0], old), new_carry, carry
+                )
+            return (new_carry, states), (ys, counts)
 
-        xs = self._swap_axes(xs)
+        xs, masks = self._swap_axes((xs, masks))
         indices = np.arange(fastmath.tree_leaves(xs)[0].shape[0], dtype=np.int32)
         (carry, states), (ys, counts) = fastmath.scan(
-            fastmath.remat(step) if self._remat else step, (carry, carrier.read()), (indices, xs)
+            fastmath.remat(step) if self._remat else step,
+            (carry, carrier.read()),
+            (indices, xs, masks),
         )
         carrier.write(states)
         problems.add(counts)
@@ -106,8 +131,12 @@ class Scan(Wrapper):
             shape[self._axis] = shape[0]  # Swaps `axis` with axis 0, which is then dropped.
             return item.replace(shape=shape[1:])
 
-        xs, carry = self._split_off_carry(input_signature)
+        xs, carry = self._split_off_carry(self._split_off_mask(input_signature)[0])
         init_sublayer(self.sublayer, as_stack(fastmath.nested_map(of_one_slice, xs) + carry))
+
+    def _split_off_mask(self, stack: Tree) -> tuple[Tree, Array | None]:
+        items = as_items(stack)
+        return (items[:-1], items[-1]) if self._takes_mask else (items, None)
 
     def _split_off_carry(self, stack: Tree) -> tuple[tuple[Tree, ...], tuple[Tree, ...]]:
         items = as_items(stack)

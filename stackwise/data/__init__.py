@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from stackwise.compat.hooks import serve_old_names as _serve_old_names
-from stackwise.data import debug_data_pipeline, inputs, text_encoder, tokenizer
+from stackwise.data import debug_data_pipeline, fields, inputs, text_encoder, tokenizer
 from stackwise.data.bpe import train_tokenizer
 from stackwise.data.chat_templates import ChatTemplate
 from stackwise.data.debug_data_pipeline import Log, debug_pipeline
@@ -86,6 +86,7 @@ from stackwise.data.stages.tokenizing import (
 )
 from stackwise.data.streams.orders import split
 from stackwise.data.streams.sources import FromIterable, FromSequence
+from stackwise.data.task import Task, read_task
 from stackwise.data.text import text_inputs, text_pair_inputs
 from stackwise.extras import names_on_first_use as _names_on_first_use
 
@@ -118,6 +119,7 @@ __all__ = [
     "SentencePieceTokenize",
     "Serial",
     "Shuffle",
+    "Task",
     "Tokenize",
     "TruncateToLength",
     "UnBatch",
@@ -138,6 +140,7 @@ __all__ = [
     "debug_data_pipeline",
     "debug_pipeline",
     "detokenize",
+    "fields",
     "filter_dataset_on_len",
     "generate_random_noise_mask",
     "generate_sequential_chunks",
@@ -159,6 +162,7 @@ __all__ = [
     "random_spans_noise_mask",
     "read_arrays",
     "read_table",
+    "read_task",
     "sentencepiece_tokenize",
     "seq2seq_inputs",
     "sequence_copy_inputs",

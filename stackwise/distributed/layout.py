@@ -22,7 +22,12 @@ from stackwise.distributed.rules import Rule, Spec, Splitter
 from stackwise.fastmath import kernels
 from stackwise.fastmath.backends.jax.lazy import jax, jnp
 from stackwise.fastmath.backends.jax.sharding import is_spread, put
-from stackwise.fastmath.collectives import BATCH, assuming_batch_axis, lacks_batch_axis
+from stackwise.fastmath.collectives import (
+    BATCH,
+    COPIED_BATCH,
+    assuming_batch_axis,
+    lacks_batch_axis,
+)
 from stackwise.fastmath.types import Array, Function, Key, Shape, Tree
 
 Placement: TypeAlias = tuple[Shape, "jax.sharding.Sharding"]
@@ -229,6 +234,8 @@ class Layout:
 
         whole = jax.P()
         rows = jax.P(BATCH) if self.divides(batch) else whole
+        if not self.divides(batch):  # A layer that gathers the rows must not get each one n times.
+            f = jax.vmap(f, in_axes=None, out_axes=None, axis_name=COPIED_BATCH, axis_size=1)
         specs = (whole, map_rows(lambda _: rows, batch, lambda _: whole), whole)
         # With `check_vma`, JAX would sum the gradients of `shared` over the devices by itself.
         mapped: Function = jax.shard_map(

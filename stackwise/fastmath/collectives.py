@@ -14,6 +14,7 @@ from stackwise.fastmath.transforms import abstract_eval
 from stackwise.fastmath.types import Array, Function, Key, Tree
 
 BATCH = "batch"
+COPIED_BATCH = "copied_batch"  # An axis that is bound while every device has all the rows.
 Groups: TypeAlias = Sequence[Sequence[int]] | None
 
 
@@ -100,7 +101,11 @@ def process_index() -> int:
 
 
 # These four let a layer work on the whole batch when each device has only its own rows. Where the
-# axis 'batch' is not bound, the arrays are whole already, and they change nothing.
+# arrays are whole already, they change nothing.
+
+
+def _rows_are_divided() -> bool:
+    return active().axis_is_bound(BATCH) and not active().axis_is_bound(COPIED_BATCH)
 
 
 def same_on_all_devices(key: Key) -> Key:
@@ -110,17 +115,17 @@ def same_on_all_devices(key: Key) -> Key:
 
 def summed_over_devices(x: Array) -> Array:
     """Turns a sum over this device's rows into that over the whole batch."""
-    return psum(x, BATCH) if active().axis_is_bound(BATCH) else x
+    return psum(x, BATCH) if _rows_are_divided() else x
 
 
 def rows_of_all_devices(x: Array) -> Array:
     """Turns this device's rows into the whole batch."""
-    return all_gather(x, BATCH, tiled=True) if active().axis_is_bound(BATCH) else x
+    return all_gather(x, BATCH, tiled=True) if _rows_are_divided() else x
 
 
 def first_own_row(n_rows: int) -> Array:
     """Returns where this device's `n_rows` begin in the whole batch."""
-    return n_rows * axis_index(BATCH) if active().axis_is_bound(BATCH) else 0
+    return n_rows * axis_index(BATCH) if _rows_are_divided() else 0
 
 
 def lacks_batch_axis(error: BaseException | None) -> bool:

@@ -6,14 +6,18 @@ A figure takes the loose ends of wires at its top edge, and returns those at its
 import html
 import itertools
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a")
+_SHARED_FILLS = ("#d3e8fa", "#d6f2df", "#f6dcef", "#e3dcfa", "#ffe0cc")
+_RED = "#c00"
 # Lengths, in pixels.
 _LANE = 16  # The distance between wires that run side by side.
 _BEND = 20  # The height in which wires move sideways.
 _LETTER = 7.3  # The width of a letter of the 12-pixel font.
+_LINE = 15  # The height of a line of text.
 _BOX = 22  # The height of a layer's box.
 _CAPTION = 20  # The height of a frame's caption.
 _PADDING = 8
@@ -55,6 +59,23 @@ def _rectangle(x: float, y: float, width: float, height: float, style: str) -> s
     return f'<rect x="{x:g}" y="{y:g}" width="{width:g}" height="{height:g}" rx="5" {style}/>'
 
 
+def continued(inputs: Sequence[str], n_out: int) -> list[str]:
+    """Given the colours or the shapes of a box's inputs, returns those that its outputs go on from.
+
+    The first output continues the first input, and the others the last inputs, because layers tend
+    to pass those on, as attention does its mask.
+    """
+    return [*inputs[:1], *inputs[max(1, len(inputs) - n_out + 1) :]]
+
+
+def _marked(title: str, shared: Sequence[int]) -> str:
+    return f"{title} (shared {', '.join(f'#{n}' for n in shared)})" if shared else title
+
+
+def _shared_fill(shared: Sequence[int]) -> str:
+    return _SHARED_FILLS[(shared[0] - 1) % len(_SHARED_FILLS)]
+
+
 def _ports(centre: float, n: int) -> list[float]:
     """Returns the x coordinates of `n` wires that run side by side around `centre`."""
     return [centre + (i - (n - 1) / 2) * _LANE for i in range(n)]
@@ -66,6 +87,8 @@ class Figure:
     A figure is placed by its spine, the vertical line that its wires are centred on. `left` and
     `right` are the distances from the spine to its edges.
     """
+
+    starts_with_caption = False
 
     def __init__(self, n_in: int = 1, n_out: int = 1) -> None:
         self.n_in, self.n_out = n_in, n_out
@@ -79,17 +102,15 @@ class Figure:
 
 
 class Box(Figure):
-    """A layer that computes.
+    """A layer that computes. `shared` numbers the weights that it has in common with others."""
 
-    The first output keeps the colour of the first input, and the other outputs take the colours of
-    the last inputs, because layers tend to pass those on, as attention does its mask.
-    """
-
-    def __init__(self, title: str, n_in: int, n_out: int, is_composite: bool) -> None:
+    def __init__(
+        self, title: str, n_in: int, n_out: int, is_composite: bool, shared: Sequence[int] = ()
+    ) -> None:
         super().__init__(n_in, n_out)
-        self._title = title
-        self._fill = "#fdf3dc" if is_composite else "#fff"
-        self.left = self.right = max(self.left, len(title) * _LETTER / 2 + _PADDING)
+        self._title = _marked(title, shared)
+        self._fill = _shared_fill(shared) if shared else "#fdf3dc" if is_composite else "#fff"
+        self.left = self.right = max(self.left, len(self._title) * _LETTER / 2 + _PADDING)
         self.height = _BEND + _BOX
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
@@ -98,9 +119,29 @@ class Box(Figure):
         style = f'fill="{self._fill}" stroke="#555"'
         canvas.front.append(_rectangle(x - self.left, y + _BEND, 2 * self.left, _BOX, style))
         canvas.write(self._title, x, y + _BEND + _BOX / 2, "middle")
-        continued = [*wires[:1], *wires[max(1, self.n_in - self.n_out + 1) :]]
-        colours = itertools.chain((wire.colour for wire in continued), canvas.colours)
+        kept = continued([wire.colour for wire in wires], self.n_out)
+        colours = itertools.chain(kept, canvas.colours)
         return [Wire(port, y + self.height, next(colours)) for port in _ports(x, self.n_out)]
+
+
+class Shapes(Figure):
+    """Wires that run side by side already, with a line beside them for each text that is given."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        super().__init__(len(texts), len(texts))
+        self._lines = [(i, text) for i, text in enumerate(texts) if text]
+        self.right += max(map(len, texts)) * _LETTER + _PADDING
+        self.height = len(self._lines) * _LINE + 3
+
+    def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
+        ends = super().draw(canvas, x, y, wires)
+        start = x + self.n_in * _LANE / 2
+        for line, (i, text) in enumerate(self._lines):
+            middle = y + (line + 0.75) * _LINE
+            leader = f'd="M{ends[i].x:g} {middle:g}H{start:g}" stroke="{ends[i].colour}"'
+            canvas.wires.append(f'<path {leader} stroke-width="1"/>')
+            canvas.write(text, start + 3, middle, "start", ends[i].colour if ends[1:] else "#666")
+        return ends
 
 
 class Routing(Figure):
@@ -140,6 +181,7 @@ class Column(Figure):
         self.left = max(figure.left for figure in figures)
         self.right = max(figure.right for figure in figures) + n_lanes * _LANE
         self.height = sum(figure.height for figure in figures)
+        self.starts_with_caption = figures[0].starts_with_caption
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
         for figure in self._figures:
@@ -167,13 +209,17 @@ class Row(Figure):
         spines = [spine for spine, figure in pairs if not _is_bare_wires(figure)] or self._spines
         self.left = sum(spines) / len(spines)
         self.right = edges[-1] - _PADDING - self.left
-        self.height = max(figure.height for figure in figures)
+        # Wires part above the captions, so that they cross none.
+        self._lead = _BEND if any(figure.starts_with_caption for figure in figures) else 0
+        self.height = self._lead + max(figure.height for figure in figures)
 
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
         ends: list[Wire] = []
         for figure, spine in zip(self._figures, self._spines, strict=True):
-            own = figure.draw(canvas, x - self.left + spine, y, wires[: figure.n_in])
-            wires = wires[figure.n_in :]
+            own, wires, centre = wires[: figure.n_in], wires[figure.n_in :], x - self.left + spine
+            if self._lead:
+                own = Figure(figure.n_in, figure.n_in).draw(canvas, centre, y, own)
+            own = figure.draw(canvas, centre, y + self._lead, own)
             if self._recolours and ends and not _is_bare_wires(figure):
                 own = [wire._replace(colour=next(canvas.colours)) for wire in own]
             ends += [canvas.extend(wire, wire.x, y + self.height) for wire in own]
@@ -185,12 +231,17 @@ def _is_bare_wires(figure: Figure) -> bool:
 
 
 class Frame(Figure):
-    """A captioned outline around a figure."""
+    """A captioned outline around a figure. `shared` is as for a `Box`."""
 
-    def __init__(self, title: str, figure: Figure, is_dashed: bool = False) -> None:
+    starts_with_caption = True
+
+    def __init__(
+        self, title: str, figure: Figure, shared: Sequence[int] = (), is_dashed: bool = False
+    ) -> None:
         super().__init__(figure.n_in, figure.n_out)
-        self._title, self._figure, self._is_dashed = title, figure, is_dashed
-        clear_of_wires = len(title) * _LETTER + figure.n_in * _LANE / 2 + _PADDING
+        self._title, self._figure = _marked(title, shared), figure
+        self._shared, self._is_dashed = shared, is_dashed
+        clear_of_wires = len(self._title) * _LETTER + figure.n_in * _LANE / 2 + _PADDING
         self.left = max(figure.left, clear_of_wires) + _PADDING
         self.right = figure.right + _PADDING
         self.height = figure.height + _CAPTION + _PADDING
@@ -198,6 +249,8 @@ class Frame(Figure):
     def draw(self, canvas: Canvas, x: float, y: float, wires: Sequence[Wire]) -> list[Wire]:
         if self._is_dashed:
             style = 'fill="none" stroke="#555" stroke-dasharray="5 3"'
+        elif self._shared:
+            style = f'fill="{_shared_fill(self._shared)}" stroke="#99a"'
         else:
             style = 'fill="#456" fill-opacity="0.05" stroke="#ccd"'
         width, height = self.left + self.right, self.height - _PADDING
@@ -209,8 +262,11 @@ class Frame(Figure):
         return [canvas.extend(wire, wire.x, y + self.height) for wire in ends]
 
 
-def as_svg(figure: Figure) -> str:
-    """Draws a figure, with its inputs and its outputs numbered from the top of the stack."""
+def as_svg(figure: Figure, error: str = "") -> str:
+    """Draws a figure, with its inputs and outputs numbered from the top of the stack.
+
+    The text of an `error` goes below it.
+    """
     canvas, top = Canvas(), 26
     x = max(figure.left, figure.n_in * _LANE / 2 + 60) + _PADDING  # With room for "inputs".
     wires = [Wire(port, top, next(canvas.colours)) for port in _ports(x, figure.n_in)]
@@ -223,6 +279,9 @@ def as_svg(figure: Figure) -> str:
         if items:
             canvas.write(name, items[0].x - 10, y, "end", "#666")
     width, height = x + figure.right + _PADDING, bottom + 26
+    for line in (part for whole in error.splitlines() for part in textwrap.wrap(whole, 80)):
+        canvas.write(line, _PADDING, height + 4, "start", _RED)
+        width, height = max(width, len(line) * _LETTER + 2 * _PADDING), height + _LINE
     return "\n".join([
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{height:g}" '
         f'viewBox="0 0 {width:g} {height:g}" font-family="monospace" font-size="12">',

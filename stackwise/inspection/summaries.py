@@ -2,22 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from stackwise import fastmath, shapes
 from stackwise import layers as tl
-from stackwise.base.binding import read
-from stackwise.base.initialising import initialise, initialising
 from stackwise.base.paths import label, walk
-from stackwise.base.running import watching
-from stackwise.base.stack import as_items, inputs_from_stack
 from stackwise.base.variables import Variable
-from stackwise.fastmath.collectives import shapes_on_a_device
-from stackwise.fastmath.types import Tree
+from stackwise.inert_text import printable
 from stackwise.inspection import kinds
+from stackwise.inspection.tracing import Call, Trace
 from stackwise.rewriting.repeats import runs_of
 
 _Row: TypeAlias = tuple[str, str, str, str]  # The path, the layer, the stack and the weights.
@@ -43,29 +39,29 @@ def summary(model: tl.Layer, input_signature: shapes.Signature = None) -> Summar
     signature = model.init_signature if input_signature is None else input_signature
     if signature is None:
         raise ValueError("The summary needs the inputs' shapes: `model.summary(signature)`.")
-    signature = inputs_from_stack(shapes.signature(signature), model.n_in)
-    trace = _Trace(model, signature)
+    trace = Trace(model, signature)
+    lister = _Lister(trace)
     if kinds.is_serial(model):
-        entries = trace.inner_entries(trace.root, below=())
+        entries = lister.inner_entries(trace.root, below=())
     else:
-        entries = [trace.entry(trace.root, below=())]
-    rows = [
+        entries = [lister.entry(trace.root, below=())]
+    table = _table([
         ("Path", "Layer", "Stack after it", "Weights"),
-        ("", "(inputs)", _described(as_items(signature)), ""),
+        ("", "(inputs)", " ".join(trace.root.inputs), ""),
         *_rows(entries, indent=""),
-    ]
-    n_trainable = sum(n for variable, n in trace.sizes.items() if not variable.is_frozen)
-    return Summary(_table(rows), sum(trace.sizes.values()), n_trainable)
+    ])  # fmt: skip
+    if trace.error:
+        print(printable(table), end="\n\n", flush=True)
+        raise trace.error
+    return Summary(table, sum(lister.sizes.values()), _n_trainable(trace))
 
 
-@dataclasses.dataclass
-class _Call:
-    """One call of a layer: the shapes of its inputs and outputs, and the calls that it made."""
+def _n_trainable(trace: Trace) -> int:
+    return sum(_size(w) for variable, w in trace.weights.items() if not variable.is_frozen)
 
-    layer: tl.Layer
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...] = ()
-    calls: list["_Call"] = dataclasses.field(default_factory=list)
+
+def _size(weights: shapes.Signature) -> int:
+    return sum(math.prod(w.shape) for w in fastmath.tree_leaves(weights))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,50 +76,23 @@ class _Entry:
     entries: tuple["_Entry", ...]
 
 
-class _Trace:
-    """Records the calls of one forward pass, on shapes alone, and turns them into entries.
+class _Lister:
+    """Turns the calls of a trace into entries.
 
     In the methods, `below` describes the stack items that lie below a call's inputs.
 
     Attributes:
-        root: The call of the whole model.
         sizes: The number of weights in each layer's own variable.
     """
 
-    def __init__(self, model: tl.Layer, signature: shapes.Signature) -> None:
-        places = list(walk(model))
+    def __init__(self, trace: Trace) -> None:
+        places = walk(trace.root.layer)
         self._paths = {p.layer.own_weights: ".".join(map(str, p.indices)) for p in places}
         self._counted: set[Variable] = set()  # A shared layer's weights count in its first row.
-        self.sizes: dict[Variable, int] = {}
-        self._quantized: set[Variable] = set()
+        self._weights = trace.weights
+        self.sizes = {variable: _size(weights) for variable, weights in trace.weights.items()}
 
-        def forward(inputs: Tree) -> None:
-            self._running = [_Call(model, ())]
-            with initialising(model, keep_weights=True, store=False, only_shapes=True) as binding:
-                initialise(model, signature, binding)
-                for variable in self._paths:
-                    weights = fastmath.tree_leaves(read(variable))
-                    self.sizes[variable] = sum(math.prod(np.shape(w)) for w in weights)
-                    if any(shapes.signature(w).dtype == np.int8 for w in weights):
-                        self._quantized.add(variable)
-                with watching(self._watch):
-                    model.pure_fn(inputs, model.weights, model.state, np.zeros(2, np.uint32))
-
-        shapes_on_a_device(forward, signature)
-        self.root = self._running[0].calls[0]
-
-    def _watch(self, layer: tl.Layer, inputs: Tree) -> tuple[Tree, Callable[[Tree], None]]:
-        call = _Call(layer, tuple(map(shapes.describe, as_items(inputs))))
-        self._running[-1].calls.append(call)
-        self._running.append(call)
-
-        def note_outputs(outputs: Tree) -> None:
-            call.outputs = tuple(map(shapes.describe, as_items(outputs)))
-            self._running.pop()
-
-        return inputs, note_outputs
-
-    def entry(self, call: _Call, below: tuple[str, ...]) -> _Entry:
+    def entry(self, call: Call, below: tuple[str, ...]) -> _Entry:
         """Returns the entry of a call."""
         layer = call.layer
         variables = {
@@ -136,66 +105,62 @@ class _Trace:
         if variables and not uncounted:
             note = "shared"
         elif variables and all(variable.is_frozen for variable in variables):
-            note = "int8, frozen" if layer.own_weights in self._quantized else "frozen"
+            own = fastmath.tree_leaves(self._weights.get(layer.own_weights, ()))
+            note = "int8, frozen" if any(w.dtype == np.int8 for w in own) else "frozen"
         return _Entry(
             path=self._paths.get(layer.own_weights, ""),
             title=layer.name if layer.traits.is_transparent else label(layer),
-            stack=" ".join(call.outputs + below),
-            n_weights=sum(self.sizes[variable] for variable in uncounted),
+            stack=" ".join(call.outputs + below) if call.has_returned else "(fails)",
+            n_weights=sum(self.sizes[x] for x in uncounted) if call.has_returned else 0,
             note=note,
             entries=entries,
         )
 
-    def inner_entries(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:
+    def inner_entries(self, call: Call, below: tuple[str, ...]) -> list[_Entry]:
         """Returns the entries of the calls that one call makes."""
-        # A layer with a custom gradient appears to call itself.
-        while [inner.layer for inner in call.calls] == [call.layer]:
-            call = call.calls[0]
-        layer = call.layer
-        if kinds.is_residual(layer):
-            branch = call.calls[0]
-            parallel = branch.calls[1]
-            shortcut, main = parallel.calls
-            if kinds.is_invisible(shortcut.layer):
-                return self._visible_entries(main, below)
-            return self.inner_entries(branch, below)
+        layer, calls = call.layer, call.inner_calls
+        if kinds.is_residual(layer) and calls:
+            branches = _calls_of_branches(calls[0])
+            if len(branches) == 2 and kinds.is_invisible(branches[0].layer):  # The shortcut.
+                return self._visible_entries(branches[1], below)
+            return [self._single_entry(inner) for inner in branches]
         if kinds.is_branch(layer):
-            parallel = call.calls[1]
-            return self.inner_entries(parallel, below)
+            return [self._single_entry(inner) for inner in _calls_of_branches(call)]
         if layer._sublayers_to_print == []:
             return []
         if kinds.is_serial(layer):
             entries, stack = [], call.inputs
-            for inner in call.calls:
+            for inner in calls:
                 untouched = stack[len(inner.inputs) :]
                 entries += self._visible_entries(inner, untouched + below)
                 stack = inner.outputs + untouched
             return entries
         if type(layer) is tl.Parallel:
-            return [self._single_entry(inner) for inner in call.calls]
-        last_calls = {id(inner.layer): inner for inner in call.calls}
+            return [self._single_entry(inner) for inner in calls]
+        last_calls = {id(inner.layer): inner for inner in calls}
         return [self._single_entry(inner) for inner in last_calls.values()]
 
-    def _visible_entries(self, call: _Call, below: tuple[str, ...]) -> list[_Entry]:
+    def _visible_entries(self, call: Call, below: tuple[str, ...]) -> list[_Entry]:
         """Returns the call's entry: none if it is invisible, and the inner ones if unnamed."""
-        if kinds.is_invisible(call.layer):
+        if kinds.is_invisible(call.layer) and call.has_returned:
             return []
         if kinds.is_anonymous(call.layer):
             return self.inner_entries(call, below)
         return [self.entry(call, below)]
 
-    def _single_entry(self, call: _Call) -> _Entry:
+    def _single_entry(self, call: Call) -> _Entry:
         """Returns exactly one entry for a call, as each branch of a `Parallel` needs."""
         entry = self.entry(call, below=())
         if not kinds.is_anonymous(call.layer) or len(entry.entries) > 1:
             return entry
         if entry.entries:
             return entry.entries[0]
-        return dataclasses.replace(entry, title="(unchanged)")
+        return dataclasses.replace(entry, title="(unchanged)") if call.has_returned else entry
 
 
-def _described(items: Sequence[shapes.Signature]) -> str:
-    return " ".join(map(shapes.describe, items))
+def _calls_of_branches(branch: Call) -> list[Call]:
+    """Returns the calls that the `Parallel` of a `Branch` has made, if it was reached."""
+    return [call for parallel in branch.calls[1:] for call in parallel.calls]
 
 
 def _rows(entries: Sequence[_Entry], indent: str) -> Iterator[_Row]:

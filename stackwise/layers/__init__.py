@@ -195,6 +195,7 @@ from stackwise.layers.methods import (
     MomentumEncoder,
     PerMember,
     RunningNormalize,
+    SupervisedContrastiveLoss,
     SymmetricContrastiveLoss,
     WeightNoise,
 )
@@ -423,6 +424,7 @@ __all__ = [
     "SumPool",
     "SummaryImage",
     "SummaryScalar",
+    "SupervisedContrastiveLoss",
     "Swap",
     "Swish",
     "SymmetricContrastiveLoss",

@@ -1,18 +1,22 @@
-"""Learning from pairs: MoCo, BYOL, and two towers as in CLIP.
+"""Learning from pairs: MoCo, BYOL, two towers as in CLIP, and items that have the same id.
 
-The losses take two batches of embeddings `[batch, depth]`, where row `i` of one is paired with row
-`i` of the other. They first scale each embedding to length 1.
+The losses first scale each embedding to length 1. Unless ids say what belongs together, they take
+two batches `[batch, depth]`, where row `i` of one is paired with row `i` of the other.
 """
 
 import math
 from collections.abc import Sequence
 
+import numpy
+
 from stackwise import fastmath, shapes
 from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.binding import read, write, write_state
+from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.initialising import init_sublayer
 from stackwise.base.modes import Mode, checked_mode
 from stackwise.base.nesting import check_length
+from stackwise.base.stack import as_items
 from stackwise.base.traits import STOCK
 from stackwise.combinators.wrappers import Wrapper
 from stackwise.config import configurable
@@ -20,10 +24,12 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.collectives import first_own_row, rows_of_all_devices
 from stackwise.fastmath.trees import ordered_like
-from stackwise.fastmath.types import Array, Tree
+from stackwise.fastmath.types import Array, Shape, Tree
 from stackwise.layers.metrics.auxiliary import without_auxiliary_losses
-from stackwise.layers.metrics.weighting import mean
+from stackwise.layers.metrics.weighting import denominator, mean, ratio
 from stackwise.validation import require_size
+
+_NEVER = -1e30  # A logit of probability 0. Unlike -inf, it keeps a row without candidates finite.
 
 
 @configurable("trax.layers")
@@ -137,6 +143,77 @@ class SymmetricContrastiveLoss(Layer):
     def init_weights_and_state(self, input_signature: shapes.Signature) -> None:
         if self._learns:
             self.weights = np.asarray(-math.log(self._temperature), np.float32)
+
+
+@configurable("trax.layers")
+class SupervisedContrastiveLoss(Layer):
+    """Maps `(embeddings, ids)` to the cross-entropy of finding the items that have the same id.
+
+    The embeddings are `[batch, ..., depth]`, with one integer in `ids` for each. Id 0 is padding,
+    so number classes from 1. An item's candidates are the other items of all devices, and its
+    positives are the candidates with its id. With `z` for the embeddings at length 1:
+
+        p[i] = softmax(z[i] . z[j] / temperature, over the candidates j of i)
+        loss[i] = mean(-log(p[i, j]), over the positives j of i)
+
+    The result is the mean over the items that have a positive, or 0 if none has.
+
+    Args:
+        temperature: What the cosines are divided by.
+        takes_groups: Whether a third input has an integer for each item, or for each row, such as
+            the passage that it comes from. Items of the same group are not each other's candidates.
+            All devices must number the groups alike; 0 is a group like any other.
+    """
+
+    traits = STOCK
+
+    def __init__(self, temperature: float = 0.1, *, takes_groups: bool = False) -> None:
+        super().__init__(n_in=3 if takes_groups else 2)
+        self._temperature = _checked_temperature(temperature)
+
+    def forward(self, inputs: Tree) -> Array:
+        z, ids, groups = self._items(inputs)
+        all_z, all_ids, all_groups = map(rows_of_all_devices, (z, ids, groups))
+        are_candidates = (groups[:, None] != all_groups) & (ids[:, None] != 0) & (all_ids != 0)
+        are_positives = (are_candidates & (ids[:, None] == all_ids)).astype(np.float32)
+
+        logits = np.matmul(z, np.transpose(all_z)) / self._temperature
+        logits = np.where(are_candidates, logits, _NEVER)
+        log_probs = logits - fastmath.logsumexp(logits, axis=-1, keepdims=True)
+        n_positives = np.sum(are_positives, axis=-1)
+        losses = ratio(-np.sum(are_positives * log_probs, axis=-1), n_positives)
+
+        # The devices' results are averaged, so each divides by their mean number of such items.
+        n_counted = np.sum((n_positives > 0).astype(np.float32))
+        return ratio(np.sum(losses), denominator(np.mean(rows_of_all_devices(n_counted[None]))))
+
+    def _items(self, inputs: Tree) -> tuple[Array, Array, Array]:
+        """Returns unit embeddings `[n, depth]`, and their ids and groups `[n]`."""
+        if len(items := as_items(inputs)) != self.n_in:
+            raise layer_error(self, "forward", inputs, wrong_input_count(self, len(items)))
+        embeddings, ids, *given_groups = items
+        shape = tuple(embeddings.shape[:-1])
+        if not shape:
+            raise ValueError(f"The embeddings must be [batch, ..., depth]; got {embeddings.shape}.")
+        ids = _per_item("ids", ids, shape, [shape])
+        if given_groups:
+            groups = _per_item("groups", given_groups[0], shape, [shape, shape[:1]])
+        else:  # Each item is a group, and so is only kept from being its own candidate.
+            groups = first_own_row(ids.shape[0]) + np.arange(ids.shape[0])
+        z = np.reshape(embeddings, (-1, embeddings.shape[-1])).astype(np.float32)
+        return _unit(np.where(ids[:, None] != 0, z, 0.0)), ids, groups
+
+
+def _per_item(name: str, values: Array, shape: Shape, allowed: Sequence[Shape]) -> Array:
+    """Returns one integer for each embedding, flat. One for a whole row is repeated."""
+    given = shapes.signature(values)
+    if given.shape not in allowed or not numpy.issubdtype(given.dtype, numpy.integer):
+        raise ValueError(
+            f"The {name} must be integers of the shape {list(shape)}, one for each embedding; got "
+            f"{shapes.describe(values)}. This loss takes no loss weights: give padding the id 0."
+        )
+    values = np.reshape(values, given.shape + (1,) * (len(shape) - len(given.shape)))
+    return np.reshape(np.broadcast_to(values, shape), (-1,))
 
 
 @configurable("trax.layers")

@@ -6,6 +6,7 @@ from stackwise.layers.contrastive import (
     CosineLoss,
     InfoNCELoss,
     MomentumEncoder,
+    SupervisedContrastiveLoss,
     SymmetricContrastiveLoss,
 )
 from stackwise.layers.core.weight_noise import WeightNoise
@@ -24,6 +25,7 @@ __all__ = [
     "MomentumEncoder",
     "PerMember",
     "RunningNormalize",
+    "SupervisedContrastiveLoss",
     "SymmetricContrastiveLoss",
     "WeightNoise",
 ]

@@ -22,7 +22,7 @@ from stackwise.data.readers.sources import Source
 from stackwise.decoding.text import sample_text
 from stackwise.distributed.layout import Layout
 from stackwise.fastmath.types import Tree
-from stackwise.inspection import Summary
+from stackwise.inspection import Summary, diagram
 from stackwise.layers.adapters.quantization import Quantization
 from stackwise.storage import as_path
 from stackwise.supervised import building, from_gin
@@ -255,6 +255,11 @@ class TrainedRun:
         """Returns the table of the model's layers."""
         with self._run.bindings.in_use():
             return self.model.summary()
+
+    def diagram(self) -> str:
+        """Returns the model's data flow, as SVG."""
+        with self._run.bindings.in_use():
+            return diagram(self.model)
 
     def export(self, path: FilePath) -> list[Path]:
         """Writes the model as StableHLO, for texts of any length; see `interop.export`.

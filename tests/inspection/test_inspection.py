@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from stackwise import inspection, models, optimizers, shapes
+from stackwise import cli, errors, inspection, models, optimizers, shapes
 from stackwise import layers as tl
 
 X = np.random.default_rng(0).standard_normal((2, 3), np.float32)
@@ -43,6 +43,48 @@ def test_a_summary_makes_no_weights():
     assert model.weights == ((), ())
 
 
+class Picky(tl.Layer):
+    def init_weights_and_state(self, input_signature):
+        raise ValueError("Only its init minds.")
+
+    def forward(self, x):
+        return x
+
+
+@pytest.mark.parametrize(
+    ("make", "rows"),
+    [
+        (lambda: tl.Residual(tl.Dense(4)), ["Residual (fails)", "Dense_4 float32[2,4] 16"]),
+        (
+            lambda: tl.Branch([], tl.LSTM(2)),
+            ["Branch (fails)", "(unchanged) float32[2,3]", "LSTM_2 (fails)"],
+        ),
+        (lambda: tl.Remat(tl.GRU(2)), ["Remat (fails)", "GRU_2 (fails)"]),
+        (Picky, ["Picky (fails)"]),
+        (tl.Add, []),  # It lacks an input, and so is never called.
+    ],
+)
+def test_a_summary_prints_the_rows_up_to_an_error_and_then_raises_it(make, rows, capsys):
+    model = tl.Serial(tl.Dense(3), make(), tl.Relu())
+    with pytest.raises(errors.LayerError) as from_init:
+        model.init(shapes.signature(X))
+    with pytest.raises(errors.LayerError) as from_summary:
+        model.summary(X)
+    assert str(from_summary.value) == str(from_init.value)
+    assert type(from_summary.value.__cause__) is type(from_init.value.__cause__)
+    printed = [" ".join(line.split()[1:]) for line in capsys.readouterr().out.splitlines()]
+    assert printed[3:] == ["Dense_3 float32[2,3] 12", *rows, ""]
+    drawn = texts(inspection.diagram(model, input_signature=X))
+    assert any(from_init.value.path in text for text in drawn)
+
+
+def test_the_command_prints_the_rows_and_then_the_error(capsys):
+    assert cli.main(["summary", "quickstart", "--gin", "TransformerLM.max_len = 2"]) == 1
+    out, err = capsys.readouterr()
+    assert out.split()[-2:] == ["PositionalEncoding", "(fails)"]
+    assert "beyond max_len=2" in err
+
+
 STOCK = {
     "Transformer": lambda: models.Transformer(9, n_heads=2, **SMALL),
     "ReformerLM": lambda: models.ReformerLM(9, n_layers=2, n_heads=2, **SMALL),
@@ -61,8 +103,10 @@ def test_stock_models_are_counted_and_drawn(name):
     assert model.summary(signature).n_weights == sum(
         np.prod(w.shape) for w in jax.tree.leaves(weights)
     )
-    for svg in (model._repr_svg_(), inspection.diagram(model, expand="*")):
+    shaped = inspection.diagram(model, expand="*", input_signature=signature)
+    for svg in (model._repr_svg_(), inspection.diagram(model, expand="*"), shaped):
         assert any(text.startswith("Embedding_9") for text in texts(svg))
+    assert "float32[2,8,9]" in texts(shaped)
 
 
 def texts(svg):
@@ -73,6 +117,45 @@ def test_names_are_escaped_and_equal_blocks_are_drawn_once():
     odd = tl.Fn('<script>&"\0', lambda x: x)
     svg = tl.Serial(odd, [tl.Residual(tl.Dense(3)) for _ in range(5)])._repr_svg_()
     assert [texts(svg).count(x) for x in ('<script>&" ', "5 times", "Dense_3")] == [1, 1, 1]
+
+
+def test_a_wire_shows_its_shape_where_that_changes():
+    model = tl.Serial(tl.Dense(4), tl.Relu(), tl.Scan(tl.Dense(5), n_carry=0), tl.Sum(0))
+    assert not any("[" in text for text in texts(model._repr_svg_()))
+    model.init(shapes.signature(X))
+    assert " ".join(texts(inspection.diagram(model, expand=tl.Scan))).startswith(
+        "float32[2,3] Dense_4 float32[2,4] Relu "
+        "Scan float32[4] Dense_5 float32[5] float32[2,5] Sum float32[5]"
+    )
+
+
+def test_blocks_with_other_shapes_are_not_drawn_as_one():
+    halve = tl.Fn("Halve", lambda x: x[:, ::2])
+    model = tl.Serial([tl.Serial(halve, name="Stage") for _ in range(2)])
+    assert "2 times" in texts(inspection.diagram(model))
+    shaped = texts(inspection.diagram(model, input_signature=IDS))
+    assert shaped[:5] == ["int32[2,8]", "Stage", "int32[2,4]", "Stage", "int32[2,2]"]
+
+
+@pytest.mark.parametrize("signature", [None, (IDS, IDS)])
+def test_layers_with_the_same_weights_bear_the_same_number(signature):
+    def marks(*layers):
+        svg = inspection.diagram(tl.Serial(layers), input_signature=signature)
+        return [text for text in texts(svg) if "shared" in text or "times" in text]
+
+    def tower():
+        return tl.Serial(tl.Embedding(9, 3), [tl.Residual(tl.Dense(3), relu) for _ in range(2)])
+
+    relu = tl.Relu()  # It has no weights, so it gets no number.
+    one, table, block = tower(), tl.Embedding(9, 3), tl.Residual(tl.Dense(9))
+    assert marks(tl.Parallel(one, one)) == ["Serial (shared #1)", "2 times"] * 2
+    assert marks(tl.Parallel(one, tower())) == ["2 times"] * 2
+    assert marks(table, tl.TiedLogits(table), block, block, tl.Residual(tl.Dense(9))) == [
+        "Embedding_9_3 (shared #1)",
+        "TiedLogits (shared #1)",
+        "2 times",
+        "Residual (shared #2)",
+    ]
 
 
 def test_wires_lead_where_select_sends_the_items():

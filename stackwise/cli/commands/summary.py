@@ -1,6 +1,8 @@
 """`stackwise summary`: prints a table of the layers of a config's model, or of a trained one."""
 
 import argparse
+import functools
+from collections.abc import Callable
 
 from stackwise.cli import options
 from stackwise.cli.output import show
@@ -24,6 +26,7 @@ def main(arguments: argparse.Namespace) -> None:
     from stackwise.supervised.from_gin import untrained_model
     from stackwise.trained.pretrained_run import is_pretrained
 
+    draw: Callable[[], str]
     name = arguments.run_dir
     is_a_config = name in shipped_configs() or name.endswith(".gin") or as_path(name).is_file()
     if is_a_config or not (as_path(name).is_dir() or is_pretrained(name)):
@@ -32,13 +35,14 @@ def main(arguments: argparse.Namespace) -> None:
         options.load_configs([name], arguments)
         model, batch = untrained_model()
         show(model.summary(batch))
+        draw = functools.partial(inspection.diagram, model, input_signature=batch)
     elif arguments.gin:
         raise ValueError("--gin changes a config, and not a trained model. Leave it out.")
     else:
         run = options.load_run(arguments)
-        model = run.model
         show(run.summary())
+        draw = run.diagram
     if arguments.diagram:
         with replacing(options.output_path(arguments.diagram, arguments.data)) as partial:
-            partial.write_text(inspection.diagram(model), encoding="utf-8")
+            partial.write_text(draw(), encoding="utf-8")
         show(f"Wrote {arguments.diagram}.")
