@@ -123,33 +123,37 @@ def Bidirectional(
             along its last axis. The recurrent layers say so themselves; for a `Serial` of them, or
             a layer of your own, pass True.
     """
-    takes_mask = _takes_mask(forward_layer, takes_mask)
-    flip = first_flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis), traits=STOCK)
-    if takes_mask:
-        flip_both, n_in = functools.partial(_flip_with_mask, axis=axis), forward_layer.n_in
-        first_flip = PureLayer(flip_both, n_in, n_in, flip.name, traits=STOCK)
+    if takes_mask is None:
+        takes_mask = _declares_a_mask(forward_layer)
+    flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis), traits=STOCK)
+    first_flip = _FlipWithMask(as_one_layer(forward_layer), axis) if takes_mask else flip
     backward = Serial(first_flip, copy.deepcopy(forward_layer), flip)
     both = Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
     return declare(both, sees_whole_sequences=True, takes_mask=takes_mask)
 
 
-def _takes_mask(layers: Layers, given: bool | None) -> bool:
-    """Settles whether `Bidirectional` reverses a mask. It refuses to guess."""
-    layer = as_one_layer(layers)
-    if given and layer.n_in < 2:
+def _declares_a_mask(layers: Layers) -> bool:
+    """Tells whether a layer takes a mask. If only one inside it says so, this refuses to guess."""
+    if isinstance(layers, Layer) and (layers.traits.takes_mask or layers.n_in == 1):
+        return layers.traits.takes_mask
+    for layer, _, _ in (place for part in flatten_layers(layers) for place in walk(part)):
+        if layer.traits.takes_mask:
+            raise ArgumentError(
+                f"Bidirectional's layer holds {label(layer)}, which takes a mask. Say whether its "
+                "own last input is that mask: pass takes_mask=True or False."
+            )
+    return False
+
+
+def _FlipWithMask(layer: Layer, axis: int) -> PureLayer:
+    """Reverses the first and the last of the inputs of `layer`."""
+    if layer.n_in < 2:
         raise ArgumentError(
             f"{label(layer)} takes no mask. Give the option to that layer, as in "
             "`Bidirectional(LSTM(n, takes_mask=True))`."
         )
-    if given is not None:
-        return given
-    masked = [place.layer for place in walk(layer) if place.layer.traits.takes_mask]
-    if masked and layer.n_in > 1 and not layer.traits.takes_mask:
-        raise ArgumentError(
-            f"{label(layer)} holds {label(masked[0])}, which takes a mask. Tell `Bidirectional` "
-            f"whether the last input of {label(layer)} is one: pass takes_mask=True or False."
-        )
-    return layer.traits.takes_mask
+    flip = functools.partial(_flip_with_mask, axis=axis)
+    return PureLayer(flip, layer.n_in, layer.n_in, "_FlipAlongTimeAxis", traits=STOCK)
 
 
 def _flip(x: Array, axis: int) -> Array:

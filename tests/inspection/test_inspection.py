@@ -103,10 +103,17 @@ def test_stock_models_are_counted_and_drawn(name):
     assert model.summary(signature).n_weights == sum(
         np.prod(w.shape) for w in jax.tree.leaves(weights)
     )
-    shaped = inspection.diagram(model, expand="*", input_signature=signature)
-    for svg in (model._repr_svg_(), inspection.diagram(model, expand="*"), shaped):
+    for svg in (model._repr_svg_(), inspection.diagram(model, expand="*")):
         assert any(text.startswith("Embedding_9") for text in texts(svg))
-    assert "float32[2,8,9]" in texts(shaped)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STOCK)
+def test_stock_models_are_drawn_with_shapes(name):
+    model = STOCK[name]()
+    signature = IDS if model.n_in == 1 else (IDS, IDS)
+    svg = inspection.diagram(model, expand="*", input_signature=signature)
+    assert "float32[2,8,9]" in texts(svg)
 
 
 def texts(svg):

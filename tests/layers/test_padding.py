@@ -62,6 +62,7 @@ def test_each_row_gets_what_it_gets_alone(name, mask):
         assert_allclose(carry[-1], CARRY[-1] if inputs[1:] else 0)
 
 
+@pytest.mark.slow
 def test_the_gradients_are_those_without_the_padding():
     plain, masked = (
         with_random_weights(both_ways_with_carries(), X),

@@ -5,7 +5,7 @@ In predict mode, each call goes on from the carry that the last one ended with.
 With `takes_mask`, a last input is a mask that is 0 at padding: `[batch, length]`, such as the token
 ids themselves, or what `PaddingMask` gives. Padding may lie anywhere. It leaves the carry as it is
 and gives outputs of 0, so each row gets what it would get alone. The mask is used up, and the
-weights are the same as without it.
+weights are the same as without it. A masked `LSTM` goes step by step, without its native kernel.
 """
 
 import math
