@@ -196,6 +196,7 @@ from stackwise.layers.methods import (
     MomentumEncoder,
     PerMember,
     RunningNormalize,
+    SupervisedContrastiveLoss,
     SymmetricContrastiveLoss,
     WeightNoise,
 )
@@ -424,6 +425,7 @@ __all__ = [
     "SumPool",
     "SummaryImage",
     "SummaryScalar",
+    "SupervisedContrastiveLoss",
     "Swap",
     "Swish",
     "SymmetricContrastiveLoss",

@@ -274,7 +274,10 @@ def test_rotating_multiplies_pairs_of_features_as_complex_numbers(backend):
     [
         (lambda: tl.LSHSelfAttention(n_buckets=3), "even number"),
         (lambda: tl.SelfAttention(chunk_len=2, n_chunks_before=-1), "negative"),
-        (lambda: tl.SelfAttention(predict_mem_len=4, predict_drop_len=5), "predict_drop_len"),
+        (
+            lambda: tl.SelfAttention(mode="predict", predict_mem_len=4, predict_drop_len=5),
+            "drop_len",
+        ),
         (lambda: ready(tl.SelfAttention(masked=True), (X, MASK[:, None, None])), "ids != 0"),
         (lambda: ready(tl.SelfAttention(), MASK), "Embedding"),
         (lambda: ready(tl.AxialPositionalEncoding((4, 3), (2, 2)))(X), "add up"),
