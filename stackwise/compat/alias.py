@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stackwise.compat import lookup, spellings
+from stackwise.extras import LAZY_PARTS
 
 
 def install() -> None:
@@ -50,6 +51,8 @@ def _load_everything() -> None:
     registry.register_built_ins()
     registry.register_lazy_parts()
     registry.adapt_plain_gin()
+    for package, part in LAZY_PARTS.items():  # For `from trax.layers import *`.
+        sys.modules[package].__all__.extend(sys.modules[part].__all__)
     members = vars(lookup.module_at("fastmath.numpy"))
     for name, keywords in spellings.NUMPY_KEYWORDS.items():
         members[name] = functools.partial(_call_by_position, members["__getattr__"], name, keywords)

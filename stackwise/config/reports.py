@@ -22,7 +22,8 @@ _EXPLANATION = "_gin_explanation"
 def warn_about_unused_bindings() -> None:
     """Warns of each binding that no call has used. Call it once everything has been built."""
     for key, value in list(registry.bindings()):
-        if not registry.was_used(key):
+        is_usual_mode = key.parameter == "mode" and value == "train"  # Trax's files bind it.
+        if not (registry.was_used(key) or is_usual_mode):
             line = line_of(key, value)
             warnings.warn(
                 f"{line + ': ' if line else ''}{key} had no effect: nothing uses it, or its "

@@ -106,7 +106,7 @@ class StepwiseModel:
         if not eval_mode and "predict" not in modes and modes & {"train", "eval"}:
             warnings.warn(
                 "The model is not in predict mode, so it forgets each token at once. Decode with "
-                "`model.with_mode('predict')`.",
+                "`model.with_mode('predict')`, or pass `eval_mode=True` if it has no such mode.",
                 stacklevel=3,
             )
         self._source = inputs if model.n_in > 1 else None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from stackwise.base.paths import walk
 from stackwise.base.stack import as_stack
 from stackwise.errors import LayerError
 from stackwise.extras import import_extra
+from stackwise.fastmath.transforms import is_traced
 from stackwise.fastmath.types import Array, Key, Tree
 from stackwise.optimizers.arrays import WeightArrays
 
@@ -33,12 +34,13 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
     When Keras builds it, it copies the layer's weights, in flat order, into trainable variables
     (frozen ones into untrainable ones), and its state and a random key into untrainable variables.
     Training changes only those copies. With `training=False`, as in Keras's `predict` and
-    `evaluate`, a layer in train mode runs in eval mode.
+    `evaluate`, a layer in train mode runs in eval mode. So it does with no `training` in compiled
+    code, as in `export`; but a plain call keeps the layer's own mode, as it does in Trax.
 
     Args:
         trax_layer: The layer. What has no weights yet is initialised from the inputs' shapes.
-        batch_size: Stands in for a first axis of unknown length. In a graph of TensorFlow's, inputs
-            of unknown shape make the layer run eagerly, which is slower and cannot be exported.
+        batch_size: Stands in for a first axis of unknown length. A layer that calls TensorFlow
+            itself needs it, since inputs of unknown shape run through JAX.
         initializer_rng: The key for the initial weights; by default that of seed 0.
         rng: The key of the first call; by default that of seed 0.
         rng_updater: Maps each call's key to the next one's; by default by a split.
@@ -66,7 +68,6 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
         self._initializer_rng, self._first_rng = _key_or_0(initializer_rng), _key_or_0(rng)
         self._rng_updater = rng_updater or _next_key
         self._input_dtypes: list[str] = []
-        self.supports_jit = keras.backend.backend() == "jax" or batch_size is not None
 
     def __call__(self, inputs: Tree, *args: Any, **kwargs: Any) -> Tree:
         if not self.built:  # Keras tells `build` only the shapes.
@@ -92,23 +93,30 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
     def call(self, inputs: Tree, training: bool | None = None) -> Tree:
         """Runs the layer, and stores its new state and the next key."""
         layer = self._layer
-        if training is False and _is_in_train_mode(layer):
+        if training is None:  # Keras's `export` passes none, and must not keep the dropout.
+            training = not _is_being_compiled(inputs)
+        if not training and _is_in_train_mode(layer):
             layer = layer.with_mode("eval")
         inputs = fastmath.nested_map(self._with_batch_size, inputs)
         variables = [*self._weights, *self._state, self._rng]
         arrays = [*fastmath.tree_leaves(inputs), *(x.value for x in variables)]
         run = functools.partial(_run, layer, inputs, self._rng_updater)
-        outputs = self.compute_output_spec(inputs)
         if any(None in x.shape for x in fastmath.tree_leaves(inputs)):
-            results = _eagerly(
-                run, arrays, [*fastmath.tree_leaves(outputs), *self._state, self._rng]
-            )
+            results = _with_unknown_sizes(functools.partial(run, "jax"), arrays)
         else:
-            results = run(*arrays)
+            results = run(_BACKENDS[keras.backend.backend()], *arrays)
+        outputs = self.compute_output_spec(inputs)
         outputs, new_values = fastmath.tree_unflatten(results, outputs)
         for variable, value in zip([*self._state, self._rng], new_values, strict=True):
             variable.assign(value)
         return outputs
+
+    def get_config(self) -> NoReturn:
+        """Is not supported, since a tree of layers may hold any function."""
+        raise NotImplementedError(
+            "A model with AsKeras cannot be saved as `.keras`. Use `save_weights`, or "
+            "`ModelCheckpoint(save_weights_only=True)`, and build the model again to load them."
+        )
 
     def compute_output_spec(self, inputs: Tree, training: bool | None = None) -> Tree:
         """Returns symbolic outputs. An axis that changes with the unknown ones is unknown too."""
@@ -171,9 +179,11 @@ def _dtype_of(x: Tree) -> str:
     return str(keras.backend.standardize_dtype(x.dtype))
 
 
-def _run(layer: Layer, like: Tree, next_key: Callable[[Key], Key], *arrays: Array) -> list[Array]:
+def _run(
+    layer: Layer, like: Tree, next_key: Callable[[Key], Key], backend: str, *arrays: Array
+) -> list[Array]:
     """Maps the flat inputs, weights, state and key to the flat outputs, new state and next key."""
-    with fastmath.use_backend(_BACKENDS[keras.backend.backend()]):
+    with fastmath.use_backend(backend):
         leaves = [fastmath.numpy.asarray(x) for x in arrays]
         nesting = (like, layer.weights, layer.state)
         (inputs, weights, state), (rng,) = fastmath.tree_unflatten(leaves, nesting, [None])
@@ -185,18 +195,20 @@ def _run(layer: Layer, like: Tree, next_key: Callable[[Key], Key], *arrays: Arra
         return fastmath.tree_leaves((results, next_key(rng)))
 
 
-def _eagerly(run: Callable[..., list[Array]], arrays: list[Array], like: list[Tree]) -> Tree:
-    """Calls `run` from a graph of TensorFlow's, since layers need to know their inputs' shapes."""
-    tf = import_extra("tensorflow", "tensorflow")
-    tensors = [tf.convert_to_tensor(x) for x in arrays]
-    dtypes = [x.dtype for x in tensors]
+def _with_unknown_sizes(run: Callable[..., list[Array]], arrays: list[Array]) -> Tree:
+    """Calls `run` in a graph of TensorFlow's through JAX, whose shapes can have named unknowns."""
+    from jax.experimental import jax2tf
 
-    # `py_function` has no gradient if integers go in. Float64 holds them exactly.
-    def run_on_floats(*floats: Array) -> list[Array]:
-        return [tf.cast(y, tf.float64) for y in run(*map(tf.cast, floats, dtypes))]
+    def sizes_of(index: int, x: Array) -> str:
+        names = ["batch", *(f"size_{index}_{axis}" for axis in range(1, len(x.shape)))]
+        return ", ".join(
+            name if size is None else "_" for name, size in zip(names, x.shape, strict=False)
+        )
 
-    floats = [tf.cast(x, tf.float64) for x in tensors]
-    results = tf.py_function(run_on_floats, floats, [tf.float64] * len(like))
-    return [
-        tf.ensure_shape(tf.cast(y, x.dtype), x.shape) for y, x in zip(results, like, strict=True)
-    ]
+    sizes = [sizes_of(i, x) for i, x in enumerate(arrays)]
+    return jax2tf.convert(run, polymorphic_shapes=sizes)(*arrays)
+
+
+def _is_being_compiled(inputs: Tree) -> bool:
+    with fastmath.use_backend(_BACKENDS[keras.backend.backend()]):
+        return is_traced(inputs)

@@ -143,6 +143,8 @@ def test_so_it_is_with_plain_gin_under_the_alias_and_bad_sizes_wait_for_init():
 import stackwise.compat; stackwise.compat.install()
 import gin, numpy as np, trax
 from trax import layers as tl
+from trax.layers import *
+assert SparseFF is tl.SparseFF
 gin.parse_config({UNSUPPORTED!r})
 def problem(call, kind):
     try: call()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import stackwise
@@ -42,7 +44,7 @@ def a_fresh_model_trains_its_weights_and_statistics():
     model.fit(x, y, batch_size=32, epochs=15, verbose=0)  # The last batch is short.
     assert model.evaluate(x, y, verbose=0)[1] > 0.9
     assert_allclose(model.predict(x, verbose=0), model.predict(x, verbose=0))
-    assert not np.allclose(as_numpy(model(x, training=True)), as_numpy(model(x, training=True)))
+    assert not np.allclose(as_numpy(model(x)), as_numpy(model(x)))
 
     path, before = Path(sys.argv[1]) / "model.weights.h5", model.predict(x, verbose=0)
     model.save_weights(path)
@@ -63,7 +65,20 @@ def a_transformer_takes_two_inputs_of_ids():
     assert losses[-1] < 0.9 * losses[0]
 
 
+def an_export_takes_any_batch_and_has_no_dropout():
+    inputs, x = keras.Input((3,)), np.ones((5, 3), np.float32)
+    model = keras.Model(inputs, stackwise.AsKeras(tl.Serial(tl.Dense(2), tl.Dropout(0.5)))(inputs))
+    folder = Path(sys.argv[1])
+    model.export(folder / "served", verbose=False)
+    assert b"PyFunc" not in (folder / "served" / "saved_model.pb").read_bytes()
+    served = tf.saved_model.load(folder / "served")
+    assert_allclose(served.serve(x), model.predict(x, verbose=0), atol=1e-6)
+    with pytest.raises(NotImplementedError, match="save_weights"):
+        model.save(folder / "model.keras")
+
+
 keras.utils.set_random_seed(0)
+an_export_takes_any_batch_and_has_no_dropout()
 one_step_of_sgd_changes_the_variables_and_not_the_layer()
 a_fresh_model_trains_its_weights_and_statistics()
 a_transformer_takes_two_inputs_of_ids()
