@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from stackwise import fastmath, shapes
+from stackwise import layers as tl
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -80,3 +83,57 @@ def test_ensemble(on_images):
 def test_momentum_contrast(on_images):
     accuracies = on_images("momentum_contrast")["accuracies"]
     assert min(accuracies["moco"], accuracies["byol"]) > accuracies["random"]
+
+
+@pytest.mark.slow
+def test_nerf(run, monkeypatch):
+    image = pytest.importorskip("PIL.Image")
+    monkeypatch.setattr("sys.argv", ["example", "80", "16"])
+    script = run("nerf")
+    truth, psnr = script["truth"], script["loop"].metrics["eval/fine"]
+    assert psnr == pytest.approx(-10 * np.log10(np.mean((script["rendered"] - truth) ** 2)), 1e-4)
+    assert psnr > 2 - 10 * np.log10(np.mean((script["training"][1].mean(0) - truth) ** 2))
+    with image.open("nerf.png") as picture:
+        np.testing.assert_allclose(
+            np.array(picture)[:16, :16].reshape(-1, 3), 255 * truth[0], atol=1
+        )
+
+    random = np.random.default_rng(0)
+    depths, quantiles = np.sort(random.random((2, 1, 6)))
+    densities, colours = random.random((1, 6, 1)) / 5, random.random((1, 6, 3))
+    expected = np.ones(3)  # Paints the samples over the background, from back to front.
+    for i, length in reversed(list(enumerate(np.diff(depths[0], append=1)))):
+        expected += (1 - np.exp(-30 * densities[0, i] * length)) * (colours[0, i] - expected)
+    with fastmath.use_backend("numpy"):
+        colour, shares = script["composited"](densities, colours, depths)
+        merged = script["resampled"](quantiles, shares, depths)
+    np.testing.assert_allclose(colour[0], expected, 1e-5)
+    odds = np.cumsum([0, *(shares[0] + [*shares[0, 1:], 0] + 1e-3)])
+    added = np.interp(quantiles[0], odds / odds[-1], np.linspace(0, 1, 7))
+    np.testing.assert_allclose(merged[0], np.sort([*depths[0], *added]), 1e-5)
+
+
+@pytest.mark.slow
+def test_adversarial_training(run, monkeypatch):
+    """A faint pattern always tells the class, and a bright bar does so for four images in five."""
+    random, labels = np.random.default_rng(0), np.arange(600) % 2
+    shown = labels ^ (random.random(600) < 0.2)
+    bars = np.arange(12)[:, None] == 3 + 5 * shown[:, None, None]
+    images = (60 + 20 * random.integers(0, 2, (2, 12, 12))[labels] + 150 * bars).astype(np.uint8)
+    train = {"x_train": images[100:], "y_train": labels[100:]}
+    np.savez("images.npz", **train, x_test=images[:100], y_test=labels[:100])
+    monkeypatch.setattr("sys.argv", ["example", "images.npz", "90"])
+    script = run("adversarial_training")
+    plain, adversarial = script["accuracies"].values()
+    assert plain[0] > 0.95
+    assert plain[50] < 0.3 < 0.7 < adversarial[50]
+    for by_steps in (plain, adversarial):
+        assert by_steps[0] >= by_steps[5] >= by_steps[20] >= by_steps[50]
+
+    # Against a linear classifier, the worst image is a known corner of the ball.
+    linear, x, y = tl.Dense(2), random.random((8, 5), np.float32), labels[:8]
+    attack = tl.Accelerate(script["Attack"](linear, 10, 0.03))
+    attack.init(shapes.signature((x, y)))
+    w = np.asarray(linear.weights[0]).T
+    worst = np.clip(x + 0.1 * np.sign(w[1 - y] - w[y]), 0, 1)
+    np.testing.assert_allclose(attack((x, y))[0], worst, atol=1e-6)
