@@ -1,5 +1,6 @@
 """Learns a scene from 100 pictures as a neural radiance field (NeRF), and renders new views.
 
+A coarse network finds the surfaces along each ray, and a fine one gets more samples there.
 Writes nerf.png, with each held-out view beside its rendering; that needs Pillow.
 
 Usage: python nerf.py [STEPS PIXELS_PER_SIDE]
@@ -113,7 +114,7 @@ def resampled(quantiles, shares, depths):
 
 def Render(widths):
     """Maps `(rays, depths)` to `(colours, shares)`. Only the colour depends on the direction."""
-    density = [tl.Dense(1), tl.Softplus()]
+    density = [tl.Dense(1), tl.Fn("StartNearlyEmpty", lambda x: x - 3), tl.Softplus()]
     colour = [tl.Concatenate(), models.MLP((32, 3), flatten=False), tl.Sigmoid()]
     trunk = models.MLP(widths, out_activation=True, flatten=False)
     field = [tl.Fn("Encode", encoded, n_out=2), trunk, tl.Branch(density, colour)]

@@ -3,6 +3,7 @@
 import runpy
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -116,6 +117,7 @@ def test_nerf(run, monkeypatch):
 @pytest.mark.slow
 def test_adversarial_training(run, monkeypatch):
     """A faint pattern always tells the class, and a bright bar does so for four images in five."""
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the cost.
     random, labels = np.random.default_rng(0), np.arange(600) % 2
     shown = labels ^ (random.random(600) < 0.2)
     bars = np.arange(12)[:, None] == 3 + 5 * shown[:, None, None]
