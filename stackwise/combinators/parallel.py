@@ -129,7 +129,8 @@ def Bidirectional(
     first_flip = _FlipWithMask(as_one_layer(forward_layer), axis) if takes_mask else flip
     backward = Serial(first_flip, copy.deepcopy(forward_layer), flip)
     both = Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
-    return declare(both, sees_whole_sequences=True, takes_mask=takes_mask)
+    title = "MaskedBidirectional" if takes_mask else None  # The other keeps its released path.
+    return declare(both, sees_whole_sequences=True, takes_mask=takes_mask, title=title)
 
 
 def _declares_a_mask(layers: Layers) -> bool:

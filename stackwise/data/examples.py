@@ -74,7 +74,7 @@ class Examples:
         left_out = [(name or "''", "left out", why) for name, why in self._left_out.items()]
         lines = [("column", "kind", ""), *_shortened(lines), *_shortened(left_out)]
         if (target := self.batcher.target).columns:
-            lines.append(_line(target, f"target: {target.kind}"))
+            lines.append(_line(target, f"target: {target.kind}".removesuffix(": ")))
         names = [shortened(" ".join(name.split())) for name, _, _ in lines]
         widths = max(map(len, names)), max(len(kind) for _, kind, _ in lines)
         table = [

@@ -182,7 +182,14 @@ class Optimizer:
             opt_params = _after(norms["weights_l2"], opt_params)
 
         def update(g: Array, w: Array, s: Tree, step: Array, params: Params) -> tuple[Array, Tree]:
-            return self.update(step, in_full_precision(g), in_full_precision(w), s, params)
+            result = self.update(step, in_full_precision(g), in_full_precision(w), s, params)
+            is_pair = isinstance(result, (tuple, list)) and len(result) == 2
+            if not is_pair or not hasattr(result[0], "shape"):
+                raise TypeError(
+                    f"{type(self).__name__}.update must return `(new weights, new slots)`, in that "
+                    "order. Without slots, return None for them."
+                )
+            return result
 
         updates: list[Function] = [update] * len(weights)
         if are_stacked is not None:  # Under `jit`, weights of one shape share one trace.

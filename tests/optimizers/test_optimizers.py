@@ -142,3 +142,13 @@ def test_a_second_trainer_finds_the_slots_in_the_order_of_the_weights():
     trainer.one_step(np.zeros(3, np.float32), KEY)
     optimizers.Trainer(model, trainer.optimizer).one_step(np.zeros(3, np.float32), KEY)
     assert [(name, w.shape) for name, w in model.weights.items()] == [("z", (3,)), ("a", ())]
+
+
+@pytest.mark.parametrize("result", [lambda w: w, lambda w: ({"m": w}, w)])
+def test_an_update_that_returns_something_else_is_told_what_to_return(result):
+    class Mine(optimizers.SGD):
+        def update(self, step, grads, weights, slots, opt_params):
+            return result(weights)
+
+    with pytest.raises(TypeError, match=r"Mine.update must return `\(new weights, new slots\)`"):
+        descend(Mine(), WEIGHTS, GRADS)

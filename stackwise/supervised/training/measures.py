@@ -40,6 +40,12 @@ def layer_of(function: Callable[..., Array]) -> Layer:
     """Returns a layer with the function's name, which takes one item per positional parameter."""
     inner = _without_options(function)
     name = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+    for each in inspect.signature(function).parameters.values():
+        if each.kind is each.POSITIONAL_OR_KEYWORD and each.default is not each.empty:
+            raise ValueError(
+                f"The function {name} has `{each}`, which could be an option or an item of the "
+                f"batch. Make it keyword-only, as in `*, {each}`, or remove its default."
+            )
     return PureLayer(functools.partial(_measure, function), Fn(name, function).n_in, name=name)
 
 
