@@ -50,8 +50,11 @@ class Traits:
         predicts_next_token: It is a language model whose logits at a position are for the next one.
         is_residual: It adds a block's output to a shortcut, as `Residual` does.
         is_branch: It gives several layers a copy of its inputs, as `Branch` does.
+        takes_mask: Its last input is a padding mask, which `Bidirectional` must reverse too.
         sees_whole_sequences: It gets whole sequences even while a decoder predicts, as an encoder
             does, so a predict view has it in eval mode.
+        prepends_source: It puts the source in front of the target, so that the decoder's caches
+            need room for both.
         state: 'cache' for what a layer remembers between calls in predict mode; 'fixed' for state
             whose shapes never change, and which all modes share. By default, the state of a layer
             that has a `mode` counts as a cache.
@@ -65,6 +68,8 @@ class Traits:
         starts_frozen: Its weights are frozen until `unfreeze` is called.
         n_ensemble_axes: How many of the first axes of its weights count members of ensembles.
         is_transparent: Its weights, state and paths are those of its one sublayer.
+        wraps_for_predicting: It has one sublayer, which stands in its place if the model is built
+            in another mode. The checkpoints of such a model can then be loaded.
         is_in_paths: False for a layer that only joins a model to its loss or its metrics.
         title: What paths, summaries and diagrams call it, where its `name` has to stay Trax's.
         origin: For a pretrained model, JSON with its `folder`, `config` and `head`; its settings
@@ -84,7 +89,9 @@ class Traits:
     predicts_next_token: bool = False
     is_residual: bool = False
     is_branch: bool = False
+    takes_mask: bool = False
     sees_whole_sequences: bool = False
+    prepends_source: bool = False
 
     state: Literal["cache", "fixed"] | None = None
     has_sized_cache: bool = False
@@ -95,6 +102,7 @@ class Traits:
     n_ensemble_axes: int = 0
 
     is_transparent: bool = False
+    wraps_for_predicting: bool = False
     is_in_paths: bool = True
     title: str | None = None
     origin: str | None = None

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 from stackwise import shapes
-from stackwise.base import Fn, Layer
+from stackwise.base import Fn, Layer, PureLayer
 from stackwise.base.errors import layer_error, wrong_input_count
 from stackwise.base.initialising import init_sublayer
+from stackwise.base.paths import label, walk
 from stackwise.base.stack import as_items, as_stack
 from stackwise.base.traits import STOCK, declare
 from stackwise.combinators.merging import Add, Concatenate
@@ -22,6 +23,7 @@ from stackwise.combinators.serial import (
     flatten_layers,
 )
 from stackwise.config import configurable
+from stackwise.errors import ArgumentError
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Tree
 
@@ -41,10 +43,10 @@ class Parallel(Layer):
     ) -> None:
         parts = [as_one_layer(layer) for layer in layers or sublayers]
         if len(parts) < 2:
-            raise ValueError(f"Parallel needs at least two sublayers; got {len(parts)}.")
+            raise ArgumentError(f"Parallel needs at least two sublayers; got {len(parts)}.")
         for part in parts:
             if part.n_in == 0:
-                raise ValueError(
+                raise ArgumentError(
                     f"Each sublayer of Parallel needs an input, but {part.name} takes none."
                 )
         super().__init__(sum(p.n_in for p in parts), sum(p.n_out for p in parts), name)
@@ -101,16 +103,64 @@ def Residual(*layers: Layers, shortcut: Layers = None, sublayers: Sequence[Layer
 
 
 @configurable("trax.layers")
-def Bidirectional(forward_layer: Layer, axis: int = 1, merge_layer: Layer | None = None) -> Serial:
+def Bidirectional(
+    forward_layer: Layer,
+    axis: int = 1,
+    merge_layer: Layer | None = None,
+    *,
+    takes_mask: bool | None = None,
+) -> Serial:
     """Runs a layer along `axis`, and a copy with weights of its own along the reversed axis.
 
     The second result is reversed back, and `merge_layer` (by default `Concatenate`) joins the two.
+    If the layer has further outputs, such as its last carry, `merge_layer` gets all those of the
+    forward direction, and then all those of the backward one.
+
+    `Bidirectional(LSTM(n, takes_mask=True))` takes `(x, mask)`, and skips the padding both ways.
+
+    Args:
+        takes_mask: Whether the layer's last input is a padding mask, which is then reversed too,
+            along its last axis. The recurrent layers say so themselves; for a `Serial` of them, or
+            a layer of your own, pass True.
     """
+    if takes_mask is None:
+        takes_mask = _declares_a_mask(forward_layer)
     flip = Fn("_FlipAlongTimeAxis", functools.partial(_flip, axis=axis), traits=STOCK)
-    backward = Serial(flip, copy.deepcopy(forward_layer), flip)
+    first_flip = _FlipWithMask(as_one_layer(forward_layer), axis) if takes_mask else flip
+    backward = Serial(first_flip, copy.deepcopy(forward_layer), flip)
     both = Serial(Branch(forward_layer, backward), merge_layer or Concatenate())
-    return declare(both, sees_whole_sequences=True)
+    title = "MaskedBidirectional" if takes_mask else None  # The other keeps its released path.
+    return declare(both, sees_whole_sequences=True, takes_mask=takes_mask, title=title)
+
+
+def _declares_a_mask(layers: Layers) -> bool:
+    """Tells whether a layer takes a mask. If only one inside it says so, this refuses to guess."""
+    if isinstance(layers, Layer) and (layers.traits.takes_mask or layers.n_in == 1):
+        return layers.traits.takes_mask
+    for layer, _, _ in (place for part in flatten_layers(layers) for place in walk(part)):
+        if layer.traits.takes_mask:
+            raise ArgumentError(
+                f"Bidirectional's layer holds {label(layer)}, which takes a mask. Say whether its "
+                "own last input is that mask: pass takes_mask=True or False."
+            )
+    return False
+
+
+def _FlipWithMask(layer: Layer, axis: int) -> PureLayer:
+    """Reverses the first and the last of the inputs of `layer`."""
+    if layer.n_in < 2:
+        raise ArgumentError(
+            f"{label(layer)} takes no mask. Give the option to that layer, as in "
+            "`Bidirectional(LSTM(n, takes_mask=True))`."
+        )
+    flip = functools.partial(_flip_with_mask, axis=axis)
+    return PureLayer(flip, layer.n_in, layer.n_in, "_FlipAlongTimeAxis", traits=STOCK)
 
 
 def _flip(x: Array, axis: int) -> Array:
     return np.flip(x, axis)
+
+
+def _flip_with_mask(inputs: Tree, axis: int) -> Tree:
+    x, *others, mask = inputs
+    return np.flip(x, axis), *others, np.flip(mask, -1)

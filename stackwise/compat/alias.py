@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stackwise.compat import lookup, spellings
+from stackwise.extras import LAZY_PARTS
 
 
 def install() -> None:
@@ -15,8 +16,8 @@ def install() -> None:
     `Loop` then writes `model.pkl.gz`, as Trax's does, and some bad arguments of layers are refused
     only by `init`. Call it before anything imports Trax; calling it again does nothing.
     """
+    from stackwise import validation
     from stackwise.checkpoints import formats, trax_format
-    from stackwise.layers import validation
 
     alias_imports()
     formats.default_suffix = trax_format.SUFFIX
@@ -50,6 +51,8 @@ def _load_everything() -> None:
     registry.register_built_ins()
     registry.register_lazy_parts()
     registry.adapt_plain_gin()
+    for package, part in LAZY_PARTS.items():  # For `from trax.layers import *`.
+        sys.modules[package].__all__.extend(sys.modules[part].__all__)
     members = vars(lookup.module_at("fastmath.numpy"))
     for name, keywords in spellings.NUMPY_KEYWORDS.items():
         members[name] = functools.partial(_call_by_position, members["__getattr__"], name, keywords)

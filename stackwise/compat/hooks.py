@@ -46,14 +46,6 @@ def _look_up(path: str, own_getattr: Callable[[str], Any] | None, name: str) -> 
             raise own_error from None  # The module's own error says more.
 
 
-def refuse_ignored_overrides(subclass: type, base_name: str) -> None:
-    """Refuses a subclass that overrides a method which only Trax's base class would call."""
-    for name in unsupported.METHODS:
-        if name in vars(subclass):
-            remedy = "Override `forward` and `init_weights_and_state`."
-            raise NotImplementedError(unsupported.message(f"{base_name}.{name}", remedy))
-
-
 def explain_missing_members(loop_class: type) -> None:
     """Makes the private members of Trax's `Loop` say that they are missing, and what to use."""
     remedy = "Use callbacks, such as `EarlyStopping(restore_best=True)`, and the public properties."
@@ -64,7 +56,7 @@ def explain_missing_members(loop_class: type) -> None:
 
 def stand_in_for_gin(name: str) -> Callable[..., NoReturn] | None:
     """If Trax has `name` and Stackwise does not, returns a function that says so when called."""
-    if not unsupported.is_listed(name):
+    if not unsupported.is_listed(name) and name not in unsupported.GIN_NAMES.split():
         return None
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:

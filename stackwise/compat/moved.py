@@ -47,7 +47,8 @@ MODULES = {
     "fastmath.protocol": "fastmath.backends.protocol",
     "fastmath.tensorflow_backend": "fastmath.backends.tensorflow",
     "fastmath.threefry": "fastmath.backends.numpy.threefry",
-    "layers._validation": "layers.validation",
+    "layers._validation": "validation",
+    "layers.validation": "validation",
     "layers.methods.auxiliary": "layers.metrics.auxiliary",
     "layers.methods.clustering": "layers.clustering",
     "layers.methods.contrast": "layers.contrastive",
@@ -112,4 +113,5 @@ NAMES: dict[str, dict[str, str]] = {
         "_GroupedDotProduct": "layers.attention.dot_product.MultiHeadDotProduct"
     },
     "layers.blocks": {"_zeros": "layers.adapters.lora._zeros"},
+    "models.reformer": {"_average": "models.reformer_blocks._average"},
 }

@@ -38,7 +38,7 @@ def test_data_that_runs_out_is_explained_and_the_finished_steps_are_kept(tmp_pat
         ((lambda: [BATCH], tl.L2Loss(), optimizers.SGD()), "Call it"),
         ((BATCH, tl.L2Loss(), optimizers.SGD()), "is one batch"),
         (([BATCH], tl.L2Loss, optimizers.SGD()), "loss_layer must be an instance"),
-        (([BATCH], tl.L2Loss(), optimizers.SGD), "optimizer must be an instance"),
+        (([BATCH], tl.L2Loss(), "sgd"), "optimizer must be an instance"),
         (([BATCH], tl.L2Loss(), optimizers.SGD(), 0.1), r"constant\(0.1\)"),
     ],
 )
