@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from helpers import assert_trees_close, leaves, mean_square, with_random_weights
+from helpers import assert_trees_close, fitting, leaves, mean_square, with_random_weights
 from numpy.testing import assert_allclose, assert_equal
 from optax.contrib import MuonDimensionNumbers
 from optimizers.wrappers.helpers import X, history_under, trained
@@ -169,8 +169,8 @@ def test_a_frozen_head_makes_no_other_layer_the_head():
 
 
 @pytest.mark.slow
-def test_sharded_and_resumed(devices, tmp_path):
-    options = {"sharding": FullyShard(), **devices}
+def test_sharded_and_resumed(tmp_path):
+    options = fitting({"sharding": FullyShard(), "n_devices": 4})
     trained(Muon(), 1, output_dir=tmp_path, **options)
     resumed = trained(Muon(), 2, output_dir=tmp_path, **options)
     assert_equal(resumed, trained(Muon(), **options))

@@ -41,7 +41,7 @@ def test_multifactor_without_a_warmup():
     [
         (lambda: lr.multifactor("constant * linear_warmp"), "Did you mean 'linear_warmup'"),
         (lambda: lr.multifactor(""), "Join any of these"),
-        (lambda: lr.multifactor(steps_per_cycle=0), "steps_per_cycle"),
+        (lambda: lr.multifactor("cosine_decay", steps_per_cycle=0), "steps_per_cycle"),
         (lambda: lr.warmup(-1, 0.1), "n_warmup_steps"),
         (lambda: lr.warmup_cosine(10, 0.1, 10), "total_steps"),
         (lambda: lr.warmup_hold_decay(10, 0.1, 20, n_decay_steps=11), "total_steps"),
