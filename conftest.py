@@ -24,6 +24,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000, 20, 100)
 
 
+def pytest_configure():
+    """Leaves the tests' long call stacks out of compiled programs, which then lower faster."""
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_globals(monkeypatch, tmp_path_factory):
     # The command changes these for its whole process.

@@ -75,9 +75,13 @@ def check_tree(recipe, path):
     model.save_to_file(path)
     loaded = build(recipe)
     loaded.init_from_file(path)
-    for twin in (loaded, pickle.loads(pickle.dumps(model))):
-        results = [each.pure_fn(X, each.weights, each.state, KEY) for each in (twin, model)]
-        jax.tree.map(assert_array_equal, *results)
+    with fastmath.use_backend("numpy"):  # It has nothing to compile.
+        expected, *twins = (
+            each.pure_fn(X, *jax.device_get((each.weights, each.state)), KEY)
+            for each in (model, loaded, pickle.loads(pickle.dumps(model)))
+        )
+    for results in twins:
+        jax.tree.map(assert_array_equal, results, expected)
 
 
 def check_gradient(model, weights, state):

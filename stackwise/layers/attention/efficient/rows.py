@@ -8,8 +8,7 @@ from stackwise.fastmath.types import Function, Tree
 
 def in_groups(function: Function, n_at_once: int | None, *trees: Tree) -> Tree:
     """Computes `function(*trees)` from at most `n_at_once` rows at a time; None takes all."""
-    n_rows = _n_rows(trees)
-    if not n_at_once or n_at_once >= n_rows:
+    if not n_at_once or n_at_once >= (n_rows := _n_rows(trees)):  # An export has no number of rows.
         return function(*trees)
     size = max(n for n in range(1, n_at_once + 1) if n_rows % n == 0)
     groups = fastmath.nested_map(lambda x: np.reshape(x, (-1, size, *x.shape[1:])), trees)
