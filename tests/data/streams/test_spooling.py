@@ -21,8 +21,8 @@ def test_memory_does_not_grow_with_the_file(read, name, tmp_path, monkeypatch):
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
     monkeypatch.setattr("stackwise.data.streams.orders._LONGEST_LISTED_ORDER", 100)
-    peak(500)  # The first call also imports and starts the backend.
-    assert peak(23_000)[0] < peak(5_000)[0] + 40_000
+    peak(5_000)  # The first call also imports and starts the backend.
+    assert peak(50_000)[0] < peak(5_000)[0] + 100_000
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="It stands in for a full disk.")

@@ -72,7 +72,7 @@ def test_a_users_maker_with_arguments_is_found_out_when_it_runs():
 
 
 def test_functions_that_could_be_misread_are_refused():
-    with pytest.raises(ValueError, match=r"how many inputs.*`weights=None`"):
+    with pytest.raises(ValueError, match=r"`weights=None`.*keyword-only"):
         EvalTask([(X, X)], [lambda outputs, targets, weights=None: 0])
     with pytest.raises(TypeError, match="metrics must be a dict"):
         building.build_metrics(power_error)
