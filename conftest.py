@@ -63,7 +63,11 @@ def _quick_compilation(request, monkeypatch):
 
         def get_compile_options(*args, get=compiler.get_compile_options, **options):
             given = options.pop("env_options_overrides", None) or {}
-            overrides = {"xla_cpu_use_fusion_emitters": False, **given}
+            quick = {
+                "xla_cpu_use_fusion_emitters": False,
+                "xla_cpu_parallel_codegen_split_count": 1,
+            }
+            overrides = quick | given
             return get(*args, env_options_overrides=overrides, **options)
 
         monkeypatch.setattr(compiler, "get_compile_options", get_compile_options)
