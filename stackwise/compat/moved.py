@@ -109,6 +109,7 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "fastmath.transforms": {"disable_jit": "fastmath.disable_jit"},
     "interop.pretrained": {"load_tokenizer": "interop.load_tokenizer"},
+    "layers.activation_fns": {"_relu": "layers.activation_fns.relu"},
     "layers.attention.grouped": {
         "_GroupedDotProduct": "layers.attention.dot_product.MultiHeadDotProduct"
     },

@@ -88,9 +88,9 @@ def full_selector(name: str) -> str:
     then a data stage (Trax registered `data.Dup` but not the layer), and gin's own last.
     A name of Trax that Stackwise lacks means a stand-in, which fails when it is called.
     """
-    if not _best_matches(name):
+    if not (matches := _best_matches(name)):
         register_lazy_parts()
-    matches = _best_matches(name) or _stand_ins(name)
+        matches = _best_matches(name) or _stand_ins(name)
     if not matches:
         last_part = name.rpartition(".")[2]
         known = {short_name(selector) for selector, _ in gin.config._REGISTRY.items()}

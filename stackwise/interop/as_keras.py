@@ -9,6 +9,7 @@ import numpy as np
 from stackwise import fastmath, shapes
 from stackwise.base import Layer
 from stackwise.base.initialising import init_missing
+from stackwise.base.modes import mode_of
 from stackwise.base.paths import walk
 from stackwise.base.stack import as_stack
 from stackwise.errors import LayerError
@@ -102,11 +103,9 @@ class AsKeras(keras.layers.Layer):  # type: ignore[misc]
         arrays = [*fastmath.tree_leaves(inputs), *(x.value for x in variables)]
         run = functools.partial(_run, layer, inputs, self._rng_updater)
         if any(None in x.shape for x in fastmath.tree_leaves(inputs)):
-            results = _with_unknown_sizes(functools.partial(run, "jax"), arrays)
+            outputs, new_values = _with_unknown_sizes(functools.partial(run, "jax"), arrays)
         else:
-            results = run(_BACKENDS[keras.backend.backend()], *arrays)
-        outputs = self.compute_output_spec(inputs)
-        outputs, new_values = fastmath.tree_unflatten(results, outputs)
+            outputs, new_values = run(_BACKENDS[keras.backend.backend()], *arrays)
         for variable, value in zip([*self._state, self._rng], new_values, strict=True):
             variable.assign(value)
         return outputs
@@ -172,7 +171,7 @@ def _listed(input_shape: Tree) -> list[Sequence[int | None]]:
 
 
 def _is_in_train_mode(layer: Layer) -> bool:
-    return any(getattr(place.layer, "mode", None) == "train" for place in walk(layer))
+    return any(mode_of(place.layer) == "train" for place in walk(layer))
 
 
 def _dtype_of(x: Tree) -> str:
@@ -181,21 +180,21 @@ def _dtype_of(x: Tree) -> str:
 
 def _run(
     layer: Layer, like: Tree, next_key: Callable[[Key], Key], backend: str, *arrays: Array
-) -> list[Array]:
-    """Maps the flat inputs, weights, state and key to the flat outputs, new state and next key."""
+) -> tuple[Tree, list[Array]]:
+    """Maps the flat inputs, weights, state and key to the outputs, and the new state and key."""
     with fastmath.use_backend(backend):
         leaves = [fastmath.numpy.asarray(x) for x in arrays]
         nesting = (like, layer.weights, layer.state)
         (inputs, weights, state), (rng,) = fastmath.tree_unflatten(leaves, nesting, [None])
         try:
-            results = layer.pure_fn(inputs, weights, state, rng)
+            outputs, state = layer.pure_fn(inputs, weights, state, rng)
         except LayerError as error:
             error.args = (error.message,)  # Keras shows only this.
             raise
-        return fastmath.tree_leaves((results, next_key(rng)))
+        return outputs, fastmath.tree_leaves((state, next_key(rng)))
 
 
-def _with_unknown_sizes(run: Callable[..., list[Array]], arrays: list[Array]) -> Tree:
+def _with_unknown_sizes(run: Callable[..., Tree], arrays: list[Array]) -> Tree:
     """Calls `run` in a graph of TensorFlow's through JAX, whose shapes can have named unknowns."""
     from jax.experimental import jax2tf
 

@@ -44,10 +44,11 @@ def elementwise(name: str, f: Function, **options: float) -> Layer:
 @configurable("trax.layers")
 def Relu() -> Layer:
     """Computes `max(x, 0)`."""
-    return elementwise("Relu", _relu)
+    return elementwise("Relu", relu)
 
 
-def _relu(x: Array) -> Array:
+def relu(x: Array) -> Array:
+    """Has the gradient 0 at 0, so that a unit whose gate is shut passes none."""
     return np.where(x <= 0, np.zeros_like(x), x)
 
 

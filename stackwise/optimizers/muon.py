@@ -24,6 +24,7 @@ from stackwise.optimizers.base import (
     flat_arrays,
     l2_norm,
 )
+from stackwise.validation import require_positive
 
 __all__ = ["Muon"]
 
@@ -96,8 +97,7 @@ class Muon(Optimizer):
         )
         if not 0 <= momentum < 1:
             raise ValueError(f"momentum must be at least 0 and less than 1; got {momentum}.")
-        if not isinstance(n_iterations, int) or n_iterations < 1:
-            raise ValueError(f"n_iterations must be a positive integer; got {n_iterations!r}.")
+        require_positive(n_iterations=n_iterations)
         self._n_iterations, self._adam_for, self._muon_for = n_iterations, adam_for, muon_for
         # Set by `bound_to`, for each array: its `matrix_axes`, or None if it gets AdamW.
         self._axes: list[str | None] | None = None

@@ -15,12 +15,12 @@ from stackwise.config import configurable
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array
+from stackwise.layers.activation_fns import relu
 from stackwise.layers.core import one_hot
 from stackwise.layers.initializers import DEFAULT_BIAS, DEFAULT_KERNEL, Initializer, draw
 from stackwise.layers.research.sparse_ff import (
     equal_groups,
     noisy_argmax,
-    relu,
     straight_through,
     times_own_matrices,
 )

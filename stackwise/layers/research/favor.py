@@ -12,11 +12,11 @@ from stackwise.fastmath import kernels
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.trees import is_empty
 from stackwise.fastmath.types import Array, Tree
+from stackwise.layers.activation_fns import relu
 from stackwise.layers.attention.heads import require_whole_heads
 from stackwise.layers.attention.multi_head import ConfigurableAttention
 from stackwise.layers.core import Dense
 from stackwise.layers.research.sparse_dense import require_same_batch
-from stackwise.layers.research.sparse_ff import relu
 
 _CHUNK_LENGTH = 64
 

@@ -14,6 +14,7 @@ from stackwise.errors import ArgumentError
 from stackwise.fastmath import kernels, random
 from stackwise.fastmath import numpy as np
 from stackwise.fastmath.types import Array, Key, Tree
+from stackwise.layers.activation_fns import relu
 from stackwise.layers.core import Dropout, one_hot
 from stackwise.layers.initializers import DEFAULT_BIAS, DEFAULT_KERNEL, Initializer, draw
 from stackwise.layers.reversible.choices import ChoosingLayer
@@ -111,11 +112,6 @@ def noisy_argmax(logits: Array, temperature: float, key: Key) -> Array:
 def straight_through(choices: Array, probs: Array) -> Array:
     """Returns `one_hot(choices)`, with the gradient of `probs`."""
     return one_hot(choices, probs.shape[-1]) + (probs - fastmath.stop_gradient(probs))
-
-
-def relu(x: Array) -> Array:
-    """Has the gradient 0 at 0, so that a unit whose gate is shut passes none."""
-    return np.where(x <= 0, 0.0, x)
 
 
 def times_own_matrices(x: Array, matrices: Array) -> Array:
