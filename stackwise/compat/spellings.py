@@ -104,6 +104,7 @@ NAMES = {
     },
     "fastmath.numpy": {
         **{name: f"fastmath.{name}" for name in _TREE_FUNCTIONS},
+        "get_prng": "fastmath.random.get_prng",
         # JAX and NumPy have dropped these.
         "DeviceArray": "fastmath.numpy.ndarray",
         "alltrue": "fastmath.numpy.all",
